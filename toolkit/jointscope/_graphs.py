@@ -1,0 +1,100 @@
+"""Records that can draw themselves."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from jointscope.analysis import links
+from jointscope.model import records
+from jointscope.model.records import Node, Stage
+from jointscope.view import layout, picture
+from jointscope.view.colours import Colouring
+from jointscope.view.graph_dot import graph_to_dot
+from jointscope.view.picture import Picture
+from jointscope.view.text import count
+from jointscope.view.tree_dot import tree_to_dot
+
+
+class Graph(records.Graph):
+    """One stage of a region, or one body of a Function: its `nodes` in order, and its `code`."""
+
+    def __repr__(self) -> str:
+        return f"<{self.title}: {count(len(self.nodes), 'node')}>"
+
+    def node(self, name: str) -> Node:
+        """The node called `name`."""
+        for node in self.nodes:
+            if node.name == name:
+                return node
+        raise KeyError(f"The {self.title} has no node {name!r}. Its names are in graph.nodes.")
+
+    def within(self, module: str) -> "Graph":
+        """The part that `module` and its children compute, such as "transformer.h.0"."""
+        return links.within_module(self, module)
+
+    def to_dot(self, color: Colouring = "stream") -> str:
+        """The picture as DOT text. Needs no Graphviz."""
+        return graph_to_dot(self, color)
+
+    def to_svg(self, color: Colouring = "stream", *, timeout: float = layout.TIME_LIMIT) -> str:
+        """The picture as SVG text. Raises LayoutError after `timeout` seconds."""
+        return layout.to_svg(self.to_dot(color), timeout)
+
+    def show(self, color: Colouring = "stream", *, timeout: float = layout.TIME_LIMIT) -> Picture:
+        """Shows the picture in a notebook, and returns it."""
+        return picture.show(self.to_dot(color), f"{self.title}, coloured by {color}", timeout)
+
+
+@dataclass(frozen=True, repr=False)
+class Function(records.Function):
+    """One call of an `autograd.Function`: its bodies, what it `saved`, and its Triton `kernels`."""
+
+    forward: Graph | None = None
+    backward: Graph | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Region(records.Region):
+    """One compiled frame: its graphs, Inductor's `code`, and what is `saved` and `recomputed`."""
+
+    dynamo: Graph
+    joint: Graph | None = None
+    forward: Graph | None = None
+    backward: Graph | None = None
+    functions: tuple[Function, ...] = ()
+
+    def links(self, node: Node) -> dict[Stage, tuple[Node, ...]]:
+        """The nodes that stand for the same op as `node`, in each of the four stages."""
+        return links.same_op(self, node)
+
+
+class CudaGraphs(records.CudaGraphs):
+    """The cudagraph tree: its recordings as `nodes`, and each call of a compiled graph in `events`."""
+
+    def to_dot(self) -> str:
+        return tree_to_dot(self)
+
+    def to_svg(self, *, timeout: float = layout.TIME_LIMIT) -> str:
+        return layout.to_svg(self.to_dot(), timeout)
+
+    def show(self, *, timeout: float = layout.TIME_LIMIT) -> Picture:
+        """Shows the tree in a notebook, and returns the picture."""
+        return picture.show(self.to_dot(), "cudagraph tree", timeout)
+
+
+_DRAWABLE: dict[type, type] = {
+    records.Graph: Graph,
+    records.Function: Function,
+    records.Region: Region,
+    records.CudaGraphs: CudaGraphs,
+}
+
+
+def drawable(value: Any) -> Any:
+    """`value`, with each record in it that has a class here turned into that class."""
+    if isinstance(value, tuple) and value and type(value[0]) in _DRAWABLE:
+        return tuple(map(drawable, value))
+    if type(value) not in _DRAWABLE:
+        return value
+    fields = {field.name: drawable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return _DRAWABLE[type(value)](**fields)

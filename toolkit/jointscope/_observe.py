@@ -1,0 +1,112 @@
+"""`capture` and `watch`. They import torch only when called, so that reading a run never does."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from jointscope._run import Run
+from jointscope.analysis import findings
+from jointscope.model import records
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jointscope.record.session import Observed
+
+
+def capture(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: str | Callable[..., Any] = "inductor",
+    mode: str | None = None,
+    dynamic: bool | None = None,
+    steps: int | None = None,
+    loss: "Callable[[Any], Tensor] | None" = None,
+) -> Run:
+    """Compiles `fn` from scratch, runs forward and backward, and returns what the compiler did.
+
+    Parameters, buffers, gradients, inputs and random state are left as they were. If the compiler
+    fails, the run has the stages that it reached and a `compile-error` finding.
+
+    Args:
+        fn: a function or an `nn.Module`. One that is compiled already keeps its own settings.
+        args, kwargs: what to call it with.
+        backend, mode, dynamic: as for `torch.compile`.
+        steps: how often to run the step. By default once, or until CUDA graphs replay.
+        loss: maps the output to a scalar. By default its `.loss`, or else the sum of the outputs
+            that need a gradient.
+    """
+    _check_arguments(fn, args, kwargs, steps, loss)
+    from jointscope.record.capture import capture_step
+    from jointscope.record.step import Step
+
+    chosen = {"backend": None if backend == "inductor" else backend, "mode": mode, "dynamic": dynamic}
+    options = {name: value for name, value in chosen.items() if value is not None}
+    record = _with_findings(
+        capture_step(Step(fn, tuple(args), dict(kwargs or {}), loss), options, steps), _caller()
+    )
+    return Run(lambda: record)
+
+
+@contextmanager
+def watch() -> Iterator[Run]:
+    """Records what `torch.compile` does inside a `with` block, and changes nothing about it.
+
+    An exception passes through, and the run still holds all that was seen before it.
+    """
+    from jointscope.record.session import Session
+
+    caller = _caller()
+    with ExitStack() as stack:
+        session = Session(stack)
+        run = Run(lambda: _with_findings(session.observed(), caller))
+        try:
+            yield run
+        except Exception as error:
+            session.blame_compiler(error)
+            raise
+        finally:
+            stack.close()
+            record = _with_findings(session.observed(), caller)
+            run._current = lambda: record
+
+
+def _with_findings(observed: "Observed", caller: records.Source | None) -> records.Run:
+    found = findings.frame_findings(observed.frames)
+    if not observed.ran_compiled_code and not any(frame.failure for frame in observed.frames):
+        found = (findings.nothing_compiled(observed.frames, observed.entry, caller), *found)
+    return replace(observed.run, findings=found, uncaptured=findings.uncaptured_functions(observed.frames))
+
+
+def _caller() -> records.Source | None:
+    from jointscope.record.sources import user_source
+
+    return user_source(traceback.extract_stack())
+
+
+def _check_arguments(fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:
+    if isinstance(fn, type):
+        raise TypeError(f"fn is the class {fn.__name__}. Pass an instance, or for a Function its .apply.")
+    if not callable(fn):
+        raise TypeError(
+            f"fn must be a function or an nn.Module, not {type(fn).__name__}. Pass model, not model(x)."
+        )
+    if not isinstance(args, tuple | list):
+        fix = "capture(fn, (), kwargs)" if isinstance(args, Mapping) else "capture(fn, (x,)), with the comma"
+        raise TypeError(f"args must be a tuple of arguments, not {type(args).__name__}. Write {fix}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(
+            f"kwargs must be a dict, not {type(kwargs).__name__}. Put positional arguments in args."
+        )
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise ValueError(
+            f"steps must be a whole number from 1 up, not {steps!r}. Leave it out for the default."
+        )
+    if loss is not None and not callable(loss):
+        raise TypeError(
+            f"loss must be a function, not {type(loss).__name__}. Write loss=lambda output: output.sum()."
+        )

@@ -1,0 +1,56 @@
+"""Follows one op through the stages of a region, and cuts a graph down to a part."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from jointscope.model.records import STAGES, Graph, Node, Output, Region, Stage
+
+AnyGraph = TypeVar("AnyGraph", bound=Graph)
+
+
+def same_op(region: Region, node: Node) -> dict[Stage, tuple[Node, ...]]:
+    """A Dynamo node leads to all that it became. Any other leads to itself, and to its Dynamo node."""
+    is_dynamo = node in region.dynamo.nodes
+
+    def matches(stage: Stage, other: Node) -> bool:
+        if node.label and not node.computes and other.label == node.label:
+            return True
+        if stage == "dynamo":
+            return other.name == node.origin
+        if is_dynamo:
+            return other.origin == node.name
+        return other.name == node.name and (other.op == node.op or "saved" in (other.kind, node.kind))
+
+    graphs: dict[Stage, Graph | None] = {stage: getattr(region, stage) for stage in STAGES}
+    return {
+        stage: tuple(other for other in graph.nodes if matches(stage, other)) if graph else ()
+        for stage, graph in graphs.items()
+    }
+
+
+def within_module(graph: AnyGraph, module: str) -> AnyGraph:
+    """The nodes of `module` and its children, with inputs and outputs for what comes and goes."""
+    inside = {node.name for node in graph.nodes if node.module and f"{node.module}.".startswith(f"{module}.")}
+    if not inside:
+        known = ", ".join(list(dict.fromkeys(node.module for node in graph.nodes if node.module))[:8])
+        raise ValueError(
+            f"No node of this graph is in module {module!r}. Its modules include: {known or 'none'}."
+        )
+    read = {name for node in graph.nodes if node.name in inside for name in node.inputs}
+    nodes = tuple(
+        node if node.name in inside or not node.computes else _as_input(node)
+        for node in graph.nodes
+        if node.name in inside or node.name in read
+    )
+    leaving = {
+        name: Output(name, f"to {node.module or node.name}")
+        for node in graph.nodes
+        for name in node.inputs
+        if name in inside and node.name not in inside and node.computes
+    }
+    outputs = (*(output for output in graph.outputs if output.node in inside), *leaving.values())
+    return replace(graph, title=f"{graph.title}: {module}", nodes=nodes, outputs=outputs)
+
+
+def _as_input(node: Node) -> Node:
+    return replace(node, kind="input", inputs=(), waits_for=(), label=f"from {node.module or node.name}")

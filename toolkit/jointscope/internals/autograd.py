@@ -1,0 +1,50 @@
+"""Autograd's and nn.Module's own bookkeeping."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+def version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def wrapped_tensors(tensor: Any) -> list[Any] | None:
+    """What a subclass such as DTensor holds, or None for a tensor with a storage of its own."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return None
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def state_tables(module: nn.Module) -> list[dict[str, Any]]:
+    return [vars(module), module._parameters, module._buffers]
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def graph_ends(loss: Tensor, first_number: int) -> tuple[list[Tensor], list[GradientEdge]]:
+    """The leaves below `loss`, and the edges into whatever was computed before `first_number`."""
+    leaves, older = [], []
+    seen: set[Any] = set()
+    pending: list[Any] = [(loss.grad_fn, 0)]
+    while pending:
+        node, output = edge = pending.pop()
+        if node is None or edge in seen:
+            continue
+        seen.add(edge)
+        if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            leaves.append(node.variable)
+        elif node._sequence_nr() < first_number:
+            older.append(GradientEdge(node, output))
+        else:
+            pending.extend(node.next_functions)
+    return leaves if loss.grad_fn else [loss], older

@@ -1,0 +1,112 @@
+"""Reports each frame that Dynamo compiles: its breaks, its graph and the Functions in it."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import convert_frame
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._guards import CompileContext, TracingContext
+
+from jointscope.internals import calls, errors
+from jointscope.internals.listener import DynamoGraph, FrameStart, FunctionCall, GraphInput, Listener
+from jointscope.internals.patching import wrap
+
+
+def current_compile_id() -> str:
+    return str(CompileContext.current_compile_id())
+
+
+def observe(stack: ExitStack, listener: Listener) -> None:
+    # Dynamo starts over with a new OutputGraph after a break, and the old one's calls are void.
+    function_calls: dict[str, list[tuple[OutputGraph, FunctionCall]]] = {}
+
+    def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        code, compile_id = given["code"], str(given["compile_id"])
+        variables = {name: given["globals"][name] for name in code.co_names if name in given["globals"]}
+        variables |= given["locals"]
+        listener.frame_started(
+            FrameStart(compile_id, code, calls.frame_name(code), variables, calls.calling_modules())
+        )
+        rewritten = None
+        try:
+            result = original(*args, **kwargs)
+            rewritten = result.guarded_code and result.guarded_code.code
+            return result
+        except Exception as error:
+            if errors.is_recompile_limit(error):
+                listener.hit_recompile_limit(compile_id)
+            elif errors.is_graph_break(error):
+                listener.broke(compile_id, errors.describe_break(error))
+            if given["one_graph"] or not errors.is_graph_break(error):
+                listener.failed(compile_id, errors.describe_failure(error))
+            raise
+        finally:
+            function_calls.pop(compile_id, None)
+            listener.frame_finished(compile_id, rewritten)
+
+    def explain_recompile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        reasons = original(*args, **kwargs)
+        if reasons:
+            listener.recompiling(current_compile_id(), *errors.describe_guard(reasons[0]))
+        return reasons
+
+    def log_break(original: Callable[..., Any], tx: Any, code_options: Any, reason: str, exc: Any) -> Any:
+        listener.broke(current_compile_id(), errors.describe_break(exc))
+        return original(tx, code_options, reason, exc)
+
+    def apply_function(original: Callable[..., Any], variable: Any, tx: Any, *args: Any) -> Any:
+        graph = tx.output.current_tracer.graph
+        last = next(iter(reversed(graph.nodes)), None)
+        try:
+            result = original(variable, tx, *args)
+        except Exception as error:
+            errors.blame_function(error, variable.fn_cls)
+            raise
+        nodes = list(itertools.takewhile(lambda node: node is not last, reversed(graph.nodes)))[::-1]
+        call = _function_call(variable.fn_cls, nodes, tx.output)
+        function_calls.setdefault(current_compile_id(), []).append((tx.output, call))
+        return result
+
+    def call_backend(
+        original: Callable[..., Any], output: OutputGraph, module: fx.GraphModule, examples: list[Any]
+    ) -> Any:
+        inputs = {
+            node.name: GraphInput(node.meta["grapharg"].source.name, value)
+            for node, value in zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
+            if "grapharg" in node.meta and node.meta["grapharg"].source
+        }
+        functions = [call for owner, call in function_calls.get(current_compile_id(), ()) if owner is output]
+        for call in functions:
+            call.inlined[:] = [node for node in call.inlined if not node._erased]
+        graph = DynamoGraph(module, backend_name(output), inputs, functions)
+        listener.traced(current_compile_id(), graph)
+        return original(output, module, examples)
+
+    wrap(stack, convert_frame, "_compile", compile_frame)
+    wrap(stack, convert_frame, "get_and_maybe_log_recompilation_reasons", explain_recompile)
+    wrap(stack, InstructionTranslatorBase, "log_graph_break", log_break)
+    wrap(stack, AutogradFunctionVariable, "call_apply", apply_function)
+    wrap(stack, OutputGraph, "call_user_compiler", call_backend)
+
+
+def backend_name(output: OutputGraph) -> str:
+    backend = output.compiler_fn
+    return str(getattr(backend, "__name__", None) or getattr(backend, "_compiler_name", "custom"))
+
+
+def _function_call(function: type, nodes: list[fx.Node], output: OutputGraph) -> FunctionCall:
+    nodes = [node for node in nodes if node.op != "placeholder"]
+    stack = TracingContext.extract_stack()
+    for node in nodes:
+        if node.target is torch.ops.higher_order.autograd_function_apply:
+            bodies = tuple(output.nn_modules[str(body.target)] for body in node.all_input_nodes[:2])
+            return FunctionCall(function.__name__, stack, node, bodies, [])
+    return FunctionCall(function.__name__, stack, None, (), nodes)

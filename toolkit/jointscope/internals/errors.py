@@ -1,0 +1,95 @@
+"""Reads Dynamo's exceptions and guard messages."""
+
+import inspect
+import re
+import traceback
+from collections.abc import Iterator
+from traceback import FrameSummary
+from typing import Any
+
+from torch._dynamo import exc
+from torch._inductor.exc import InductorError
+
+from jointscope.internals.fx_meta import parse_stack
+from jointscope.internals.listener import CompileFailure, GraphBreak
+
+_BLAMED = "_jointscope_function"
+_COMPILER_FILES = re.compile(r"torch[/\\](_inductor|_functorch[/\\]_aot_autograd)|<eval_with_key>")
+
+
+def is_graph_break(error: BaseException) -> bool:
+    return isinstance(error, exc.Unsupported)
+
+
+def is_recompile_limit(error: BaseException) -> bool:
+    return isinstance(error, exc.FailOnRecompileLimitHit) or "recompile limit" in getattr(
+        error, "gb_type", ""
+    )
+
+
+def involves_compiler(error: BaseException) -> bool:
+    """Whether the compiler, or code that it generated, raised this or passed it on."""
+    return isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit) or any(
+        _COMPILER_FILES.search(frame.f_code.co_filename)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+
+
+def blame_function(error: BaseException, function: type) -> None:
+    """Marks `error` as having stopped the tracing of `function`. The outermost Function stays."""
+    setattr(error, _BLAMED, function)
+
+
+def describe_break(error: BaseException) -> GraphBreak:
+    # A break inside a loop or a higher-order op is raised again as a break of that construct.
+    chain = [error, *(link for link in _causes(error) if is_graph_break(link))]
+    root = chain[-1]
+    stack = _user_stack(root) or _user_stack(error)
+    function: Any = next((getattr(link, _BLAMED) for link in chain if hasattr(link, _BLAMED)), None)
+    text = str(getattr(root, "msg", root))
+    explanation = re.search(r"Explanation: (.*)", text)
+    backward = function and getattr(inspect.unwrap(function.backward), "__name__", "backward")
+    return GraphBreak(
+        kind=str(getattr(root, "gb_type", None) or text.partition("\n")[0]),
+        explanation=explanation[1].strip() if explanation else "",
+        stack=stack,
+        in_checkpoint=any("checkpoint" in str(getattr(link, "_hop_name", "")) for link in chain),
+        function=function and function.__name__,
+        in_backward=any(frame.name == backward for frame in stack),
+    )
+
+
+def describe_failure(error: BaseException) -> CompileFailure:
+    inner = getattr(error, "inner_exception", error)
+    if isinstance(error, InductorError):
+        stage = "Inductor"
+    elif isinstance(error, exc.BackendCompilerFailed):
+        stage = f"the {error.backend_name} backend"
+    elif isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit):
+        stage = "Dynamo"
+    else:
+        stage = "the compiled code"
+    text = str(inner)
+    # AOTAutograd and Inductor quote the stack of the node that they failed on.
+    stack = _user_stack(error) or parse_stack(text) or traceback.extract_tb(inner.__traceback__)
+    message = re.split(r"\n\s*(?:Hint:|Developer debug|from user code|While executing|target:)", text)[0]
+    return CompileFailure(stage, type(inner).__name__, " ".join(message.split())[:500], stack)
+
+
+def describe_guard(reason: str) -> tuple[str, list[FrameSummary]]:
+    """The condition that no longer held, and the lines that made Dynamo rely on it."""
+    condition = re.sub(r"^[\d/!-]+: ", "", reason).partition("\n")[0]
+    commented = re.findall(r"# (\S+):(\d+) in (\S+)", condition)
+    stack = parse_stack(reason) or [FrameSummary(file, int(line), name) for file, line, name in commented]
+    return condition.partition("  # ")[0].strip(), stack
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    cause = error.__cause__ or error.__context__
+    if cause:
+        yield cause
+        yield from _causes(cause)
+
+
+def _user_stack(error: BaseException) -> list[FrameSummary]:
+    return list(getattr(error, "real_stack", None) or ())

@@ -1,0 +1,135 @@
+"""Reads what the compiler leaves on FX nodes. Nothing here may add a guard on a dynamic size."""
+
+import re
+from collections.abc import Callable
+from traceback import FrameSummary
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+from torch._functorch._aot_autograd import descriptors
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree
+
+_FRAME = re.compile(r'File "([^\n]+)", line (\d+), in ([^\n]+)')
+
+
+def value_of(node: fx.Node) -> Any:
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """A dynamic size as it was when the frame was compiled, or 0 if it depends on the data."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def storage_of(tensor: Tensor) -> tuple[object, int]:
+    """A key that tensors with one storage share, and that storage's bytes."""
+    if tensor.layout != torch.strided:
+        return id(tensor), 0
+    storage = tensor.untyped_storage()
+    return StorageWeakRef(storage), size_hint(storage.nbytes())
+
+
+def op_name(node: fx.Node) -> str:
+    if node.op in ("placeholder", "get_attr", "output"):
+        return node.op
+    if isinstance(node.target, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(node.target)
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def parse_stack(text: str) -> list[FrameSummary]:
+    return [
+        FrameSummary(file, int(line), function, lookup_line=False)
+        for file, line, function in _FRAME.findall(text)
+    ]
+
+
+def stack_text(node: fx.Node) -> str:
+    return node.meta.get("stack_trace") or ""
+
+
+def innermost_module(node: fx.Node) -> tuple[int | None, str] | None:
+    """The id of the module that ran this node, and Dynamo's expression for it."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return None
+    key, (expression, _) = next(reversed(stack.items()))
+    identity = key.partition("@")[0]
+    return int(identity) if identity.isdigit() else None, expression
+
+
+def tagged_phase(node: fx.Node) -> Literal["forward", "backward"] | None:
+    """None for nodes from a Function's backward body, and for many that a pass made."""
+    tag = node.meta.get("partitioner_tag")
+    return None if not tag else "backward" if tag.endswith("backward") else "forward"
+
+
+def is_accumulation(node: fx.Node) -> bool:
+    return bool(node.meta.get("is_gradient_acc"))
+
+
+def autograd_number(node: fx.Node) -> int | None:
+    """What a forward op shares with its backward nodes, where it can be trusted."""
+    return node.meta.get("seq_nr") if tagged_phase(node) and not is_accumulation(node) else None
+
+
+def traced_from(node: fx.Node) -> list[tuple[int, str]]:
+    """The (id of graph, node name) pairs that this node descends from, nearest first."""
+    ancestors = []
+    sources = node.meta.get("from_node")
+    while sources:
+        ancestors.append((sources[0].graph_id, sources[0].name))
+        sources = sources[0].from_node
+    return ancestors
+
+
+def input_position(node: fx.Node) -> int | None:
+    """Which argument of the Dynamo graph an AOT placeholder stands for."""
+    return _position(node.meta.get("desc"))
+
+
+def output_labels(output: fx.Node, input_name: Callable[[int | None], str]) -> list[str | None]:
+    """What each value that an AOT graph returns means. None for those that only backward wants."""
+
+    def label(description: Any) -> str | None:
+        if isinstance(description, descriptors.GradAOTOutput):
+            return f"gradient of {input_name(_position(description.grad_of))}"
+        if isinstance(description, descriptors.InputMutationAOTOutput):
+            return f"new value of {input_name(_position(description.mutated_input))}"
+        if isinstance(description, descriptors.SubclassGetAttrAOTOutput):
+            return label(description.base)
+        return f"output {description.idx}" if isinstance(description, descriptors.PlainAOTOutput) else None
+
+    return [label(description) for description in output.meta.get("desc") or ()]
+
+
+def is_tangent(node: fx.Node) -> bool:
+    return node.op == "placeholder" and str(node.target).startswith("tangents")
+
+
+def stashed_on_ctx(apply: fx.Node, position: int) -> bool:
+    """Whether a value that a Function hands to backward bypassed `save_for_backward`."""
+    positions: Any = apply.kwargs.get("saved_for_backward_idx") or ()
+    return position not in positions
+
+
+def readable_code(module: fx.GraphModule) -> str:
+    return str(module.print_readable(print_output=False))
+
+
+def readable_expression(expression: str) -> str:
+    """`L['self']._modules['fc']._parameters['weight']` as the user would write it: `self.fc.weight`."""
+    expression = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
+    return re.sub(r"\b[LG]\['([^']+)'\]", r"\1", expression).replace("._orig_mod", "")
+
+
+def _position(description: Any) -> int | None:
+    while description is not None and not isinstance(description, descriptors.PlainAOTInput):
+        description = getattr(description, "base", None) or getattr(description, "base_of", None)
+    return description.idx if description else None

@@ -1,0 +1,95 @@
+"""Reports Inductor's code, and which kernel each node went into."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import fx
+from torch._inductor import compile_fx, ir
+from torch._inductor.codecache import FxGraphCache
+from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen.triton import TritonScheduling
+
+from jointscope.internals.dynamo import current_compile_id
+from jointscope.internals.listener import GeneratedCode, Listener
+from jointscope.internals.patching import wrap
+
+Kernels = dict[str, list[str]]
+
+
+def observe(stack: ExitStack, listener: Listener) -> None:
+    # Torch's own provenance tracking has this, but it writes into the generated code.
+    compiling: list[list[tuple[fx.Node, str]]] = []
+
+    def compile_graph(original: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        inputs_before = {node.name: _input_names(node) for node in module.graph.nodes}
+        placements: list[tuple[fx.Node, str]] = []
+        compiling.append(placements)
+        try:
+            compiled = original(module, *args, **kwargs)
+        finally:
+            compiling.pop()
+        text = getattr(compiled, "source_code", None) or ""
+        # Fusion and autotuning define kernels that they then discard.
+        launched = {kernel for kernel in {kernel for _, kernel in placements} if kernel in text}
+        kernels: Kernels = defaultdict(list)
+        for node, kernel in dict.fromkeys(placements):
+            if node.graph is module.graph and kernel in launched:
+                kernels[node.name].append(kernel)
+        _follow_replacements(kernels, inputs_before, module.graph)
+        by_node = {name: kernels[name] for name in inputs_before}
+        listener.generated(
+            current_compile_id(), GeneratedCode(bool(kwargs.get("is_backward")), text, by_node)
+        )
+        return compiled
+
+    def define_kernel(
+        original: Callable[..., str], scheduling: Any, source: str, schedule: Any, *args: Any, **kwargs: Any
+    ) -> str:
+        name = original(scheduling, source, schedule, *args, **kwargs)
+        # A schedule also holds markers for the start and end of a reduction loop.
+        members = [member for item in schedule if hasattr(item, "get_nodes") for member in item.get_nodes()]
+        place([origin for member in members if member.node for origin in member.node.origins], name)
+        return name
+
+    def call_extern(
+        original: Callable[..., None], op: Any, wrapper: Any, kernel_name: str | None = None
+    ) -> None:
+        original(op, wrapper, kernel_name)
+        if name := kernel_name or op.try_get_kernel_name():
+            place([op.origin_node] if op.origin_node else list(op.origins), name)
+
+    def place(nodes: list[fx.Node], kernel: str) -> None:
+        if compiling:
+            compiling[-1].extend((node, kernel) for node in nodes)
+
+    wrap(stack, compile_fx, "_compile_fx_inner", compile_graph)
+    wrap(stack, TritonScheduling, "define_kernel", define_kernel)
+    wrap(stack, CppScheduling, "define_kernel", define_kernel)
+    wrap(stack, ir.ExternKernel, "codegen_comment", call_extern)
+    # A hit schedules nothing. Compiled kernels have caches of their own, which stay in use.
+    wrap(stack, FxGraphCache, "_lookup_graph", lambda *args, **kwargs: (None, {}))
+
+
+def _follow_replacements(kernels: Kernels, inputs_before: dict[str, list[str]], graph: fx.Graph) -> None:
+    """Gives a node that Inductor's passes replaced the kernels of what took its place."""
+    after = {node.name: node for node in graph.nodes}
+    stands_for: Kernels = {}
+    for node in graph.nodes:
+        if node.name not in inputs_before:
+            inherited = [kernel for name in _input_names(node) for kernel in stands_for.get(name, ())]
+            stands_for[node.name] = kernels[node.name] or inherited
+    for user, inputs in reversed(inputs_before.items()):
+        now = _input_names(after[user]) if user in after else []
+        for position, name in enumerate(inputs):
+            if name in after or kernels[name]:
+                continue
+            if user not in after:
+                kernels[name] = kernels[user]
+            elif len(now) == len(inputs):
+                kernels[name] = list(dict.fromkeys(stands_for.get(now[position], ())))
+
+
+def _input_names(node: fx.Node) -> list[str]:
+    return [source.name for source in node.all_input_nodes]

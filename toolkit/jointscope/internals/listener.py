@@ -1,0 +1,125 @@
+"""What the seams report. Graphs are live, and later passes change them: copy what you need at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from traceback import FrameSummary
+from types import CodeType
+from typing import Any, Literal, Protocol
+
+from torch import fx, nn
+
+
+@dataclass(frozen=True)
+class FrameStart:
+    compile_id: str
+    code: CodeType
+    name: str
+    variables: dict[str, Any]
+    calling_modules: list[nn.Module]  # outermost first
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    kind: str
+    explanation: str
+    stack: Sequence[FrameSummary]
+    in_checkpoint: bool
+    function: str | None
+    in_backward: bool
+
+
+@dataclass(frozen=True)
+class CompileFailure:
+    stage: str
+    exception: str
+    message: str
+    stack: Sequence[FrameSummary]
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """`apply` is None where no gradient was needed, and Dynamo inlined forward as `inlined`."""
+
+    name: str
+    stack: Sequence[FrameSummary]
+    apply: fx.Node | None
+    bodies: tuple[fx.GraphModule, ...]
+    inlined: list[fx.Node]
+
+
+@dataclass(frozen=True)
+class GraphInput:
+    expression: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class DynamoGraph:
+    module: fx.GraphModule
+    backend: str
+    inputs: dict[str, GraphInput]  # by placeholder name
+    functions: list[FunctionCall]
+
+
+@dataclass(frozen=True)
+class GeneratedCode:
+    is_backward: bool
+    text: str
+    kernels: dict[str, list[str]]  # for every node of the graph that Inductor was given
+
+
+@dataclass(frozen=True)
+class TreeNode:
+    """A recording of the cudagraph tree manager. `handle` is torch's own object, for its identity."""
+
+    handle: object
+    phase: Literal["forward", "backward", "inference"]
+    compile_id: str
+
+
+class Listener(Protocol):
+    def entered(self, target: Any) -> None:
+        """A `torch.compile`d function or module was called."""
+
+    def ran(self, code: CodeType) -> None:
+        """Code that Dynamo rewrote called its compiled graph."""
+
+    def frame_started(self, frame: FrameStart) -> None: ...
+
+    def frame_finished(self, compile_id: str, rewritten: CodeType | None) -> None: ...
+
+    def recompiling(self, compile_id: str, failed_guard: str, stack: Sequence[FrameSummary]) -> None: ...
+
+    def hit_recompile_limit(self, compile_id: str) -> None: ...
+
+    def broke(self, compile_id: str, graph_break: GraphBreak) -> None: ...
+
+    def failed(self, compile_id: str, failure: CompileFailure) -> None: ...
+
+    def traced(self, compile_id: str, graph: DynamoGraph) -> None: ...
+
+    def joined(self, compile_id: str, joint: fx.GraphModule, expressions: list[str | None]) -> None:
+        """The joint graph on its way to the partitioner; reported again if a pass changes it."""
+
+    def partitioned(
+        self, compile_id: str, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int
+    ) -> None: ...
+
+    def lowered_for_inference(
+        self, compile_id: str, forward: fx.GraphModule, expressions: list[str | None]
+    ) -> None: ...
+
+    def generated(self, compile_id: str, code: GeneratedCode) -> None: ...
+
+    def analysed_kernel(self, compile_id: str, launch: tuple[int, int], written: Sequence[str]) -> None: ...
+
+    def cudagraph_called(
+        self,
+        kind: Literal["warm-up", "record", "replay", "fallback"],
+        starts_step: bool,
+        path: list[TreeNode],
+    ) -> None:
+        """`path` leads from a root to the recording that was made or replayed, if any."""
+
+    def note(self, text: str) -> None:
+        """Something that the run must own up to."""

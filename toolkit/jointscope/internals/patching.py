@@ -1,0 +1,52 @@
+"""Wraps an attribute of torch for as long as an ExitStack is open."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakSet
+
+from torch._C._dynamo import eval_frame
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+from jointscope.internals.support import UnsupportedTorch
+
+_NEVER_COMPILE = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+_retired: WeakSet[Any] = WeakSet()
+
+
+def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Routes calls of `owner.name` through `around(original, *args, **kwargs)`.
+
+    Wrappers may be undone in any order. One that is undone while another lies on top of it, or
+    that somebody kept a reference to, only passes calls on.
+    """
+    if name not in vars(owner):
+        raise UnsupportedTorch(f"it has no {owner.__name__}.{name}")
+    original = getattr(owner, name)
+    is_static = isinstance(vars(owner)[name], staticmethod)
+    active = True
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    def install(function: Callable[..., Any]) -> None:
+        setattr(owner, name, staticmethod(function) if is_static else function)
+
+    def undo() -> None:
+        nonlocal active
+        active = False
+        _retired.add(wrapper)
+        while (top := getattr(owner, name)) in _retired:
+            install(top.__wrapped__)
+
+    # Eager code between graph breaks can call a wrapper, and Dynamo would then compile it.
+    eval_frame.set_code_exec_strategy(wrapper.__code__, _NEVER_COMPILE)  # type: ignore[attr-defined]
+    stack.callback(undo)
+    install(wrapper)
+
+
+def assign(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

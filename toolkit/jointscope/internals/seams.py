@@ -1,0 +1,13 @@
+"""Installs every observer."""
+
+from contextlib import ExitStack
+
+from jointscope.internals import aot, calls, cudagraphs, dynamo, inductor, interpreter, triton_kernels
+from jointscope.internals.listener import Listener
+from jointscope.internals.support import require_supported_torch
+
+
+def observe(stack: ExitStack, listener: Listener) -> None:
+    require_supported_torch()
+    for seam in (calls, dynamo, aot, inductor, cudagraphs, triton_kernels, interpreter):
+        seam.observe(stack, listener)

@@ -1,0 +1,1 @@
+"""Frozen records and the file format. Standard library only."""

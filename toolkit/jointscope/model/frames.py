@@ -1,0 +1,39 @@
+"""What happened to each frame that Dynamo was offered. Findings are drawn from these."""
+
+from dataclasses import dataclass
+
+from jointscope.model.records import Phase, Source
+
+
+@dataclass(frozen=True)
+class Break:
+    """A graph break, with torch's name and words for it."""
+
+    kind: str
+    explanation: str
+    source: Source | None
+    in_checkpoint: bool = False
+    function: str | None = None
+    function_phase: Phase | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that ended a compile, or that compiled code raised."""
+
+    stage: str
+    exception: str
+    message: str
+    source: Source | None
+
+
+@dataclass(frozen=True)
+class Frame:
+    name: str
+    source: Source
+    breaks: tuple[Break, ...] = ()
+    runs_eagerly: bool = False
+    failed_guard: str | None = None
+    guard_source: Source | None = None
+    hit_recompile_limit: bool = False
+    failure: Failure | None = None

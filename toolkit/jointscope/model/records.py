@@ -1,0 +1,218 @@
+"""What a run consists of. Every field is saved, so a new one needs a default (docs/run-files.md)."""
+
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
+from typing import Literal
+
+Phase = Literal["forward", "backward"]
+Stage = Literal["dynamo", "joint", "forward", "backward"]
+Severity = Literal["error", "warning", "info"]
+Fate = Literal["saved", "recomputed"]
+SavedKind = Literal["activation", "parameter", "buffer", "input", "constant"]
+NodeKind = Literal[
+    "op", "accumulation", "sync", "parameter", "buffer", "input", "constant", "tangent", "saved", "output"
+]
+EventKind = Literal["warm-up", "record", "replay", "fallback"]
+
+# A dynamic size is kept as its expression, such as "2*s77".
+Sizes = tuple[int | str, ...]
+Constant = bool | int | float | str | None
+
+STAGES: tuple[Stage, ...] = ("dynamo", "joint", "forward", "backward")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str = ""
+    text: str = ""
+
+    def __str__(self) -> str:
+        # This flavour splits at both separators, wherever the run was recorded.
+        return f"{PureWindowsPath(self.file).name}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch of a user's Triton kernel. `written` is None where torch never worked it out."""
+
+    name: str
+    source: str = field(repr=False)
+    phase: Phase
+    grid: Sizes
+    constants: dict[str, Constant] = field(hash=False)
+    tensors: tuple[str, ...]
+    written: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Node:
+    """One node of a graph. docs/reference.md explains each field."""
+
+    name: str
+    op: str
+    kind: NodeKind = "op"
+    phase: Phase = "forward"
+    inputs: tuple[str, ...] = ()
+    shape: Sizes | None = None
+    dtype: str | None = None
+    nbytes: int | None = None
+    stream: str | None = None
+    module: str | None = None
+    source: Source | None = None
+    label: str | None = None
+    fate: Fate | None = None
+    waits_for: tuple[str, ...] = ()
+    origin: str | None = None
+    partner: str | None = None
+    kernels: tuple[str, ...] = ()
+    launch: Kernel | None = None
+
+    @property
+    def computes(self) -> bool:
+        """False for a graph's inputs, constants and output."""
+        return self.kind in ("op", "accumulation", "sync")
+
+
+@dataclass(frozen=True)
+class Output:
+    """A value that a graph returns, and what it means to the user."""
+
+    node: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    title: str
+    nodes: tuple[Node, ...] = field(repr=False)
+    code: str = field(repr=False)
+    outputs: tuple[Output, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A tensor that backward needs.
+
+    `nbytes` is the storage that it keeps alive. Tensors that share one name its first holder in
+    `shares` and count zero, so sums of `nbytes` are right.
+    """
+
+    name: str
+    node: str
+    kind: SavedKind
+    shape: Sizes
+    dtype: str
+    stride: Sizes
+    nbytes: int
+    module: str | None
+    source: Source | None
+    reason: str
+    shares: str | None = None
+
+
+@dataclass(frozen=True)
+class Function:
+    """One call of an `autograd.Function`. If Dynamo did not capture it, `source` is what stopped it."""
+
+    name: str
+    source: Source | None
+    captured: bool
+    node: str | None = None
+    forward: Graph | None = field(default=None, repr=False)
+    backward: Graph | None = field(default=None, repr=False)
+    saved: tuple[Saved, ...] = field(default=(), repr=False)
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Triton launches, those of forward first."""
+        bodies = [body for body in (self.forward, self.backward) if body]
+        return tuple(node.launch for body in bodies for node in body.nodes if node.launch)
+
+
+@dataclass(frozen=True)
+class Region:
+    """One compiled frame. A stage that it never reached is None."""
+
+    compile_id: str
+    name: str
+    source: Source
+    backend: str
+    calls: int
+    dynamo: Graph = field(repr=False)
+    joint: Graph | None = field(default=None, repr=False)
+    forward: Graph | None = field(default=None, repr=False)
+    backward: Graph | None = field(default=None, repr=False)
+    forward_code: str | None = field(default=None, repr=False)
+    backward_code: str | None = field(default=None, repr=False)
+    functions: tuple[Function, ...] = field(default=(), repr=False)
+    saved: tuple[Saved, ...] = field(default=(), repr=False)
+    recomputed: tuple[Saved, ...] = field(default=(), repr=False)
+
+    @property
+    def code(self) -> str | None:
+        """Inductor's code for forward, then for backward."""
+        return "\n\n".join(filter(None, (self.forward_code, self.backward_code))) or None
+
+    @property
+    def activation_bytes(self) -> int:
+        """What this region computes in forward and holds until backward."""
+        return sum(saved.nbytes for saved in self.saved if saved.kind == "activation")
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One CUDA graph in the tree. `parent` is the `id` of the recording that ran just before it."""
+
+    id: int
+    parent: int | None
+    phase: Literal["forward", "backward", "inference"]
+    compile_id: str
+    replays: int = 0
+
+
+@dataclass(frozen=True)
+class CudaGraphEvent:
+    """What the tree manager did with one call."""
+
+    step: int
+    kind: EventKind
+    reason: str
+    recording: int | None = None
+
+
+@dataclass(frozen=True)
+class CudaGraphs:
+    nodes: tuple[Recording, ...] = ()
+    events: tuple[CudaGraphEvent, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    message: str
+    source: Source | None
+    fix: str
+    function: str | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity} [{self.code}] {self.message}"]
+        if self.source:
+            lines.append(f"  at {self.source}  {self.source.text}".rstrip())
+        return "\n".join([*lines, f"  fix: {self.fix}"])
+
+
+@dataclass(frozen=True)
+class Run:
+    torch_version: str
+    device: str
+    regions: tuple[Region, ...] = ()
+    uncaptured: tuple[Function, ...] = ()
+    cudagraphs: CudaGraphs = CudaGraphs()
+    findings: tuple[Finding, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    peak_bytes: int | None = None

@@ -1,0 +1,1 @@
+"""Turns FX graphs and run-time events into records."""

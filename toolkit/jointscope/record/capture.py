@@ -1,0 +1,70 @@
+"""Compiles a step from scratch, runs it, and leaves no trace of either."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from jointscope.internals import calls, errors, isolation, memory
+from jointscope.record.session import Observed, Session
+from jointscope.record.state import State
+from jointscope.record.step import Step
+
+# Warm-up, recording and replay take three. A tree that has not settled by this many never does.
+_MAX_STEPS = 5
+
+
+def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Observed:
+    """`options` are for `torch.compile`, and hold only what the caller set."""
+    is_compiled = calls.is_compiled(step.fn)
+    compiled = step if is_compiled else replace(step, fn=torch.compile(step.fn, **options))
+    peak = memory.Peak()
+    with ExitStack() as stack:
+        isolation.isolate(stack)
+        session = Session(stack)
+        if is_compiled and options:
+            session.recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
+        failure = None
+        try:
+            peak, device = _run(compiled, steps, session)
+        except Exception as error:
+            if not errors.involves_compiler(error):
+                raise
+            failure = error
+        if failure:
+            # Outside the handler, so that the user's own error comes without the compiler's in tow.
+            with ExitStack() as eager, torch.compiler.set_stance("force_eager"):
+                step.run(_state(eager, step))
+            session.blame_compiler(failure)
+        elif peak.nbytes is None:
+            session.recorder.note(
+                "peak_bytes was not measured: on the CPU, a running profiler is in its way."
+            )
+    observed = session.observed()
+    measured_there = not failure and (not observed.run.regions or observed.run.device.startswith(device))
+    return replace(observed, run=replace(observed.run, peak_bytes=peak.nbytes if measured_there else None))
+
+
+def _state(stack: ExitStack, step: Step) -> State:
+    return State(stack, [*step.args, *step.kwargs.values()], [step.fn, step.loss])
+
+
+def _run(step: Step, steps: int | None, session: Session) -> tuple[memory.Peak, str]:
+    recorder = session.recorder
+    with ExitStack() as stack:
+        state = _state(stack, step)
+        stack.callback(setattr, recorder, "on_graph_input", recorder.on_graph_input)
+        recorder.on_graph_input = state.keep
+        device = state.cuda_device
+        peak = stack.enter_context(memory.cuda_peak(device) if device else memory.cpu_peak())
+        for _ in range(steps or _MAX_STEPS):
+            before = recorder.tree.preparations
+            differentiated = step.run(state)
+            if steps is None and recorder.tree.preparations == before:
+                break
+    if not differentiated and not any(
+        draft.lowerings and draft.lowerings[0].joint for draft in recorder.drafts
+    ):
+        recorder.note("No output needs a gradient, so the step was captured as inference, without backward.")
+    return peak, str(device or "cpu")

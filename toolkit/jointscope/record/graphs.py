@@ -1,0 +1,203 @@
+"""Copies one frame's FX graphs into records."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from jointscope.internals import fx_meta, streams, triton_kernels
+from jointscope.internals.listener import DynamoGraph
+from jointscope.model.records import Constant, Graph, Kernel, Node, NodeKind, Output, Phase, Sizes
+from jointscope.record.names import Name
+from jointscope.record.ordering import event_edges
+from jointscope.record.places import Place, Places, joint_phases
+
+# Autograd adds these as it saves a result, under the number of the op that made it.
+_AUTOGRADS_OWN = ("aten.detach.default", "aten.alias.default")
+
+
+class Copier:
+    """Nodes come out with a stream's key and without `Kernel.written`; `Draft.region` settles both."""
+
+    def __init__(self, traced: DynamoGraph, names: dict[int, Name], places: Places) -> None:
+        self.stream_names: dict[str, str | None] = {}
+        self.launch_keys: dict[int, tuple[int, int]] = {}
+        self._places = places
+        self._places.learn_dynamo(traced.module)
+        self._inputs = {
+            given.expression: names.get(id(given.value)) or _input_name(given.expression, given.value)
+            for given in traced.inputs.values()
+        }
+        self._placeholders = {name: given.expression for name, given in traced.inputs.items()}
+
+    def dynamo(self, module: fx.GraphModule) -> Graph:
+        nodes = list(module.graph.nodes)
+        inputs = {node: self._inputs.get(self._placeholders.get(node.name, "")) for node in nodes}
+        records = self._nodes(nodes, self._places.of_dynamo(nodes), lambda _: "forward", inputs.get)
+        return Graph(
+            "Dynamo graph", records, fx_meta.readable_code(module), _numbered(nodes[-1].args, "output")
+        )
+
+    def body(self, title: str, module: fx.GraphModule, phase: Phase) -> Graph:
+        nodes = list(module.graph.nodes)
+        returned: Any = nodes[-1].args[0]
+        if phase == "forward":
+            outputs = _numbered(returned[0], "output") + _numbered(returned[1], "for backward")
+        else:
+            outputs = _numbered(returned, "gradient")
+        records = self._nodes(nodes, self._places.of_dynamo(nodes), lambda _: phase)
+        return Graph(title, records, fx_meta.readable_code(module), outputs)
+
+    def excerpt(self, title: str, nodes: list[fx.Node]) -> Graph:
+        records = self._nodes(nodes, self._places.of_dynamo(nodes), lambda _: "forward")
+        return Graph(title, records, "\n".join(node.format_node() or "" for node in nodes))
+
+    def aot(
+        self, title: str, module: fx.GraphModule, expressions: Sequence[str | None], phase: Phase | None
+    ) -> Graph:
+        """A joint graph if `phase` is None."""
+
+        def name_at(position: int | None) -> Name | None:
+            in_range = position is not None and position < len(expressions)
+            return self._inputs.get(expressions[position or 0] or "") if in_range else None
+
+        nodes = list(module.graph.nodes)
+        phases = dict.fromkeys(nodes, phase) if phase else joint_phases(module.graph)
+        places = self._places.of_aot(module.graph)
+        records = self._nodes(nodes, places, phases.__getitem__, lambda n: name_at(fx_meta.input_position(n)))
+        labels = fx_meta.output_labels(nodes[-1], lambda at: getattr(name_at(at), "text", f"input {at}"))
+        returned: Any = nodes[-1].args[0]
+        outputs = tuple(
+            Output(value.name, label)
+            for value, label in zip(_flat(returned), labels, strict=False)
+            if label and isinstance(value, fx.Node)
+        )
+        if phase is None:
+            records = _with_partners(nodes, records)
+        return Graph(title, records, fx_meta.readable_code(module), outputs)
+
+    def _nodes(
+        self,
+        nodes: list[fx.Node],
+        places: dict[fx.Node, Place],
+        phase_of: Callable[[fx.Node], Phase],
+        name_of: Callable[[fx.Node], Name | None] = lambda node: None,
+    ) -> tuple[Node, ...]:
+        syncs = {node: streams.sync_of(node) for node in nodes}
+        lanes = {node: (sync and sync.stream) or streams.stream_of(node) for node, sync in syncs.items()}
+        waits = event_edges((node, lanes[node], syncs[node]) for node in nodes if _makes_tensors(node, syncs))
+        records = []
+        for node in nodes:
+            value, place, sync, stream = (
+                fx_meta.value_of(node),
+                places.get(node, Place()),
+                syncs[node],
+                lanes[node],
+            )
+            tensor = value if isinstance(value, Tensor) else None
+            name = name_of(node) if node.op == "placeholder" else None
+            if stream:
+                self.stream_names[stream.key] = self.stream_names.get(stream.key) or stream.name
+            records.append(
+                Node(
+                    name=node.name,
+                    op=sync.op if sync else fx_meta.op_name(node),
+                    kind="sync" if sync else _kind(node, name),
+                    phase=phase_of(node),
+                    inputs=tuple(source.name for source in node.all_input_nodes),
+                    shape=None if tensor is None else sizes(tensor.shape),
+                    dtype=None if tensor is None else dtype_name(tensor),
+                    nbytes=None if tensor is None else _nbytes(tensor),
+                    stream=stream.key if stream else None,
+                    module=_owner(name) or place.module,
+                    source=place.source,
+                    label=name.text if name else None,
+                    waits_for=waits.get(node, ()),
+                    origin=place.origin,
+                    launch=self._launch(node, phase_of(node)),
+                )
+            )
+        return tuple(records)
+
+    def _launch(self, node: fx.Node, phase: Phase) -> Kernel | None:
+        launch = triton_kernels.launch_of(node)
+        if launch is None:
+            return None
+        constants = {name: _constant(value) for name, value in launch.constants.items()}
+        kernel = Kernel(launch.name, launch.source, phase, sizes(launch.grid), constants, launch.tensors)
+        self.launch_keys[id(kernel)] = launch.key
+        return kernel
+
+
+def sizes(values: Sequence[Any]) -> Sizes:
+    texts = (str(value) for value in values)
+    return tuple(int(text) if text.isdigit() else text for text in texts)
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return math.prod(map(fx_meta.size_hint, tensor.shape)) * tensor.element_size()
+
+
+def _constant(value: Any) -> Constant:
+    # JSON has no infinity.
+    is_plain = (
+        value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+    )
+    return value if is_plain else str(value)
+
+
+def _input_name(expression: str, value: Any) -> Name:
+    kind = "parameter" if isinstance(value, torch.nn.Parameter) else "input"
+    return Name(fx_meta.readable_expression(expression), kind)  # type: ignore[arg-type]
+
+
+def _owner(name: Name | None) -> str | None:
+    return name.text.rpartition(".")[0] if name and name.kind in ("parameter", "buffer") else None
+
+
+def _kind(node: fx.Node, name: Name | None) -> NodeKind:
+    if node.op == "placeholder":
+        if fx_meta.is_tangent(node):
+            return "tangent"
+        return name.kind if name and name.kind != "module" else "input"
+    if node.op in ("get_attr", "output"):
+        return "constant" if node.op == "get_attr" else "output"
+    return "accumulation" if fx_meta.is_accumulation(node) else "op"
+
+
+def _makes_tensors(node: fx.Node, syncs: dict[fx.Node, streams.Sync | None]) -> bool:
+    return node.op.startswith("call") and bool(syncs[node] or fx_meta.tensors_in(fx_meta.value_of(node)))
+
+
+def _flat(values: Any) -> list[Any]:
+    if isinstance(values, list | tuple):
+        return [leaf for value in values for leaf in _flat(value)]
+    return [values]
+
+
+def _numbered(values: Any, word: str) -> tuple[Output, ...]:
+    numbered = enumerate(_flat(values))
+    return tuple(Output(value.name, f"{word} {at}") for at, value in numbered if isinstance(value, fx.Node))
+
+
+def _with_partners(nodes: list[fx.Node], records: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Points each backward node at the forward node that it differentiates."""
+    forward: dict[tuple[str | None, int | None], str] = {}
+    paired = []
+    for node, record in zip(nodes, records, strict=True):
+        number = fx_meta.autograd_number(node)
+        if record.kind == "op" and record.origin:
+            if record.phase == "backward":
+                partner = forward.get((record.origin, number)) or forward.get((record.origin, None))
+                record = replace(record, partner=partner)
+            elif record.op not in _AUTOGRADS_OWN:
+                forward[record.origin, number] = forward[record.origin, None] = record.name
+        paired.append(record)
+    return tuple(paired)

@@ -1,0 +1,111 @@
+"""Works out where each node comes from: its phase, its module, its line and its Dynamo node."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from torch import fx
+
+from jointscope.internals import fx_meta
+from jointscope.model.records import Phase, Source
+from jointscope.record.names import Name
+from jointscope.record.sources import user_source
+
+
+@dataclass(frozen=True)
+class Place:
+    module: str | None = None
+    source: Source | None = None
+    origin: str | None = None
+
+
+class Places:
+    """The places of one frame's nodes. Holds no FX objects."""
+
+    def __init__(self, names: dict[int, Name], frame_module: str | None, frame_source: Source) -> None:
+        self._names = names
+        self._frame = Place(frame_module, frame_source)
+        self._sources: dict[str, Source | None] = {}
+        self._dynamo: dict[tuple[int | str, str], Place] = {}
+        self._by_number: dict[int, Place] = {}
+
+    def learn_dynamo(self, module: fx.GraphModule, owner: str | None = None) -> None:
+        """A node in the body of a Function or a checkpoint belongs to the node that calls that body."""
+        for node in module.graph.nodes:
+            place = Place(
+                self._module(node) or self._frame.module,
+                self._source(node) or self._frame.source,
+                owner or node.name,
+            )
+            self._dynamo[id(module.graph), node.name] = place
+            if owner is None:  # a backend may be given a copy of the graph
+                self._dynamo[fx_meta.stack_text(node), node.name] = place
+            body = getattr(module, str(node.target), None) if node.op == "get_attr" else None
+            if isinstance(body, fx.GraphModule):
+                self.learn_dynamo(body, owner or next(iter(node.users), node).name)
+
+    def of_dynamo(self, nodes: Iterable[fx.Node]) -> dict[fx.Node, Place]:
+        return {node: self._dynamo.get((id(node.graph), node.name), Place()) for node in nodes}
+
+    def of_aot(self, graph: fx.Graph) -> dict[fx.Node, Place]:
+        places = {node: place for node in graph.nodes if (place := self._own_place(node))}
+        # What the compiler added serves the op that reads it, or else finishes the op that it reads.
+        ops = [node for node in graph.nodes if node.op == "call_function"]
+        accumulations = [node for node in ops if fx_meta.is_accumulation(node)]
+        for nodes, look_ahead in ((accumulations, False), (ops[::-1], True), (ops, False)):
+            for node in nodes:
+                neighbours = node.users if look_ahead else reversed(node.all_input_nodes)
+                known = next((places[other] for other in neighbours if other in places), None)
+                if known and node not in places:
+                    places[node] = replace(known, source=self._source(node) or known.source)
+        return places
+
+    def _own_place(self, node: fx.Node) -> Place | None:
+        if node.op == "output" or fx_meta.is_accumulation(node):
+            return None
+        number = fx_meta.autograd_number(node)
+        for graph_id, name in fx_meta.traced_from(node):
+            place = self._dynamo.get((graph_id, name)) or self._dynamo.get((fx_meta.stack_text(node), name))
+            if place:
+                # Ops that need no gradient repeat the last number, so the first holder is the owner.
+                if number is not None and fx_meta.tagged_phase(node) == "forward":
+                    self._by_number.setdefault(number, place)
+                return place
+        if number in self._by_number and fx_meta.tagged_phase(node) == "backward":
+            return self._by_number[number]
+        module, source = self._module(node), self._source(node)
+        return Place(module, source) if module and source else None
+
+    def _module(self, node: fx.Node) -> str | None:
+        found = fx_meta.innermost_module(node)
+        if found is None:
+            return None
+        identity, expression = found
+        if identity in self._names:
+            return self._names[identity].text
+        return fx_meta.readable_expression(expression).removeprefix("self.")
+
+    def _source(self, node: fx.Node) -> Source | None:
+        text = fx_meta.stack_text(node)
+        if text not in self._sources:
+            self._sources[text] = user_source(fx_meta.parse_stack(text))
+        return self._sources[text]
+
+
+def joint_phases(graph: fx.Graph) -> dict[fx.Node, Phase]:
+    """Each node's tag. Without one: backward if it reads backward, or is only there to serve it."""
+    phases: dict[fx.Node, Phase] = {}
+    for node in graph.nodes:
+        tagged = fx_meta.tagged_phase(node)
+        if node.op == "placeholder":
+            phases[node] = "backward" if fx_meta.is_tangent(node) else "forward"
+        elif tagged or any(phases.get(source) == "backward" for source in node.all_input_nodes):
+            phases[node] = tagged or "backward"
+    past_forward = True
+    for node in reversed(graph.nodes):
+        # Inputs are written back at the very end, whichever phase changed them.
+        if phases.get(node) == "forward" and "copy_" not in fx_meta.op_name(node):
+            past_forward = False
+        if node not in phases:
+            users = [phases[user] for user in node.users if user.op != "output"]
+            phases[node] = "backward" if past_forward and users and "forward" not in users else "forward"
+    return phases

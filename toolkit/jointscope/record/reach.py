@@ -1,0 +1,54 @@
+"""Finds the objects that a step can change: through arguments, attributes, closures and globals."""
+
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+_OTHER_STANDARD = sys.stdlib_module_names - {"builtins", "collections", "functools", "types"}
+# These lead to the whole process or a whole dataset, and to nothing that a step trains.
+_DEAD_ENDS = ("IPython", "ipykernel", "numpy", "triton", "pytest", "_pytest", "torch._", "torch.utils.data")
+
+
+def reachable(roots: Iterable[Any]) -> Iterator[Any]:
+    seen: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        value = pending.pop()
+        if id(value) not in seen and (gc.is_tracked(value) or isinstance(value, Tensor | dict | tuple)):
+            seen[id(value)] = value
+            yield value
+            pending.extend(_parts(value))
+
+
+def _parts(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, Tensor | type | types.ModuleType | types.FrameType | types.BuiltinFunctionType):
+        return []
+    if kind is types.FunctionType:
+        named = [] if _is_library(value.__globals__.get("__name__") or "") else _globals_named(value)
+        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *named]
+    if issubclass(kind, nn.Module):
+        return [vars(value), inspect.getattr_static(kind, "forward")]
+    package = str(kind.__module__)
+    if package.startswith(_DEAD_ENDS) or (package.partition(".")[0] in _OTHER_STANDARD):
+        return []
+    return gc.get_referents(value)
+
+
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names or module.startswith(_DEAD_ENDS)
+
+
+def _globals_named(function: types.FunctionType) -> list[Any]:
+    codes = [function.__code__]
+    names: set[str] = set()
+    for code in codes:
+        codes.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        names.update(code.co_names)
+    return [function.__globals__[name] for name in names & function.__globals__.keys()]

@@ -1,0 +1,190 @@
+"""Listens to the compiler and keeps a draft of each frame."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from traceback import FrameSummary
+from types import CodeType
+from typing import Any
+
+from torch import fx
+
+from jointscope.internals import calls, fx_meta
+from jointscope.internals.listener import (
+    CompileFailure,
+    DynamoGraph,
+    FrameStart,
+    GeneratedCode,
+    GraphBreak,
+    TreeNode,
+)
+from jointscope.model.frames import Break, Failure, Frame
+from jointscope.model.records import EventKind, Source
+from jointscope.record import history
+from jointscope.record.cudagraphs import TreeLog
+from jointscope.record.draft import Draft, Lowering
+from jointscope.record.functions import record_function
+from jointscope.record.graphs import Copier
+from jointscope.record.names import Names
+from jointscope.record.places import Places
+from jointscope.record.sources import definition, user_source
+
+
+class Recorder:
+    """Implements `internals.listener.Listener`."""
+
+    def __init__(self) -> None:
+        self.drafts: list[Draft] = []
+        self.recalled: set[Draft] = set()
+        self.calls: Counter[Draft] = Counter()
+        self.entries: dict[int, history.Entry] = {}
+        self.compiled_unseen: dict[str, Source] = {}
+        self.tree = TreeLog()
+        self.notes: dict[str, None] = {}
+        self.on_graph_input: Callable[[Any], None] = lambda value: None
+        self._by_id: dict[str, Draft] = {}
+        self._names = Names()
+        self._entry = history.Entry("", None, None)
+        self._target: Callable[[], Any] = lambda: None
+
+    def entered(self, target: Any) -> None:
+        code = history.entry_code(target)
+        if id(code) not in self.entries:
+            self.entries[id(code)] = history.describe_entry(target)
+        self._entry = self.entries[id(code)]
+        self._entry.drafts_of_this_call = []
+        self._target = weakref.ref(getattr(target, "__self__", None) or target)
+
+    def ran(self, code: CodeType) -> None:
+        self._entry.reached_compiler = True
+        if code not in history.by_rewritten_code:
+            self.compiled_unseen.setdefault(self._entry.name, self._entry.source or definition(code))
+            return
+        draft, siblings, entry_id = history.by_rewritten_code[code]
+        if draft not in self.calls and draft not in self.drafts:
+            # Frames without a graph never report in, but they ran beside this one.
+            same_entry = entry_id == id(self._entry.code)
+            self.recall([other for other in siblings if other is draft or (same_entry and not other.dynamo)])
+        self.calls[draft] += 1
+
+    def recall(self, drafts: list[Draft]) -> None:
+        for draft in drafts:
+            if draft not in self.drafts:
+                self.drafts.append(draft)
+                self.recalled.add(draft)
+                self._by_id.setdefault(draft.compile_id, draft)
+
+    def frame_started(self, frame: FrameStart) -> None:
+        entry, target = self._entry, self._target()
+        for module in (*frame.calling_modules, target):
+            self._names.learn(module)
+        for name, value in frame.variables.items():
+            self._names.learn(value, "" if name == "self" else name)
+        is_wrapper = calls.is_shared_wrapper(frame.code)
+        if entry.source and (is_wrapper or frame.code is entry.code):
+            described = Frame(entry.name, entry.source)
+        else:
+            described = Frame(frame.name, definition(frame.code))
+        module = frame.variables.get("self", frame.calling_modules[-1] if frame.calling_modules else None)
+        draft = self._by_id[frame.compile_id] = Draft(frame.compile_id, described, id(module))
+        draft.shares_frame = is_wrapper and target not in history.wrapped_before
+        if is_wrapper and target is not None:
+            history.wrapped_before[target] = None
+        self.drafts.append(draft)
+        entry.reached_compiler = True
+        entry.drafts_of_this_call.append(draft)
+        if entry.code:
+            history.by_entry_code[entry.code] = entry.drafts_of_this_call
+
+    def frame_finished(self, compile_id: str, rewritten: CodeType | None) -> None:
+        draft = self._by_id[compile_id]
+        if rewritten:
+            history.by_rewritten_code[rewritten] = (
+                draft,
+                self._entry.drafts_of_this_call,
+                id(self._entry.code),
+            )
+        elif not draft.frame.failure:
+            draft.dynamo, draft.lowerings = None, []
+            draft.frame = replace(draft.frame, runs_eagerly=True)
+
+    def recompiling(self, compile_id: str, failed_guard: str, stack: Sequence[FrameSummary]) -> None:
+        draft = self._by_id[compile_id]
+        if not (draft.shares_frame and "fn" in failed_guard):
+            draft.frame = replace(draft.frame, failed_guard=failed_guard, guard_source=user_source(stack))
+
+    def hit_recompile_limit(self, compile_id: str) -> None:
+        draft = self._by_id[compile_id]
+        draft.frame = replace(draft.frame, hit_recompile_limit=True)
+
+    def broke(self, compile_id: str, graph_break: GraphBreak) -> None:
+        draft = self._by_id[compile_id]
+        found = Break(
+            graph_break.kind,
+            graph_break.explanation,
+            user_source(graph_break.stack) or draft.frame.source,
+            graph_break.in_checkpoint,
+            graph_break.function,
+            ("backward" if graph_break.in_backward else "forward") if graph_break.function else None,
+        )
+        draft.frame = replace(draft.frame, breaks=(*draft.frame.breaks, found))
+
+    def failed(self, compile_id: str, failure: CompileFailure) -> None:
+        draft = self._by_id[compile_id]
+        draft.frame = replace(draft.frame, failure=failure_in(draft.frame, failure))
+
+    def traced(self, compile_id: str, graph: DynamoGraph) -> None:
+        draft, names = self._by_id[compile_id], self._names.by_id()
+        for given in graph.inputs.values():
+            self.on_graph_input(given.value)
+        module = names.get(draft.module_id or 0)
+        draft.copier = Copier(
+            graph, names, Places(names, module.text if module else None, draft.frame.source)
+        )
+        draft.backend, draft.lowerings = graph.backend, []
+        tensors = fx_meta.tensors_in([fx_meta.value_of(node) for node in graph.module.graph.nodes])
+        draft.device = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
+        draft.dynamo = draft.copier.dynamo(graph.module)
+        draft.functions = tuple(record_function(call, draft.copier, draft.dynamo) for call in graph.functions)
+
+    def joined(self, compile_id: str, joint: fx.GraphModule, expressions: list[str | None]) -> None:
+        if (draft := self._by_id.get(compile_id)) and draft.copier:
+            if not draft.lowerings or draft.lowerings[-1].forward:
+                draft.lowerings.append(Lowering(expressions))
+            draft.lowerings[-1].joint = draft.copier.aot("joint graph", joint, expressions, None)
+
+    def partitioned(
+        self, compile_id: str, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int
+    ) -> None:
+        if (draft := self._by_id.get(compile_id)) and draft.copier:
+            draft.lowerings[-1].partition(draft.copier, forward, backward, saved_count)
+
+    def lowered_for_inference(
+        self, compile_id: str, forward: fx.GraphModule, expressions: list[str | None]
+    ) -> None:
+        if (draft := self._by_id.get(compile_id)) and draft.copier:
+            graph = draft.copier.aot("inference graph", forward, expressions, "forward")
+            draft.lowerings.append(Lowering(expressions, forward=graph))
+
+    def generated(self, compile_id: str, code: GeneratedCode) -> None:
+        if (draft := self._by_id.get(compile_id)) and draft.lowerings:
+            # Backward compiles the parts of a split frame last to first.
+            lowering = max(reversed(draft.lowerings), key=lambda lowering: lowering.likeness(code))
+            lowering.code[code.is_backward] = code
+
+    def analysed_kernel(self, compile_id: str, launch: tuple[int, int], written: Sequence[str]) -> None:
+        if draft := self._by_id.get(compile_id):
+            draft.written[launch] = tuple(written)
+
+    def cudagraph_called(self, kind: EventKind, starts_step: bool, path: list[TreeNode]) -> None:
+        self.tree.add(kind, starts_step, path)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+
+def failure_in(frame: Frame, failure: CompileFailure) -> Failure:
+    return Failure(
+        failure.stage, failure.exception, failure.message, user_source(failure.stack) or frame.source
+    )

@@ -1,0 +1,146 @@
+"""Observes the compiler for a while, and sums up what it did."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+
+from jointscope.internals import errors, seams, support
+from jointscope.internals.listener import Listener
+from jointscope.model.frames import Frame
+from jointscope.model.records import Run, Source
+from jointscope.record import history
+from jointscope.record.cudagraphs import MAX_EVENTS
+from jointscope.record.draft import Draft
+from jointscope.record.recorder import Recorder, failure_in
+
+_TO_SEE_IT = "Call torch.compiler.reset() before the block so that it recompiles, or use js.capture."
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A run without its findings, and what they are drawn from."""
+
+    run: Run
+    frames: tuple[Frame, ...]
+    ran_compiled_code: bool
+    entry: tuple[str, Source | None] | None
+
+
+class Session:
+    def __init__(self, stack: ExitStack) -> None:
+        self.recorder = Recorder()
+        self._escaped: tuple[Frame, ...] = ()
+        seams.observe(stack, cast(Listener, _Forgiving(self.recorder)))
+
+    def blame_compiler(self, error: BaseException) -> None:
+        """Records an exception that escaped the step, if it is the compiler's and was not reported yet."""
+        if not errors.involves_compiler(error):
+            return
+        failure = errors.describe_failure(error)
+        frames = [draft.frame for draft in self.recorder.drafts]
+        if frames and not any(
+            frame.failure and frame.failure.exception == failure.exception for frame in frames
+        ):
+            self._escaped = (
+                Frame(frames[-1].name, frames[-1].source, failure=failure_in(frames[-1], failure)),
+            )
+
+    def observed(self) -> Observed:
+        recorder = self.recorder
+        for entry in recorder.entries.values():
+            earlier = history.by_entry_code.get(entry.code, []) if entry.code else []
+            if not entry.reached_compiler and earlier and not any(draft.dynamo for draft in earlier):
+                entry.reached_compiler = True
+                recorder.recall(earlier)
+        labels = _stream_labels(recorder.drafts)
+        regions = tuple(
+            region for draft in recorder.drafts for region in draft.regions(recorder.calls[draft], labels)
+        )
+        run = Run(
+            torch_version=str(torch.__version__),
+            device=_device(recorder.drafts),
+            regions=regions,
+            cudagraphs=recorder.tree.tree(),
+            unchecked=tuple(dict.fromkeys(self._gaps())),
+        )
+        frames = tuple(
+            # A recompile belongs to the run that paid for it.
+            replace(draft.frame, failed_guard=None) if draft in recorder.recalled else draft.frame
+            for draft in recorder.drafts
+        )
+        first = next(iter(recorder.entries.values()), None)
+        ran = bool(regions or recorder.compiled_unseen)
+        return Observed(run, frames + self._escaped, ran, (first.name, first.source) if first else None)
+
+    def _gaps(self) -> Iterator[str]:
+        recorder = self.recorder
+        yield from recorder.notes
+        if support.is_untested_torch():
+            yield f"jointscope is untested on torch {torch.__version__}, and may have missed something."
+        for name, source in recorder.compiled_unseen.items():
+            yield (
+                f"{name} ({source}) ran code that was compiled before the block, so those graphs and "
+                f"their breaks were not seen. {_TO_SEE_IT}"
+            )
+        for entry in recorder.entries.values():
+            if not entry.reached_compiler:
+                yield (
+                    f"{entry.name} ran eagerly, and Dynamo traced none of it: it has no tensor work, "
+                    f"compiling is turned off, or Dynamo gave up on it earlier. {_TO_SEE_IT}"
+                )
+        for draft in recorder.drafts:
+            if draft.dynamo and not draft.frame.failure:
+                yield from _missing_stages(draft)
+        if recorder.tree.counts.total() > MAX_EVENTS:
+            yield f"Only the first {MAX_EVENTS:,} cudagraph events are listed. Replay counts cover all."
+
+
+class _Forgiving:
+    """Keeps a fault in the recorder from failing the user's compile, and owns up to it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __getattr__(self, event: str) -> Callable[..., None]:
+        handle = getattr(self._recorder, event)
+
+        def forgive(*args: Any) -> None:
+            try:
+                handle(*args)
+            except Exception as error:
+                self._recorder.note(
+                    f"jointscope failed while recording ({event}: {error!r:.200}), so this run is "
+                    "incomplete. That is a bug in jointscope; please report it."
+                )
+
+        setattr(self, event, forgive)
+        return forgive
+
+
+def _missing_stages(draft: Draft) -> Iterator[str]:
+    if not draft.lowerings:
+        yield f"The {draft.backend} backend did not use AOTAutograd, so its regions have a Dynamo graph only."
+    if any(low.backward and False in low.code and True not in low.code for low in draft.lowerings):
+        yield (
+            f"Inductor's backward code for {draft.frame.name} [{draft.compile_id}] was not seen: it is "
+            "generated by the first backward(), which must run while jointscope is recording."
+        )
+
+
+def _stream_labels(drafts: list[Draft]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for draft in drafts:
+        for key, name in draft.copier.stream_names.items() if draft.copier else ():
+            if key not in labels:
+                number = len(labels) + 1
+                label = name or f"stream {number}"
+                labels[key] = f"{label} ({number})" if label in labels.values() else label
+    return labels
+
+
+def _device(drafts: list[Draft]) -> str:
+    device = next((draft.device for draft in drafts if draft.device != "cpu"), "cpu")
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.startswith("cuda") else device

@@ -1,0 +1,43 @@
+"""Picks the user's line out of a stack."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Sequence
+from traceback import FrameSummary
+from types import CodeType
+
+import torch
+
+from jointscope.model.records import Source
+
+_FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def user_source(stack: Sequence[FrameSummary]) -> Source | None:
+    """The innermost line outside torch, jointscope and the standard library."""
+    frame = next((frame for frame in reversed(stack) if _is_users(frame.filename)), None)
+    return source_at(frame.filename, frame.lineno or 0, frame.name) if frame is not None else None
+
+
+def definition(code: CodeType) -> Source:
+    return source_at(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+def source_at(file: str, line: int, function: str) -> Source:
+    return Source(_cell_name(file) or file, line, function, linecache.getline(file, line).strip())
+
+
+def _is_users(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    is_generated = file.startswith(("<eval_with_key>", "<frozen")) or "torchinductor" in file
+    return not (file.startswith(_FRAMEWORK) or is_standard or is_generated)
+
+
+def _cell_name(file: str) -> str | None:
+    """IPython compiles a cell under a temporary path, which means nothing to its author."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    described = shell and shell.compile.format_code_name(file)
+    return described[1] if described else None

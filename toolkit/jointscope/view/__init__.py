@@ -1,0 +1,1 @@
+"""Records to text, HTML, DOT and pictures."""

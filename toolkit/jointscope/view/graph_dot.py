@@ -1,0 +1,181 @@
+"""Draws a graph. Forward and backward stand side by side, and what crosses is a pair of stubs."""
+
+from collections import Counter
+
+import graphviz
+
+from jointscope.model.records import Graph, Node, Phase
+from jointscope.view import dot
+from jointscope.view.colours import NEUTRAL, colours
+from jointscope.view.dot import Style
+from jointscope.view.text import byte_size, tensor_type
+
+_SHAPES: dict[str, Style] = {
+    "forward op": {"shape": "box", "style": "rounded,filled"},
+    "backward op": {"shape": "box", "style": "filled"},
+    "gradient accumulation": {"shape": "box", "style": "filled", "peripheries": "2"},
+    "event or wait": {"shape": "octagon", "style": "filled", "margin": "0.02"},
+    "Triton kernel": {"shape": "component", "style": "filled", "penwidth": "1.6"},
+    "input": {"shape": "box", "style": "rounded,filled,dotted"},
+    "output": {"shape": "underline", "style": "filled"},
+    "saved: same number, same tensor": {"shape": "cds", "style": "filled", "margin": "0.14,0.1"},
+    "recomputed in backward": {"shape": "box", "style": "dashed,filled"},
+}
+_SAVED, _RECOMPUTED = "saved: same number, same tensor", "recomputed in backward"
+_EVENT_EDGE: Style = {"style": "dashed", "penwidth": "1.8", "color": "#000000", "arrowhead": "empty"}
+_PANELS: dict[Phase, str] = {"forward": "#FFFFFF", "backward": "#F0F0F0"}
+# A value that many ops read, such as a mask or a size, is repeated beside each of them.
+_MAX_FAN_OUT = 8
+# Past this many nodes, dot gets fewer rounds to polish the layout.
+_LARGE = 400
+
+
+def graph_to_dot(graph: Graph, color: str) -> str:
+    return _Drawing(graph, color).source()
+
+
+class _Drawing:
+    def __init__(self, graph: Graph, color: str) -> None:
+        self._graph = graph
+        readers = Counter(name for node in graph.nodes for name in node.inputs)
+        # Unread inputs and the bodies of higher-order ops tell nothing.
+        self._nodes = {
+            node.name: node
+            for node in graph.nodes
+            if node.computes or (readers[node.name] and (node.kind != "constant" or node.dtype))
+        }
+        self._repeated = {name for name, number in readers.items() if number > _MAX_FAN_OUT}
+        self._colours = colours(color, list(self._nodes.values()))
+        self._sides = _sides(list(self._nodes.values()))
+        self._is_joint = len(set(self._sides.values())) > 1
+        saved = [name for name, node in self._nodes.items() if node.fate == "saved"]
+        self._numbers = {name: number for number, name in enumerate(saved, 1)}
+        self._panels = {side: graphviz.Digraph(f"cluster_{side}") for side in _PANELS}
+        self._dot = dot.new_graph(graph.title)
+        self._ids: dict[tuple[str, ...], str] = {}
+        self._shapes_used: set[str] = set()
+
+    def source(self) -> str:
+        for node in self._nodes.values():
+            self._add_node(node)
+        for at, output in enumerate(self._graph.outputs):
+            if node := self._nodes.get(output.node):
+                stub = self._add(
+                    ("output", str(at)), self._sides[node.name], "output", dot.label(output.label)
+                )
+                self._dot.edge(self._ids["node", node.name], stub)
+        for side, panel in self._panels.items():
+            if panel.body:
+                panel.attr(label=dot.label(side) if self._is_joint else "", fontsize="12")
+                panel.attr(style="filled", fillcolor=_PANELS[side], color="#BBBBBB")
+                self._dot.subgraph(panel)
+        swatch = {"shape": "box", "style": "filled", "color": "#BBBBBB"}
+        samples = [(entry, {**swatch, "fillcolor": fill}) for entry, fill in self._colours.legend.items()]
+        samples += [
+            (name, {**style, "fillcolor": NEUTRAL})
+            for name, style in _SHAPES.items()
+            if name in self._shapes_used
+        ]
+        has_events = any(node.waits_for for node in self._nodes.values())
+        dot.add_legend(self._dot, samples, [("event edge", _EVENT_EDGE)] * has_events)
+        if len(self._nodes) > _LARGE:
+            self._dot.attr(nslimit="1", nslimit1="5", mclimit="0.2", splines="line")
+        return str(self._dot.source)
+
+    def _add_node(self, node: Node) -> None:
+        side = self._sides[node.name]
+        here = self._add(("node", node.name), side, _shape(node), _label(node), node)
+        for name in node.inputs:
+            if source := self._nodes.get(name):
+                self._dot.edge(self._feed(source, side, node.name), here)
+        for name in node.waits_for:
+            if ("node", name) in self._ids:
+                ranks = str(self._sides[name] == side).lower()
+                self._dot.edge(self._ids["node", name], here, constraint=ranks, **_EVENT_EDGE)
+        if node.fate == "saved" and side == "forward":
+            stub = self._add(("saved", node.name), side, _SAVED, self._saved_label(node), node)
+            self._dot.edge(here, stub)
+
+    def _feed(self, source: Node, side: Phase, reader: str) -> str:
+        """Where an edge from `source` starts, for a reader on `side`."""
+        if self._sides[source.name] == side:
+            if source.name not in self._repeated:
+                return self._ids["node", source.name]
+            text = dot.label(source.label or source.name, "drawn once elsewhere")
+            return self._add(("again", source.name, reader), side, "input", text, source)
+        if source.fate != "recomputed":
+            return self._add(("load", source.name, reader), side, _SAVED, self._saved_label(source), source)
+        # Backward reruns the chain of ops that leads here from saved tensors.
+        chain = [source]
+        roots: set[int] = set()
+        for link in chain:
+            for earlier in filter(None, map(self._nodes.get, link.inputs)):
+                if earlier.fate == "recomputed" and earlier not in chain:
+                    chain.append(earlier)
+                elif earlier.fate == "saved":
+                    roots.add(self._numbers[earlier.name])
+        origin = f"from {' '.join(f'#{number}' for number in sorted(roots))}" if roots else ""
+        text = dot.label(f"{source.name} again", origin)
+        return self._add(("again", source.name, reader), side, _RECOMPUTED, text, source)
+
+    def _saved_label(self, node: Node) -> str:
+        number = f"#{self._numbers[node.name]} " if node.name in self._numbers else ""
+        return dot.label(f"{number}{node.label or node.name}")
+
+    def _add(self, key: tuple[str, ...], side: Phase, shape: str, text: str, node: Node | None = None) -> str:
+        self._ids[key] = identifier = f"n{len(self._ids)}"
+        self._shapes_used.add(shape)
+        fill = self._colours.fill(node) if node else _PANELS[side]
+        hint = _tooltip(node) if node else " "
+        self._panels[side].node(identifier, text, fillcolor=fill, tooltip=hint, **_SHAPES[shape])
+        return identifier
+
+
+def _sides(nodes: list[Node]) -> dict[str, Phase]:
+    """Where each node runs: the partitioner may compute part of backward early, and save the result."""
+    sides = {node.name: node.phase for node in nodes}
+    if "forward" in sides.values():
+        needed_early = {node.name for node in nodes if node.fate == "saved"}
+        for node in reversed(nodes):
+            if node.name in needed_early or sides[node.name] == "forward":
+                sides[node.name] = "forward"
+                needed_early.update(node.inputs)
+    return sides
+
+
+def _shape(node: Node) -> str:
+    if node.launch:
+        return "Triton kernel"
+    special = {"accumulation": "gradient accumulation", "sync": "event or wait"}
+    if node.kind == "op":
+        return _RECOMPUTED if node.fate == "recomputed" and node.phase == "backward" else f"{node.phase} op"
+    return special.get(node.kind, "input")
+
+
+def _label(node: Node) -> str:
+    tensor = tensor_type(node.dtype, node.shape)
+    if not node.computes:
+        role = "incoming gradient" if node.kind == "tangent" else node.label or node.name
+        return dot.label(role, tensor)
+    heading = node.launch.name if node.launch else node.name
+    if node.kind == "sync":
+        heading = node.op.removeprefix("streams.").removesuffix(".default")
+    op = node.op.removeprefix("aten.").partition(".")[0] if node.op.startswith("aten.") else node.op
+    renamed = node.kind == "op" and not node.launch and not node.name.startswith(op.strip("_"))
+    return dot.label(
+        f"Σ {heading}" if node.kind == "accumulation" else heading,
+        " · ".join(filter(None, (op if renamed else "", tensor, node.stream and f"on {node.stream}"))),
+        node.module or "",
+        str(node.source or ""),
+    )
+
+
+def _tooltip(node: Node) -> str:
+    size = byte_size(node.nbytes) if node.nbytes is not None else ""
+    return dot.tooltip(
+        f"{node.name} = {node.op}",
+        f"{tensor_type(node.dtype, node.shape)} {size}".strip(),
+        node.label or node.module or "",
+        f"{node.source}  {node.source.text}" if node.source else "",
+        *(f"in {kernel}" for kernel in node.kernels),
+    )

@@ -1,0 +1,99 @@
+"""A run in a few lines, as text and as HTML."""
+
+from collections import Counter
+from collections.abc import Iterator
+from html import escape
+
+from jointscope.model.records import Finding, Region, Run
+from jointscope.view.text import byte_size, count
+
+_COLUMNS = (
+    "region",
+    "function",
+    "backend",
+    "calls",
+    "forward ops",
+    "backward ops",
+    "saved activations",
+    "recomputed",
+)
+_MAX_ROWS = 20
+_BARS = {"error": "#D55E00", "warning": "#E69F00", "info": "#56B4E9"}
+
+
+def as_text(run: Run) -> str:
+    lines = [_headline(run)]
+    if run.regions:
+        rows = [_COLUMNS, *map(_row, run.regions[:_MAX_ROWS])]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += _remarks(run)
+    lines += map(str, run.findings)
+    lines += (f"not checked: {gap}" for gap in run.unchecked)
+    return "\n".join(lines)
+
+
+def as_html(run: Run) -> str:
+    parts = [f"<p><b>{escape(_headline(run))}</b></p>"]
+    if run.regions:
+        rows = [
+            _html_row("th", _COLUMNS),
+            *(_html_row("td", _row(region)) for region in run.regions[:_MAX_ROWS]),
+        ]
+        parts.append(f"<table>{''.join(rows)}</table>")
+    parts += (f"<p>{escape(remark)}</p>" for remark in _remarks(run))
+    parts += map(_html_finding, run.findings)
+    parts += (f"<p><i>Not checked:</i> {escape(gap)}</p>" for gap in run.unchecked)
+    # The classes keep MathJax away from dollar signs in users' code.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _headline(run: Run) -> str:
+    facts = [count(len(run.regions), "region"), count(len(run.findings), "finding")]
+    if run.peak_bytes is not None:
+        facts.append(f"peak {byte_size(run.peak_bytes)}")
+    return f"{', '.join(facts)} (torch {run.torch_version} on {run.device})"
+
+
+def _row(region: Region) -> tuple[str, ...]:
+    graphs = (region.forward or region.dynamo, region.backward)
+    ops = (f"{sum(node.computes for node in graph.nodes):,}" if graph else "-" for graph in graphs)
+    crossing = (byte_size(region.activation_bytes), count(len(region.recomputed), "tensor"))
+    return (
+        region.compile_id,
+        region.name,
+        region.backend,
+        f"{region.calls:,}",
+        *ops,
+        *(crossing if region.backward else "--"),
+    )
+
+
+def _remarks(run: Run) -> Iterator[str]:
+    if len(run.regions) > _MAX_ROWS:
+        yield f"{count(len(run.regions) - _MAX_ROWS, 'more region')} in run.regions"
+    functions = [*(function for region in run.regions for function in region.functions), *run.uncaptured]
+    if functions:
+        tally = Counter(
+            function.name + ("" if function.captured else " (not captured)") for function in functions
+        )
+        yield "Functions: " + ", ".join(
+            name + (f" ×{calls}" if calls > 1 else "") for name, calls in tally.items()
+        )
+    if run.cudagraphs.events:
+        replays = sum(node.replays for node in run.cudagraphs.nodes)
+        yield f"CUDA graphs: {count(len(run.cudagraphs.nodes), 'recording')}, {count(replays, 'replay')}"
+
+
+def _html_row(tag: str, cells: tuple[str, ...]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _html_finding(finding: Finding) -> str:
+    source = finding.source
+    where = f"<br>at {escape(str(source))} <code>{escape(source.text)}</code>" if source else ""
+    return (
+        f'<p style="border-left:4px solid {_BARS[finding.severity]};padding-left:8px">'
+        f"<b>{finding.severity} [{escape(finding.code)}]</b> {escape(finding.message)}{where}"
+        f"<br><b>Fix:</b> {escape(finding.fix)}</p>"
+    )
