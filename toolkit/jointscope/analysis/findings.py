@@ -22,7 +22,7 @@ def nothing_compiled(
     frames: Sequence[Frame], entry: tuple[str, Source | None] | None, caller: Source | None
 ) -> Finding:
     """For a run in which no compiled graph was built or called. `entry` is what torch.compile was given."""
-    found = next((found for frame in frames for found in frame.breaks), None)
+    found = next((found for frame in frames for found in frame.breaks if not found.intended_by), None)
     if entry is None:
         message = "Nothing was compiled: no function or module from torch.compile was called."
         fix = "Call what torch.compile returns, not the original, and check that compiling is not turned off."
@@ -39,12 +39,19 @@ def nothing_compiled(
 
 def _breaks(frames: Sequence[Frame]) -> Iterator[Finding]:
     # Dynamo meets one break again in every frame between the compiled function and its line.
-    by_line: dict[Source | None, list[tuple[Frame, Break]]] = {}
+    by_line: dict[tuple[Source | None, str], list[tuple[Frame, Break]]] = {}
     for frame in frames:
         for found in frame.breaks:
-            by_line.setdefault(found.source, []).append((frame, found))
-    for source, meetings in by_line.items():
+            reason = found.intended_by or advice.explain_break(found)[1]
+            by_line.setdefault((found.source, reason), []).append((frame, found))
+    for (source, _), meetings in by_line.items():
         frame, found = meetings[0]
+        if found.intended_by:
+            message = (
+                f"The graph breaks inside {found.intended_by}, which runs part of itself eagerly by design."
+            )
+            yield Finding("graph-break", "info", message, source, "None is needed.")
+            continue
         cause, fix = _explain(found)
         eager = list(dict.fromkeys(frame.name for frame, _ in meetings if frame.runs_eagerly))
         if found.function:

@@ -15,24 +15,27 @@ _KINDS = {"run_eager": "warm-up", "record_function": "record", "execute_node": "
 
 def observe(stack: ExitStack, listener: Listener) -> None:
     reported = 0
+    last_phase = None
 
-    def run_as(kind: Any, original: Callable[..., Any], manager: Any, *args: Any) -> Any:
-        nonlocal reported
-        starts_step = manager.current_node is None
+    def report(kind: Any, manager: Any, function_id: Any, was_at_root: bool) -> None:
+        nonlocal reported, last_phase
+        phase = _phase(manager, function_id)
+        starts_step = phase != "backward" and (was_at_root or last_phase == "backward")
+        reported, last_phase = reported + 1, phase
+        listener.cudagraph_called(kind, starts_step, _path(manager) if kind in ("record", "replay") else [])
+
+    def run_as(kind: str, original: Callable[..., Any], manager: Any, *args: Any) -> Any:
+        was_at_root = manager.current_node is None
         outputs = original(manager, *args)
-        reported += 1
-        listener.cudagraph_called(kind, starts_step, [] if kind == "warm-up" else _path(manager))
+        report(kind, manager, manager.current_node.wrapped_function.id, was_at_root)
         return outputs
 
     # Not `run`: each function bound that method when it was added.
     def dispatch(original: Callable[..., Any], manager: Any, inputs: Any, function_id: Any) -> Any:
-        nonlocal reported
         before = reported
         outputs = original(manager, inputs, function_id)
         if reported == before:
-            reported += 1
-            starts_step = manager.current_node is None and _phase(manager, function_id) != "backward"
-            listener.cudagraph_called("fallback", starts_step, [])
+            report("fallback", manager, function_id, manager.current_node is None)
         return outputs
 
     for method, kind in _KINDS.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.misc import AutogradFunctionVariable
@@ -98,7 +98,9 @@ def observe(stack: ExitStack, listener: Listener) -> None:
 
 
 def backend_name(output: OutputGraph) -> str:
-    backend = output.compiler_fn
+    backend: Any = output.compiler_fn
+    splitter = getattr(eval_frame.innermost_backend(backend), "__self__", None)
+    backend = getattr(splitter, "backend_compile_fn", backend)  # DDP stands in front of the user's
     return str(getattr(backend, "__name__", None) or getattr(backend, "_compiler_name", "custom"))
 
 

@@ -52,7 +52,7 @@ def describe_break(error: BaseException) -> GraphBreak:
     return GraphBreak(
         kind=str(getattr(root, "gb_type", None) or text.partition("\n")[0]),
         explanation=explanation[1].strip() if explanation else "",
-        stack=stack,
+        stack=[*traceback.extract_stack(), *stack],
         in_checkpoint=any("checkpoint" in str(getattr(link, "_hop_name", "")) for link in chain),
         function=function and function.__name__,
         in_backward=any(frame.name == backward for frame in stack),

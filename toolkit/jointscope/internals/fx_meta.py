@@ -54,14 +54,11 @@ def stack_text(node: fx.Node) -> str:
     return node.meta.get("stack_trace") or ""
 
 
-def innermost_module(node: fx.Node) -> tuple[int | None, str] | None:
-    """The id of the module that ran this node, and Dynamo's expression for it."""
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
-        return None
-    key, (expression, _) = next(reversed(stack.items()))
-    identity = key.partition("@")[0]
-    return int(identity) if identity.isdigit() else None, expression
+def module_stack(node: fx.Node) -> list[tuple[int, str]]:
+    """The id of each module that this node ran in, and Dynamo's expression for it, innermost first."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    keys = ((key.partition("@")[0], expression) for key, (expression, _) in reversed(stack.items()))
+    return [(int(key) if key.isdigit() else 0, expression) for key, expression in keys]
 
 
 def tagged_phase(node: fx.Node) -> Literal["forward", "backward"] | None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
@@ -10,39 +11,64 @@ from torch._inductor import compile_fx, ir
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.graph import GraphLowering
 
 from jointscope.internals.dynamo import current_compile_id
 from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.patching import wrap
+from jointscope.internals.triton_kernels import is_launch, launch_key
 
 Kernels = dict[str, list[str]]
 
 
+@dataclass
+class _Compile:
+    placements: list[tuple[fx.Node, str]] = field(default_factory=list)
+    computed_outputs: set[int] = field(default_factory=set)
+
+
 def observe(stack: ExitStack, listener: Listener) -> None:
-    # Torch's own provenance tracking has this, but it writes into the generated code.
-    compiling: list[list[tuple[fx.Node, str]]] = []
+    # Torch's own provenance tracking maps nodes to kernels too, but it writes into the generated code.
+    compiling: list[_Compile] = []
 
     def compile_graph(original: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         inputs_before = {node.name: _input_names(node) for node in module.graph.nodes}
-        placements: list[tuple[fx.Node, str]] = []
-        compiling.append(placements)
+        launches_before = {launch_key(node): node.name for node in module.graph.nodes if is_launch(node)}
+        returned: Any = module.graph.output_node().args[0]
+        output_names = [getattr(value, "name", "") for value in returned]
+        compiling.append(seen := _Compile())
         try:
             compiled = original(module, *args, **kwargs)
         finally:
             compiling.pop()
         text = getattr(compiled, "source_code", None) or ""
         # Fusion and autotuning define kernels that they then discard.
-        launched = {kernel for kernel in {kernel for _, kernel in placements} if kernel in text}
+        launched = {kernel for kernel in {kernel for _, kernel in seen.placements} if kernel in text}
         kernels: Kernels = defaultdict(list)
-        for node, kernel in dict.fromkeys(placements):
+        for node, kernel in dict.fromkeys(seen.placements):
             if node.graph is module.graph and kernel in launched:
-                kernels[node.name].append(kernel)
+                name = launches_before.get(launch_key(node), node.name) if is_launch(node) else node.name
+                kernels[name].append(kernel)
         _follow_replacements(kernels, inputs_before, module.graph)
-        by_node = {name: kernels[name] for name in inputs_before}
-        listener.generated(
-            current_compile_id(), GeneratedCode(bool(kwargs.get("is_backward")), text, by_node)
+        code = GeneratedCode(
+            is_backward=bool(kwargs.get("is_backward")),
+            text=text,
+            kernels={name: kernels[name] for name in inputs_before},
+            computed_outputs={name for at, name in enumerate(output_names) if at in seen.computed_outputs},
         )
+        listener.generated(current_compile_id(), code)
         return compiled
+
+    # Subgraphs are finalised first, so the last call is the whole graph's.
+    def finalize(original: Callable[..., None], lowering: Any) -> None:
+        original(lowering)
+        if compiling:
+            buffers = (getattr(output, "maybe_get_name", lambda: None)() for output in lowering.graph_outputs)
+            compiling[-1].computed_outputs = {
+                at
+                for at, name in enumerate(buffers)
+                if isinstance(lowering.name_to_buffer.get(name), ir.ComputedBuffer)
+            }
 
     def define_kernel(
         original: Callable[..., str], scheduling: Any, source: str, schedule: Any, *args: Any, **kwargs: Any
@@ -58,13 +84,14 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     ) -> None:
         original(op, wrapper, kernel_name)
         if name := kernel_name or op.try_get_kernel_name():
-            place([op.origin_node] if op.origin_node else list(op.origins), name)
+            place([op.fx_node] if op.fx_node else [], name)
 
     def place(nodes: list[fx.Node], kernel: str) -> None:
         if compiling:
-            compiling[-1].extend((node, kernel) for node in nodes)
+            compiling[-1].placements.extend((node, kernel) for node in nodes)
 
     wrap(stack, compile_fx, "_compile_fx_inner", compile_graph)
+    wrap(stack, GraphLowering, "finalize", finalize)
     wrap(stack, TritonScheduling, "define_kernel", define_kernel)
     wrap(stack, CppScheduling, "define_kernel", define_kernel)
     wrap(stack, ir.ExternKernel, "codegen_comment", call_extern)

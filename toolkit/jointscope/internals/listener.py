@@ -66,6 +66,7 @@ class GeneratedCode:
     is_backward: bool
     text: str
     kernels: dict[str, list[str]]  # for every node of the graph that Inductor was given
+    computed_outputs: set[str]  # those that a kernel writes, even if the graph only passes them through
 
 
 @dataclass(frozen=True)

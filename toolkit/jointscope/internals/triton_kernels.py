@@ -40,6 +40,12 @@ def is_launch(node: fx.Node) -> bool:
     )
 
 
+def launch_key(node: fx.Node) -> tuple[int, int]:
+    """The same for one launch in every stage."""
+    call: Any = node.kwargs
+    return call["kernel_idx"], call["constant_args_idx"]
+
+
 def launch_of(node: fx.Node) -> Launch | None:
     if not is_launch(node):
         return None
@@ -51,7 +57,7 @@ def launch_of(node: fx.Node) -> Launch | None:
     given = {**call["kwargs"], **table.get_constant_args(call["constant_args_idx"])}
     arguments = {name: given[name] for name in kernel.arg_names if name in given} | given
     return Launch(
-        key=(call["kernel_idx"], call["constant_args_idx"]),
+        key=launch_key(node),
         name=kernel.fn.__name__,
         source=kernel.src,
         grid=tuple(call["grid"][0]),

@@ -15,6 +15,7 @@ class Break:
     in_checkpoint: bool = False
     function: str | None = None
     function_phase: Phase | None = None
+    intended_by: str | None = None  # the part of torch that breaks here on purpose
 
 
 @dataclass(frozen=True)

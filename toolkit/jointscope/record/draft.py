@@ -131,7 +131,9 @@ class Draft:
                 for function in self.functions
                 if not self.lowerings or lowering is self.lowerings[0]
             ),
-            saved=lowering.saved,
+            saved=saved.with_inductors_copies(lowering.saved, lowering.forward, forward_code.computed_outputs)
+            if lowering.forward and forward_code
+            else lowering.saved,
             recomputed=lowering.recomputed,
         )
 

@@ -76,13 +76,12 @@ class Places:
         return Place(module, source) if module and source else None
 
     def _module(self, node: fx.Node) -> str | None:
-        found = fx_meta.innermost_module(node)
-        if found is None:
-            return None
-        identity, expression = found
-        if identity in self._names:
-            return self._names[identity].text
-        return fx_meta.readable_expression(expression).removeprefix("self.")
+        stack = fx_meta.module_stack(node)
+        # A helper module that is no part of the model works for the part that called it.
+        named = next((self._names[identity].text for identity, _ in stack if identity in self._names), None)
+        if named or not stack:
+            return named
+        return fx_meta.readable_expression(stack[0][1]).removeprefix("self.")
 
     def _source(self, node: fx.Node) -> Source | None:
         text = fx_meta.stack_text(node)

@@ -7,11 +7,13 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 _OTHER_STANDARD = sys.stdlib_module_names - {"builtins", "collections", "functools", "types"}
 # These lead to the whole process or a whole dataset, and to nothing that a step trains.
 _DEAD_ENDS = ("IPython", "ipykernel", "numpy", "triton", "pytest", "_pytest", "torch._", "torch.utils.data")
+# Whatever else the garbage collector does not track is a number or a string, with nothing to keep.
+_UNTRACKED = (Tensor, Generator, dict, tuple)
 
 
 def reachable(roots: Iterable[Any]) -> Iterator[Any]:
@@ -19,7 +21,7 @@ def reachable(roots: Iterable[Any]) -> Iterator[Any]:
     pending = list(roots)
     while pending:
         value = pending.pop()
-        if id(value) not in seen and (gc.is_tracked(value) or isinstance(value, Tensor | dict | tuple)):
+        if id(value) not in seen and (gc.is_tracked(value) or issubclass(type(value), _UNTRACKED)):
             seen[id(value)] = value
             yield value
             pending.extend(_parts(value))

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 from torch import fx
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jointscope.internals import calls, fx_meta
 from jointscope.internals.listener import (
@@ -28,7 +29,7 @@ from jointscope.record.functions import record_function
 from jointscope.record.graphs import Copier
 from jointscope.record.names import Names
 from jointscope.record.places import Places
-from jointscope.record.sources import definition, user_source
+from jointscope.record.sources import breaks_on_purpose, definition, user_source
 
 
 class Recorder:
@@ -44,6 +45,7 @@ class Recorder:
         self.notes: dict[str, None] = {}
         self.on_graph_input: Callable[[Any], None] = lambda value: None
         self._by_id: dict[str, Draft] = {}
+        self._by_code = WeakIdKeyDictionary()  # a nested run overwrites the history with its own drafts
         self._names = Names()
         self._entry = history.Entry("", None, None)
         self._target: Callable[[], Any] = lambda: None
@@ -58,10 +60,11 @@ class Recorder:
 
     def ran(self, code: CodeType) -> None:
         self._entry.reached_compiler = True
-        if code not in history.by_rewritten_code:
+        known = self._by_code.get(code) or history.by_rewritten_code.get(code)
+        if known is None:
             self.compiled_unseen.setdefault(self._entry.name, self._entry.source or definition(code))
             return
-        draft, siblings, entry_id = history.by_rewritten_code[code]
+        draft, siblings, entry_id = known
         if draft not in self.calls and draft not in self.drafts:
             # Frames without a graph never report in, but they ran beside this one.
             same_entry = entry_id == id(self._entry.code)
@@ -100,7 +103,7 @@ class Recorder:
     def frame_finished(self, compile_id: str, rewritten: CodeType | None) -> None:
         draft = self._by_id[compile_id]
         if rewritten:
-            history.by_rewritten_code[rewritten] = (
+            self._by_code[rewritten] = history.by_rewritten_code[rewritten] = (
                 draft,
                 self._entry.drafts_of_this_call,
                 id(self._entry.code),
@@ -127,6 +130,7 @@ class Recorder:
             graph_break.in_checkpoint,
             graph_break.function,
             ("backward" if graph_break.in_backward else "forward") if graph_break.function else None,
+            breaks_on_purpose(graph_break.stack, graph_break.explanation),
         )
         draft.frame = replace(draft.frame, breaks=(*draft.frame.breaks, found))
 

@@ -30,6 +30,24 @@ def saved_by_partition(
     return describe(returned[len(returned) - count :], module.graph, by_name(forward), reason)
 
 
+def with_inductors_copies(saved: tuple[Saved, ...], forward: Graph, computed: set[str]) -> tuple[Saved, ...]:
+    """Inductor may save a copy of an input in its place, as it does to make convolutions channels-last."""
+    nodes = by_name(forward)
+    return tuple(
+        replace(
+            each,
+            name=f"copy of {each.name}",
+            kind="activation",
+            nbytes=nodes[each.node].nbytes or 0,
+            shares=None,
+            reason=f"Inductor saves a copy in a layout of its own; {each.reason}",
+        )
+        if each.kind != "activation" and each.node in computed
+        else each
+        for each in saved
+    )
+
+
 def recomputed_by_partition(module: fx.GraphModule, backward: Graph) -> tuple[Saved, ...]:
     records = by_name(backward)
     nodes = [

@@ -1,5 +1,6 @@
 """Picks the user's line out of a stack."""
 
+import itertools
 import linecache
 import os
 import sys
@@ -13,6 +14,11 @@ import torch
 from jointscope.model.records import Source
 
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_PARTLY_EAGER = {
+    os.path.join("torch", "optim", ""): "the optimizer",
+    os.path.join("torch", "nn", "parallel", ""): "DistributedDataParallel",
+    os.path.join("torch", "distributed", "fsdp", ""): "FSDP",
+}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -20,6 +26,17 @@ def user_source(stack: Sequence[FrameSummary]) -> Source | None:
     """The innermost line outside torch, jointscope and the standard library."""
     frame = next((frame for frame in reversed(stack) if _is_users(frame.filename)), None)
     return source_at(frame.filename, frame.lineno or 0, frame.name) if frame is not None else None
+
+
+def breaks_on_purpose(stack: Sequence[FrameSummary], explanation: str) -> str | None:
+    """The part of torch, below the user's line, that runs some of itself eagerly by design."""
+    if "`Optimizer." in explanation:  # Dynamo stops at the door of zero_grad, so no frame shows it
+        return "the optimizer"
+    below = itertools.takewhile(lambda frame: not _is_users(frame.filename), reversed(stack))
+    files = [frame.filename for frame in below]
+    return next(
+        (name for folder, name in _PARTLY_EAGER.items() if any(folder in file for file in files)), None
+    )
 
 
 def definition(code: CodeType) -> Source:

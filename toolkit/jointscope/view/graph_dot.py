@@ -14,7 +14,7 @@ _SHAPES: dict[str, Style] = {
     "forward op": {"shape": "box", "style": "rounded,filled"},
     "backward op": {"shape": "box", "style": "filled"},
     "gradient accumulation": {"shape": "box", "style": "filled", "peripheries": "2"},
-    "event or wait": {"shape": "octagon", "style": "filled", "margin": "0.02"},
+    "event or wait": {"shape": "box", "style": "diagonals,filled", "margin": "0.16,0.04"},
     "Triton kernel": {"shape": "component", "style": "filled", "penwidth": "1.6"},
     "input": {"shape": "box", "style": "rounded,filled,dotted"},
     "output": {"shape": "underline", "style": "filled"},
@@ -26,8 +26,8 @@ _EVENT_EDGE: Style = {"style": "dashed", "penwidth": "1.8", "color": "#000000", 
 _PANELS: dict[Phase, str] = {"forward": "#FFFFFF", "backward": "#F0F0F0"}
 # A value that many ops read, such as a mask or a size, is repeated beside each of them.
 _MAX_FAN_OUT = 8
-# Past this many nodes, dot gets fewer rounds to polish the layout.
-_LARGE = 400
+# Past this many nodes, dot gets fewer rounds to polish the layout. (Not nslimit1: that crashes it.)
+_LARGE = 600
 
 
 def graph_to_dot(graph: Graph, color: str) -> str:
@@ -59,11 +59,9 @@ class _Drawing:
         for node in self._nodes.values():
             self._add_node(node)
         for at, output in enumerate(self._graph.outputs):
-            if node := self._nodes.get(output.node):
-                stub = self._add(
-                    ("output", str(at)), self._sides[node.name], "output", dot.label(output.label)
-                )
-                self._dot.edge(self._ids["node", node.name], stub)
+            if side := self._sides.get(output.node):
+                stub = self._add(("output", str(at)), side, "output", dot.label(output.label))
+                self._dot.edge(self._ids["node", output.node], stub)
         for side, panel in self._panels.items():
             if panel.body:
                 panel.attr(label=dot.label(side) if self._is_joint else "", fontsize="12")
@@ -79,7 +77,7 @@ class _Drawing:
         has_events = any(node.waits_for for node in self._nodes.values())
         dot.add_legend(self._dot, samples, [("event edge", _EVENT_EDGE)] * has_events)
         if len(self._nodes) > _LARGE:
-            self._dot.attr(nslimit="1", nslimit1="5", mclimit="0.2", splines="line")
+            self._dot.attr(nslimit="1", mclimit="0.2", splines="line")
         return str(self._dot.source)
 
     def _add_node(self, node: Node) -> None:
@@ -176,6 +174,6 @@ def _tooltip(node: Node) -> str:
         f"{node.name} = {node.op}",
         f"{tensor_type(node.dtype, node.shape)} {size}".strip(),
         node.label or node.module or "",
-        f"{node.source}  {node.source.text}" if node.source else "",
+        f"{node.source}: {node.source.text}" if node.source else "",
         *(f"in {kernel}" for kernel in node.kernels),
     )

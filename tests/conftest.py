@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from jointscope.record.recorder import Recorder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail, rather than skip, tests that need a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler(request):
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        (pytest.fail if request.config.getoption("--gpu") else pytest.skip)("needs a GPU")
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def recorder_faults(monkeypatch):
+    """The recorder forgives its own faults. No test may pass thanks to that."""
+    faults, note = [], Recorder.note
+
+    def spy(recorder, text):
+        if "bug in jointscope" in text:
+            faults.append(text)
+        note(recorder, text)
+
+    monkeypatch.setattr(Recorder, "note", spy)
+    yield faults
+    assert not faults
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["aot_eager", "inductor"])
+def backend(request):
+    return request.param
