@@ -57,6 +57,9 @@ class Places:
                 known = next((places[other] for other in neighbours if other in places), None)
                 if known and node not in places:
                     places[node] = replace(known, source=self._source(node) or known.source)
+        for node in graph.find_nodes(op="placeholder"):
+            reader = next((places[user] for user in node.users if user in places), Place())
+            places.setdefault(node, Place(source=reader.source))
         return places
 
     def _own_place(self, node: fx.Node) -> Place | None:

@@ -158,7 +158,7 @@ def _label(node: Node) -> str:
     heading = node.launch.name if node.launch else node.name
     if node.kind == "sync":
         heading = node.op.removeprefix("streams.").removesuffix(".default")
-    op = node.op.removeprefix("aten.").partition(".")[0] if node.op.startswith("aten.") else node.op
+    op = node.op.split(".")[1] if node.op.startswith(("aten.", "prims.")) else node.op
     renamed = node.kind == "op" and not node.launch and not node.name.startswith(op.strip("_"))
     return dot.label(
         f"Σ {heading}" if node.kind == "accumulation" else heading,
