@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import types
 from collections import namedtuple
 
 import pytest
@@ -172,3 +174,35 @@ def test_under_a_profiler_the_cpu_peak_is_declared_missing():
         run = js.capture(nn.Tanh(), (leaf(3),), backend="eager")
     assert run.peak_bytes is None
     assert any("peak_bytes" in gap for gap in run.unchecked)
+
+
+def test_jagged_tensors():
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
+    model = Block()
+    run = js.capture(lambda x: model(x).values(), (x,), backend="aot_eager")
+    assert run.regions[0].activation_bytes >= 5 * 32 * 4
+
+
+class Scaler:
+    def __call__(self, x, by=2):
+        return x * by
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (Scaler(), "Scaler.__call__"),
+        (functools.partial(Scaler(), by=3), "Scaler.__call__"),
+        (torch.sin, "sin"),
+    ],
+)
+def test_any_callable_has_its_own_name(fn, name):
+    (region,) = js.capture(fn, (leaf(3),), backend="eager").regions
+    assert (region.name, region.source.file) == (name, __file__)
+
+
+def test_tensors_on_a_plain_output_object_reach_backward():
+    x, seen = leaf(1), []
+    x.register_hook(lambda gradient: seen.append(gradient.item()))
+    js.capture(lambda x: types.SimpleNamespace(logits=3 * x), (x,), backend="aot_eager")
+    assert seen == [3]

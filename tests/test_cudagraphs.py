@@ -92,3 +92,24 @@ def test_an_empty_tree_says_what_it_takes():
     tree = js.capture(scale, (leaf(3), leaf(3)), backend="eager").cudagraphs
     assert (tree.nodes, tree.events) == ((), ())
     assert "no CUDA graph was recorded" in tree.to_svg()
+
+
+@pytest.mark.gpu
+def test_a_graph_break_and_a_stale_output_do_not_disturb_capture():
+    compiled, weight = torch.compile(scale, mode="reduce-overhead"), parameter()
+    with torch.no_grad():
+        outputs = [compiled(torch.ones(8, device="cuda"), weight) for _ in range(2)]
+
+    def fn(x):
+        x = (x * weight).sin() * len(outputs)
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    tree = js.capture(fn, (torch.ones(8, device="cuda"),), mode="reduce-overhead").cudagraphs
+    assert [(node.parent, node.phase) for node in tree.nodes] == [
+        (None, "forward"),
+        (0, "forward"),
+        (1, "backward"),
+        (2, "backward"),
+    ]
+    assert [event.step for event in tree.events] == [step for step in range(3) for _ in range(4)]

@@ -228,8 +228,14 @@ def raises(x):
     raise KeyError("mine")
 
 
+def insists(x):
+    if x.shape[0] != 5:
+        raise AssertionError("five rows")
+
+
 @pytest.mark.parametrize(
-    "fn", [raises, lambda x: x @ torch.ones(7, 7), lambda x: x[torch.tensor([9])], lambda x: x.missing]
+    "fn",
+    [raises, insists, lambda x: x @ torch.ones(7, 7), lambda x: x[torch.tensor([9])], lambda x: x.missing],
 )
 def test_the_users_own_error_is_raised_as_it_is(fn):
     with pytest.raises(Exception) as eager:  # noqa: PT011
@@ -238,3 +244,11 @@ def test_the_users_own_error_is_raised_as_it_is(fn):
         js.capture(fn, (leaf(3),), backend="aot_eager")
     assert (captured.type, str(captured.value)) == (eager.type, str(eager.value))
     assert captured.value.__context__ is None
+
+
+def test_a_fixed_size_that_was_marked_dynamic_is_a_compile_error():
+    x = leaf(4, 8)
+    torch._dynamo.mark_dynamic(x, 0)
+    found = finding(js.capture(lambda x: x.view(32).sin(), (x,), backend="aot_eager"), "compile-error")
+    assert "in Dynamo" in found.message
+    assert "maybe_mark_dynamic" in found.fix

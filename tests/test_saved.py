@@ -77,3 +77,22 @@ def test_channels_last_copies_of_weights_count_as_activations(device):
     compiled = torch.compile(model)
     assert "copy of 0.weight" in [saved.name for saved in region.saved]
     assert region.activation_bytes == probe_saved_bytes(lambda: compiled(x), [x, *model.parameters()])
+
+
+def test_each_call_of_a_nested_region_counts():
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+    block = torch.compiler.nested_compile_region(lambda layer, x: layer(x).sin())
+
+    def fn(x):
+        for layer in layers:
+            x = block(layer, x)
+        return x
+
+    x = leaf(4, 8)
+    run = js.capture(fn, (x,), backend="aot_eager")
+    (region,), compiled = run.regions, torch.compile(fn, backend="aot_eager")
+    assert region.activation_bytes == probe_saved_bytes(lambda: compiled(x), [x, *layers.parameters()])
+    assert {saved.name for saved in region.saved if saved.kind == "parameter"} == {
+        f"layers.{at}.weight" for at in range(3)
+    }
+    assert "inside invoke_subgraph" in run.unchecked[0]

@@ -127,3 +127,60 @@ def test_what_the_user_compiled_stays_warm_and_static():
     assert not any(isinstance(example, torch.SymInt) for example in graphs[0])
     compiled(leaf(2, 3).double())
     assert len(graphs) == 2
+
+
+class Growing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.cache = None, []
+        self.traced = torch.jit.trace(nn.Tanh(), torch.ones(1))
+        self.register_buffer("packed", torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8))
+
+    def forward(self, x):
+        if self.head is None:
+            self.head = nn.Linear(3, 3)
+        self.cache.append(x.detach())
+        return self.head(x)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_a_module_grows_in_the_step_is_removed():
+    model = Growing()
+    js.capture(model, (leaf(3),), backend="eager")
+    assert (model.head, model.cache, list(model.state_dict())) == (None, [], ["packed"])
+
+
+def test_a_trainers_schedule_average_and_hooked_optimizer_are_undone():
+    class Trainer:
+        def __init__(self):
+            self.weight, self.average = nn.Parameter(torch.ones(3)), torch.zeros(3)
+            self.schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([self.weight], lr=1), 1)
+
+        def step(self, x):
+            self.average = self.average + x
+            (self.weight * x.requires_grad_()).sum().backward()
+            self.schedule.optimizer.step()
+            self.schedule.step()
+
+    trainer, x = Trainer(), torch.ones(3)
+    hooked = torch.optim.Adam([trainer.weight])
+    trainer.weight.register_post_accumulate_grad_hook(lambda weight: hooked.step())
+    before = copy.deepcopy(trainer.schedule.state_dict())
+    js.capture(trainer.step, (x,), backend="eager")
+    assert (trainer.schedule.state_dict(), trainer.average.tolist()) == (before, [0, 0, 0])
+    assert (dict(hooked.state), trainer.weight.tolist(), x.requires_grad) == ({}, [1, 1, 1], False)
+
+
+def test_results_from_before_a_break_are_not_held():
+    alive = []
+
+    @torch.compiler.disable
+    def remember(x):
+        alive.append(weakref.ref(x))
+        return x
+
+    def count_alive(output):
+        assert alive[0]() is None
+        return output.sum()
+
+    js.capture(lambda x: remember(x + 1) + 1, (leaf(3),), backend="aot_eager", loss=count_alive)

@@ -170,3 +170,10 @@ def test_the_parts_of_a_frame_that_ddp_splits_are_all_there(tmp_path):
     assert len(run.regions) > 1
     assert [node.module for node in products] == [f"module.{at}" for at in range(4)]
     assert all(region.backward_code and region.backend == "inductor" for region in run.regions)
+
+
+def test_an_export_in_the_block_is_no_region():
+    with js.watch() as run:
+        torch.compile(Block(), backend="aot_eager")(leaf(4, 8))
+        torch.export.export(Net(), (torch.randn(4, 8),), strict=True)
+    assert [[node.op for node in region.dynamo.nodes].count("tanh") for region in run.regions] == [1]

@@ -68,7 +68,7 @@ def report(title, unit, plain, ours):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="cold compiles of each kind")
+    parser.add_argument("--rounds", type=int, default=3, help="cold compiles of each kind")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:

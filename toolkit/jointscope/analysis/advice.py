@@ -97,6 +97,8 @@ def fix_for_failure(failure: Failure) -> str:
         return "Remove the cause of the recompiles, or raise torch._dynamo.config.recompile_limit."
     if failure.exception in ("Unsupported", "UserError", "UncapturedHigherOrderOpError"):
         return "This code must be captured whole. Remove the graph break, or allow it with fullgraph=False."
+    if failure.exception == "ConstraintViolationError":
+        return "The code fixes a size that is marked dynamic. Mark it with torch._dynamo.maybe_mark_dynamic."
     if "streams" in failure.message:
         return 'This torch cannot lower the stream ops. Compile with backend="aot_eager", or use one stream.'
     if failure.stage == "Dynamo":

@@ -60,8 +60,8 @@ def _breaks(frames: Sequence[Frame]) -> Iterator[Finding]:
         else:
             message = f"The graph of {frame.name} breaks, because {cause}."
         if eager:
-            message += " Dynamo cannot resume there, as it cannot inside a loop or a try block, "
-            message += f"so all of {' and '.join(eager)} runs eagerly."
+            where = "inside a loop" if any(each.in_loop for _, each in meetings) else "there"
+            message += f" Dynamo cannot resume {where}, so all of {' and '.join(eager)} runs eagerly."
         yield Finding("graph-break", "warning", message, source, fix, found.function)
 
 

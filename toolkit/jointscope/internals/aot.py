@@ -27,7 +27,10 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         def report_joint(joint: fx.GraphModule, *inputs: Any, **options: Any) -> Any:
             being_partitioned[joint] = _input_expressions(config)
             try:
-                listener.joined(current_compile_id(), joint, being_partitioned[joint])
+                if getattr(partitioner, "func", partitioner) is compile_fx.partition_fn:
+                    listener.about_to_rewrite(current_compile_id(), joint)
+                else:
+                    listener.joined(current_compile_id(), joint, being_partitioned[joint])
                 return partitioner(joint, *inputs, **options)
             finally:
                 del being_partitioned[joint]
@@ -43,9 +46,12 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     # Inductor rewrites the joint graph first, and only the rewritten one shares its names with
     # forward and backward.
     def run_joint_passes(original: Callable[..., Any], joint: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(joint, *args, **kwargs)
-        if joint in being_partitioned:
-            listener.joined(current_compile_id(), result or joint, being_partitioned[joint])
+        result = None
+        try:
+            result = original(joint, *args, **kwargs)
+        finally:
+            if joint in being_partitioned:
+                listener.joined(current_compile_id(), result or joint, being_partitioned[joint])
         return result
 
     def compile_inference(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,20 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def is_overwritten(tensor: Tensor) -> bool:
+    """Whether this is an old output of a CUDA graph, which raises when it is read."""
+    try:
+        if tensor.is_cuda and tensor.layout == torch.strided and type(tensor) is Tensor:
+            tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def set_version(tensor: Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
@@ -24,7 +38,13 @@ def wrapped_tensors(tensor: Any) -> list[Any] | None:
 
 
 def state_tables(module: nn.Module) -> list[dict[str, Any]]:
-    return [vars(module), module._parameters, module._buffers]
+    tables: list[Any] = [vars(module), module._parameters, module._buffers, module._modules]
+    return [table for table in tables if isinstance(table, dict)]  # TorchScript's are not
+
+
+def accumulation_hooks(tensor: Tensor) -> list[Any]:
+    """Where an optimizer that steps during backward is found."""
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
 def next_node_number() -> int:

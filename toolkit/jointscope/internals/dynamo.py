@@ -46,7 +46,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             elif errors.is_graph_break(error):
                 listener.broke(compile_id, errors.describe_break(error))
             if given["one_graph"] or not errors.is_graph_break(error):
-                listener.failed(compile_id, errors.describe_failure(error))
+                listener.failed(compile_id, errors.describe_failure(error, while_compiling=True))
             raise
         finally:
             function_calls.pop(compile_id, None)

@@ -14,7 +14,9 @@ from jointscope.internals.fx_meta import parse_stack
 from jointscope.internals.listener import CompileFailure, GraphBreak
 
 _BLAMED = "_jointscope_function"
-_COMPILER_FILES = re.compile(r"torch[/\\](_inductor|_functorch[/\\]_aot_autograd)|<eval_with_key>")
+_COMPILER_FILES = re.compile(
+    r"torch[/\\](_inductor|_functorch[/\\]_aot_autograd|_dynamo[/\\]convert_frame)|<eval_with_key>"
+)
 
 
 def is_graph_break(error: BaseException) -> bool:
@@ -54,18 +56,19 @@ def describe_break(error: BaseException) -> GraphBreak:
         explanation=explanation[1].strip() if explanation else "",
         stack=[*traceback.extract_stack(), *stack],
         in_checkpoint=any("checkpoint" in str(getattr(link, "_hop_name", "")) for link in chain),
+        in_loop=any("in loop" in str(getattr(link, "gb_type", "")) for link in chain),
         function=function and function.__name__,
         in_backward=any(frame.name == backward for frame in stack),
     )
 
 
-def describe_failure(error: BaseException) -> CompileFailure:
+def describe_failure(error: BaseException, while_compiling: bool = False) -> CompileFailure:
     inner = getattr(error, "inner_exception", error)
     if isinstance(error, InductorError):
         stage = "Inductor"
     elif isinstance(error, exc.BackendCompilerFailed):
         stage = f"the {error.backend_name} backend"
-    elif isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit):
+    elif while_compiling or isinstance(error, exc.TorchDynamoException):
         stage = "Dynamo"
     else:
         stage = "the compiled code"

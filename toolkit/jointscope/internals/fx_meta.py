@@ -1,5 +1,6 @@
 """Reads what the compiler leaves on FX nodes. Nothing here may add a guard on a dynamic size."""
 
+import operator
 import re
 from collections.abc import Callable
 from traceback import FrameSummary
@@ -23,16 +24,59 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def size_hint(size: int | torch.SymInt) -> int:
-    """A dynamic size as it was when the frame was compiled, or 0 if it depends on the data."""
-    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+    """A dynamic size as it was when the frame was compiled, or 0 if it is ragged or depends on the data."""
+    hint = getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
+    return hint if isinstance(hint, int) else 0
 
 
-def storage_of(tensor: Tensor) -> tuple[object, int]:
-    """A key that tensors with one storage share, and that storage's bytes."""
-    if tensor.layout != torch.strided:
-        return id(tensor), 0
-    storage = tensor.untyped_storage()
-    return StorageWeakRef(storage), size_hint(storage.nbytes())
+def storage_bytes(tensor: Tensor) -> int:
+    return size_hint(tensor.untyped_storage().nbytes()) if tensor.layout == torch.strided else 0
+
+
+def memory_owner(node: fx.Node) -> tuple[fx.Node, object]:
+    """The node that made or received the memory behind `node`'s tensor, and which of its storages it is.
+
+    A storage alone would not do: all calls of one subgraph share their example values.
+    """
+    storage = _storages(node)[0]
+    while True:
+        if passed_through := _passed_through_subgraph(node):
+            return memory_owner(passed_through)
+        earlier = next((source for source in node.all_input_nodes if storage in _storages(source)), None)
+        if earlier is None or op_name(node) == "invoke_subgraph":
+            return node, storage
+        node = earlier
+
+
+def _storages(node: fx.Node) -> list[object]:
+    tensors = tensors_in(value_of(node))
+    return [
+        StorageWeakRef(each.untyped_storage()) if each.layout == torch.strided else id(each)
+        for each in tensors
+    ]
+
+
+def _passed_through_subgraph(node: fx.Node) -> fx.Node | None:
+    """The argument of a `nested_compile_region` call that its result `node` is a view of."""
+    call: Any = node.args[0] if node.target is operator.getitem else None
+    if not isinstance(call, fx.Node) or op_name(call) != "invoke_subgraph":
+        return None
+    body: Any = getattr(node.graph.owning_module, str(call.all_input_nodes[0].target))
+    owner, _ = memory_owner(body.graph.output_node().args[0][node.args[1]])
+    arguments: dict[fx.Node, Any] = dict(
+        zip(body.graph.find_nodes(op="placeholder"), call.args[2:], strict=False)
+    )
+    return arguments.get(owner)
+
+
+def ops_with_bodies(module: fx.GraphModule) -> set[str]:
+    """Higher-order ops that AOTAutograd keeps whole, such as cond."""
+    bodies = (
+        node
+        for node in module.graph.find_nodes(op="get_attr")
+        if isinstance(getattr(module, node.target, None), fx.GraphModule)
+    )
+    return {op_name(user) for body in bodies for user in body.users} - {"control_deps"}
 
 
 def op_name(node: fx.Node) -> str:
@@ -123,6 +167,7 @@ def readable_code(module: fx.GraphModule) -> str:
 def readable_expression(expression: str) -> str:
     """`L['self']._modules['fc']._parameters['weight']` as the user would write it: `self.fc.weight`."""
     expression = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
+    expression = expression.rpartition("cell_contents.")[2]
     return re.sub(r"\b[LG]\['([^']+)'\]", r"\1", expression).replace("._orig_mod", "")
 
 

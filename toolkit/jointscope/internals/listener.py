@@ -26,6 +26,7 @@ class GraphBreak:
     in_checkpoint: bool
     function: str | None
     in_backward: bool
+    in_loop: bool
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,11 @@ class Listener(Protocol):
 
     def traced(self, compile_id: str, graph: DynamoGraph) -> None: ...
 
+    def about_to_rewrite(self, compile_id: str, joint: fx.GraphModule) -> None:
+        """The joint graph before Inductor's passes, which remove some forward nodes."""
+
     def joined(self, compile_id: str, joint: fx.GraphModule, expressions: list[str | None]) -> None:
-        """The joint graph on its way to the partitioner; reported again if a pass changes it."""
+        """The joint graph as the partitioner gets it."""
 
     def partitioned(
         self, compile_id: str, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int

@@ -13,6 +13,7 @@ class Break:
     explanation: str
     source: Source | None
     in_checkpoint: bool = False
+    in_loop: bool = False
     function: str | None = None
     function_phase: Phase | None = None
     intended_by: str | None = None  # the part of torch that breaks here on purpose

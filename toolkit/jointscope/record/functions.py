@@ -34,5 +34,5 @@ def record_function(call: FunctionCall, copier: Copier, dynamo: Graph) -> Functi
     def reason(node: Any) -> str:
         return "set on ctx" if fx_meta.stashed_on_ctx(apply, handed_over.index(node)) else "save_for_backward"
 
-    saved = describe(handed_over, forward_body.graph, records, reason)
+    saved = describe(handed_over, records, reason)
     return Function(call.name, source, True, forward.nodes[-1].origin, forward, backward, saved)

@@ -25,8 +25,8 @@ class Copier:
     def __init__(self, traced: DynamoGraph, names: dict[int, Name], places: Places) -> None:
         self.stream_names: dict[str, str | None] = {}
         self.launch_keys: dict[int, tuple[int, int]] = {}
-        self._places = places
-        self._places.learn_dynamo(traced.module)
+        self.places = places
+        self.places.learn_dynamo(traced.module)
         self._inputs = {
             given.expression: names.get(id(given.value)) or _input_name(given.expression, given.value)
             for given in traced.inputs.values()
@@ -36,7 +36,7 @@ class Copier:
     def dynamo(self, module: fx.GraphModule) -> Graph:
         nodes = list(module.graph.nodes)
         inputs = {node: self._inputs.get(self._placeholders.get(node.name, "")) for node in nodes}
-        records = self._nodes(nodes, self._places.of_dynamo(nodes), lambda _: "forward", inputs.get)
+        records = self._nodes(nodes, self.places.of_dynamo(nodes), lambda _: "forward", inputs.get)
         return Graph(
             "Dynamo graph", records, fx_meta.readable_code(module), _numbered(nodes[-1].args, "output")
         )
@@ -48,11 +48,11 @@ class Copier:
             outputs = _numbered(returned[0], "output") + _numbered(returned[1], "for backward")
         else:
             outputs = _numbered(returned, "gradient")
-        records = self._nodes(nodes, self._places.of_dynamo(nodes), lambda _: phase)
+        records = self._nodes(nodes, self.places.of_dynamo(nodes), lambda _: phase)
         return Graph(title, records, fx_meta.readable_code(module), outputs)
 
     def excerpt(self, title: str, nodes: list[fx.Node]) -> Graph:
-        records = self._nodes(nodes, self._places.of_dynamo(nodes), lambda _: "forward")
+        records = self._nodes(nodes, self.places.of_dynamo(nodes), lambda _: "forward")
         return Graph(title, records, "\n".join(node.format_node() or "" for node in nodes))
 
     def aot(
@@ -66,7 +66,7 @@ class Copier:
 
         nodes = list(module.graph.nodes)
         phases = dict.fromkeys(nodes, phase) if phase else joint_phases(module.graph)
-        places = self._places.of_aot(module.graph)
+        places = self.places.of_aot(module.graph)
         records = self._nodes(nodes, places, phases.__getitem__, lambda n: name_at(fx_meta.input_position(n)))
         labels = fx_meta.output_labels(nodes[-1], lambda at: getattr(name_at(at), "text", f"input {at}"))
         returned: Any = nodes[-1].args[0]

@@ -1,6 +1,8 @@
 """Remembers what was recorded, so that code which is still compiled shows up in a later run."""
 
+import functools
 import inspect
+import traceback
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -10,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from jointscope.model.records import Source
 from jointscope.record.draft import Draft
-from jointscope.record.sources import definition
+from jointscope.record.sources import definition, user_source
 
 # Keyed by code objects, so an entry goes when Dynamo drops its code or the user their function.
 by_rewritten_code = WeakIdKeyDictionary()  # -> (its draft, the drafts of that call, id of the entry's code)
@@ -39,9 +41,14 @@ def describe_entry(target: Any) -> Entry:
     if isinstance(target, nn.Module):
         name = type(target).__name__
     else:
-        name = getattr(function, "__qualname__", type(target).__name__).rpartition("<locals>.")[2]
-    return Entry(name, written and definition(written), entry_code(target))
+        name = (function.__qualname__ if written else function.__name__).rpartition("<locals>.")[2]
+    source = definition(written) if written else user_source(traceback.extract_stack())
+    return Entry(name, source, entry_code(target))
 
 
 def _function(target: Any) -> Any:
-    return target.forward if isinstance(target, nn.Module) else target
+    if isinstance(target, functools.partial):
+        return _function(target.func)
+    if isinstance(target, nn.Module):
+        return target.forward
+    return target if inspect.isroutine(target) else type(target).__call__

@@ -43,6 +43,11 @@ class Places:
             if isinstance(body, fx.GraphModule):
                 self.learn_dynamo(body, owner or next(iter(node.users), node).name)
 
+    def learn_joint(self, graph: fx.Graph) -> None:
+        """Notes where each forward op is, so that its backward is placed even if the op is optimised away."""
+        for node in graph.nodes:
+            self._own_place(node)
+
     def of_dynamo(self, nodes: Iterable[fx.Node]) -> dict[fx.Node, Place]:
         return {node: self._dynamo.get((id(node.graph), node.name), Place()) for node in nodes}
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Generator, Tensor, nn
 
+from jointscope.internals.autograd import accumulation_hooks
+
 _OTHER_STANDARD = sys.stdlib_module_names - {"builtins", "collections", "functools", "types"}
 # These lead to the whole process or a whole dataset, and to nothing that a step trains.
 _DEAD_ENDS = ("IPython", "ipykernel", "numpy", "triton", "pytest", "_pytest", "torch._", "torch.utils.data")
@@ -29,7 +31,9 @@ def reachable(roots: Iterable[Any]) -> Iterator[Any]:
 
 def _parts(value: Any) -> list[Any]:
     kind = type(value)
-    if issubclass(kind, Tensor | type | types.ModuleType | types.FrameType | types.BuiltinFunctionType):
+    if issubclass(kind, Tensor):
+        return accumulation_hooks(value)
+    if issubclass(kind, type | types.ModuleType | types.FrameType | types.BuiltinFunctionType):
         return []
     if kind is types.FunctionType:
         named = [] if _is_library(value.__globals__.get("__name__") or "") else _globals_named(value)

@@ -8,7 +8,7 @@ from traceback import FrameSummary
 from types import CodeType
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jointscope.internals import calls, fx_meta
@@ -45,6 +45,7 @@ class Recorder:
         self.notes: dict[str, None] = {}
         self.on_graph_input: Callable[[Any], None] = lambda value: None
         self._by_id: dict[str, Draft] = {}
+        self._compiling: dict[str, Draft] = {}  # torch.export also traces, but with no frame of its own
         self._by_code = WeakIdKeyDictionary()  # a nested run overwrites the history with its own drafts
         self._names = Names()
         self._entry = history.Entry("", None, None)
@@ -94,6 +95,7 @@ class Recorder:
         draft.shares_frame = is_wrapper and target not in history.wrapped_before
         if is_wrapper and target is not None:
             history.wrapped_before[target] = None
+        self._compiling[frame.compile_id] = draft
         self.drafts.append(draft)
         entry.reached_compiler = True
         entry.drafts_of_this_call.append(draft)
@@ -101,7 +103,7 @@ class Recorder:
             history.by_entry_code[entry.code] = entry.drafts_of_this_call
 
     def frame_finished(self, compile_id: str, rewritten: CodeType | None) -> None:
-        draft = self._by_id[compile_id]
+        draft = self._compiling.pop(compile_id)
         if rewritten:
             self._by_code[rewritten] = history.by_rewritten_code[rewritten] = (
                 draft,
@@ -113,21 +115,23 @@ class Recorder:
             draft.frame = replace(draft.frame, runs_eagerly=True)
 
     def recompiling(self, compile_id: str, failed_guard: str, stack: Sequence[FrameSummary]) -> None:
-        draft = self._by_id[compile_id]
+        draft = self._compiling[compile_id]
         if not (draft.shares_frame and "fn" in failed_guard):
             draft.frame = replace(draft.frame, failed_guard=failed_guard, guard_source=user_source(stack))
 
     def hit_recompile_limit(self, compile_id: str) -> None:
-        draft = self._by_id[compile_id]
+        draft = self._compiling[compile_id]
         draft.frame = replace(draft.frame, hit_recompile_limit=True)
 
     def broke(self, compile_id: str, graph_break: GraphBreak) -> None:
-        draft = self._by_id[compile_id]
+        if not (draft := self._compiling.get(compile_id)):
+            return
         found = Break(
             graph_break.kind,
             graph_break.explanation,
             user_source(graph_break.stack) or draft.frame.source,
             graph_break.in_checkpoint,
+            graph_break.in_loop,
             graph_break.function,
             ("backward" if graph_break.in_backward else "forward") if graph_break.function else None,
             breaks_on_purpose(graph_break.stack, graph_break.explanation),
@@ -135,13 +139,17 @@ class Recorder:
         draft.frame = replace(draft.frame, breaks=(*draft.frame.breaks, found))
 
     def failed(self, compile_id: str, failure: CompileFailure) -> None:
-        draft = self._by_id[compile_id]
+        draft = self._compiling[compile_id]
         draft.frame = replace(draft.frame, failure=failure_in(draft.frame, failure))
 
     def traced(self, compile_id: str, graph: DynamoGraph) -> None:
-        draft, names = self._by_id[compile_id], self._names.by_id()
+        if not (draft := self._compiling.get(compile_id)):
+            return
+        names = self._names.by_id()
         for given in graph.inputs.values():
-            self.on_graph_input(given.value)
+            # The other inputs are arguments, or the step's own results from before a break.
+            if isinstance(given.value, nn.Parameter) or given.expression.startswith("G["):
+                self.on_graph_input(given.value)
         module = names.get(draft.module_id or 0)
         draft.copier = Copier(
             graph, names, Places(names, module.text if module else None, draft.frame.source)
@@ -152,22 +160,30 @@ class Recorder:
         draft.dynamo = draft.copier.dynamo(graph.module)
         draft.functions = tuple(record_function(call, draft.copier, draft.dynamo) for call in graph.functions)
 
+    def about_to_rewrite(self, compile_id: str, joint: fx.GraphModule) -> None:
+        if (draft := self._compiling.get(compile_id)) and draft.copier:
+            draft.copier.places.learn_joint(joint.graph)
+
     def joined(self, compile_id: str, joint: fx.GraphModule, expressions: list[str | None]) -> None:
-        if (draft := self._by_id.get(compile_id)) and draft.copier:
-            if not draft.lowerings or draft.lowerings[-1].forward:
-                draft.lowerings.append(Lowering(expressions))
-            draft.lowerings[-1].joint = draft.copier.aot("joint graph", joint, expressions, None)
+        if (draft := self._compiling.get(compile_id)) and draft.copier:
+            # The partitioner sees the bodies of nested regions first.
+            draft.lowerings = [lowering for lowering in draft.lowerings if lowering.forward]
+            draft.lowerings.append(
+                Lowering(expressions, draft.copier.aot("joint graph", joint, expressions, None))
+            )
+            for op in fx_meta.ops_with_bodies(joint):
+                self.note(f"The ops inside {op} are not listed as nodes. They are in the graph's code.")
 
     def partitioned(
         self, compile_id: str, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int
     ) -> None:
-        if (draft := self._by_id.get(compile_id)) and draft.copier:
+        if (draft := self._compiling.get(compile_id)) and draft.copier:
             draft.lowerings[-1].partition(draft.copier, forward, backward, saved_count)
 
     def lowered_for_inference(
         self, compile_id: str, forward: fx.GraphModule, expressions: list[str | None]
     ) -> None:
-        if (draft := self._by_id.get(compile_id)) and draft.copier:
+        if (draft := self._compiling.get(compile_id)) and draft.copier:
             graph = draft.copier.aot("inference graph", forward, expressions, "forward")
             draft.lowerings.append(Lowering(expressions, forward=graph))
 

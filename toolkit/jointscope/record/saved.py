@@ -27,7 +27,7 @@ def saved_by_partition(
         verb = "recomputes" if reader.fate == "recomputed" else "reads it in"
         return f"backward {verb} {reader.name}" + (" from it" if reader.fate == "recomputed" else "")
 
-    return describe(returned[len(returned) - count :], module.graph, by_name(forward), reason)
+    return describe(returned[len(returned) - count :], by_name(forward), reason)
 
 
 def with_inductors_copies(saved: tuple[Saved, ...], forward: Graph, computed: set[str]) -> tuple[Saved, ...]:
@@ -53,29 +53,23 @@ def recomputed_by_partition(module: fx.GraphModule, backward: Graph) -> tuple[Sa
     nodes = [
         node for node in module.graph.nodes if records[node.name].fate == "recomputed" and not _is_view(node)
     ]
-    found = describe(
-        nodes, module.graph, records, lambda node: "the partitioner computes it again in backward"
-    )
+    found = describe(nodes, records, lambda node: "the partitioner computes it again in backward")
     return tuple(replace(saved, kind="activation") for saved in found)
 
 
 def describe(
-    nodes: Iterable[Any], graph: fx.Graph, records: dict[str, Node], reason: Callable[[fx.Node], str]
+    nodes: Iterable[Any], records: dict[str, Node], reason: Callable[[fx.Node], str]
 ) -> tuple[Saved, ...]:
     """A view of a graph input is described as that input, since that is the memory it holds."""
-    given = {
-        fx_meta.storage_of(tensor)[0]: records[node.name]
-        for node in graph.nodes
-        if records[node.name].kind in _HELD_ANYWAY and isinstance(tensor := fx_meta.value_of(node), Tensor)
-    }
     holders: dict[object, str] = {}
     described = []
     for node in nodes:
         tensor = fx_meta.value_of(node) if isinstance(node, fx.Node) else None
         if not isinstance(tensor, Tensor):
             continue
-        storage, nbytes = fx_meta.storage_of(tensor)
-        record, base = records[node.name], given.get(storage)
+        storage = fx_meta.memory_owner(node)
+        record, owner = records[node.name], records[storage[0].name]
+        base = owner if owner.kind in _HELD_ANYWAY else None
         described.append(
             Saved(
                 name=(base and base.label) or node.name,
@@ -84,7 +78,7 @@ def describe(
                 shape=sizes(tensor.shape),
                 dtype=dtype_name(tensor),
                 stride=sizes(tensor.stride()) if tensor.layout == torch.strided else (),
-                nbytes=0 if storage in holders else nbytes,
+                nbytes=0 if storage in holders else fx_meta.storage_bytes(tensor),
                 module=(base and base.module) or record.module,
                 source=record.source,
                 reason=reason(node),
@@ -100,6 +94,6 @@ def by_name(graph: Graph) -> dict[str, Node]:
 
 
 def _is_view(node: fx.Node) -> bool:
-    value, inputs = fx_meta.value_of(node), map(fx_meta.value_of, node.all_input_nodes)
-    storages = {fx_meta.storage_of(source)[0] for source in inputs if isinstance(source, Tensor)}
-    return isinstance(value, Tensor) and fx_meta.storage_of(value)[0] in storages
+    if not isinstance(fx_meta.value_of(node), Tensor) or fx_meta.op_name(node) == "getitem":
+        return False
+    return fx_meta.memory_owner(node)[0] is not node

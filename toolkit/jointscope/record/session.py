@@ -72,7 +72,7 @@ class Session:
             for draft in recorder.drafts
         )
         first = next(iter(recorder.entries.values()), None)
-        ran = bool(regions or recorder.compiled_unseen)
+        ran = bool(regions or recorder.calls or recorder.compiled_unseen)
         return Observed(run, frames + self._escaped, ran, (first.name, first.source) if first else None)
 
     def _gaps(self) -> Iterator[str]:

@@ -18,6 +18,7 @@ _PARTLY_EAGER = {
     os.path.join("torch", "optim", ""): "the optimizer",
     os.path.join("torch", "nn", "parallel", ""): "DistributedDataParallel",
     os.path.join("torch", "distributed", "fsdp", ""): "FSDP",
+    os.path.join("torch", "amp", "grad_scaler"): "GradScaler",
 }
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -33,7 +34,7 @@ def breaks_on_purpose(stack: Sequence[FrameSummary], explanation: str) -> str | 
     if "`Optimizer." in explanation:  # Dynamo stops at the door of zero_grad, so no frame shows it
         return "the optimizer"
     below = itertools.takewhile(lambda frame: not _is_users(frame.filename), reversed(stack))
-    files = [frame.filename for frame in below]
+    files = [explanation, *(frame.filename for frame in below)]
     return next(
         (name for folder, name in _PARTLY_EAGER.items() if any(folder in file for file in files)), None
     )

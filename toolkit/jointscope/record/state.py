@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from jointscope.internals import autograd
+from jointscope.record.attributes import keep_attributes
 from jointscope.record.reach import reachable
 
 
@@ -20,14 +21,10 @@ class State:
         self._stack = stack
         self._tensors: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._storages: set[tuple[torch.device, int]] = set()
-        for value in reachable(callables):
-            self.keep(value)
-        for value in reachable(arguments):
-            self.keep(value)
-            if isinstance(value, dict | list):
-                self._keep_table(value)
-            elif hasattr(value, "__dict__") and not isinstance(value, Tensor | type) and not callable(value):
-                self._keep_table(vars(value))
+        for roots, is_argument in ((callables, False), (arguments, True)):
+            for value in reachable(roots):
+                self.keep(value)
+                keep_attributes(stack, value, is_argument)
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
@@ -38,18 +35,14 @@ class State:
     def cuda_device(self) -> torch.device | None:
         return next((tensor.device for tensor, _ in self._tensors.values() if tensor.is_cuda), None)
 
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._tensors
+
     def keep(self, value: Any) -> None:
         if isinstance(value, Tensor):
             self._keep_tensor(value)
         elif isinstance(value, torch.Generator):
             self._stack.callback(value.set_state, value.get_state())
-        elif isinstance(value, torch.optim.Optimizer):
-            for table in (value.state, *value.state.values(), *value.param_groups):
-                self._keep_table(table)
-        # A lazy module changes its class when it first runs, and cannot go back.
-        elif isinstance(value, nn.Module) and not isinstance(value, nn.modules.lazy.LazyModuleMixin):
-            for table in autograd.state_tables(value):
-                self._keep_table(table)
 
     def reset_gradients(self) -> None:
         """Drops the gradients that a step created, as `zero_grad` would before the next."""
@@ -57,11 +50,8 @@ class State:
             if tensor.is_leaf or tensor.retains_grad:
                 tensor.grad = gradient
 
-    def _keep_table(self, table: Any) -> None:
-        self._stack.callback(_restore_table, table, list(table) if isinstance(table, list) else dict(table))
-
     def _keep_tensor(self, tensor: Tensor) -> None:
-        if id(tensor) in self._tensors or tensor.is_meta:
+        if tensor in self or tensor.is_meta or autograd.is_overwritten(tensor):
             return
         has_gradient = tensor.is_leaf or tensor.retains_grad
         gradient = tensor.grad if has_gradient else None
@@ -70,6 +60,8 @@ class State:
             self._stack.callback(setattr, tensor, "grad", gradient)
         if nn.parameter.is_lazy(tensor):
             return
+        if tensor.is_leaf and not tensor.is_inference():
+            self._stack.callback(_restore_requires_grad, tensor, tensor.requires_grad)
         if gradient is not None:
             self._keep_tensor(gradient)
         # The values will be the old ones, so graphs that the caller has yet to run stay valid.
@@ -78,7 +70,7 @@ class State:
         if (inner := autograd.wrapped_tensors(tensor)) is not None:
             for part in inner:
                 self.keep(part)
-        elif tensor.layout == torch.strided and not tensor.is_nested:
+        elif tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized):
             self._stack.callback(_restore_view, tensor, tensor.detach())
             self._keep_storage(tensor.untyped_storage())
         else:
@@ -103,15 +95,13 @@ def _restore_bytes(storage: torch.UntypedStorage, kept: Tensor) -> None:
         current.copy_(kept)
 
 
+def _restore_requires_grad(tensor: Tensor, requires_grad: bool) -> None:
+    if tensor.is_leaf:
+        tensor.requires_grad_(requires_grad)
+    elif not autograd.is_view(tensor):  # the step wrote a value that needs a gradient into it
+        tensor.detach_().requires_grad_(requires_grad)
+
+
 def _restore_view(tensor: Tensor, kept: Tensor) -> None:
     if tensor.dtype != kept.dtype or tensor.device != kept.device or not tensor.is_set_to(kept):
         tensor.data = kept
-
-
-def _restore_table(table: Any, kept: Any) -> None:
-    if isinstance(table, list):
-        table[:] = kept
-    elif list(table) != list(kept) or any(table[key] is not value for key, value in kept.items()):
-        table.clear()
-        for key, value in kept.items():
-            table[key] = value

@@ -29,8 +29,10 @@ class Step:
         if loss is None or not loss.requires_grad:
             return False
         leaves, older = autograd.graph_ends(loss, first_number)
-        for leaf in leaves:
-            state.keep(leaf)
+        # Not through `state`, which would hold on to those that the step itself made.
+        gradients = [(leaf, leaf.grad) for leaf in leaves if leaf not in state]
+        for leaf, _ in gradients:
+            leaf.grad = None
         try:
             if older:  # running into the caller's graph would free it
                 torch.autograd.grad(loss, [*leaves, *older], allow_unused=True)  # type: ignore[arg-type]
@@ -40,6 +42,9 @@ class Step:
             # A whole training step returns a loss whose backward it has run itself.
             if self.loss or "backward through the graph a second time" not in str(error):
                 raise
+        finally:
+            for leaf, gradient in gradients:
+                leaf.grad = gradient
         return True
 
     def _loss(self, output: Any) -> Tensor | None:
@@ -54,7 +59,11 @@ class Step:
 
 def _default_loss(output: Any) -> Tensor | None:
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    tensors = [named] if isinstance(named, Tensor) else tensors_in(output)
+    tensors = (
+        [named]
+        if isinstance(named, Tensor)
+        else [*tensors_in(output)] or tensors_in(getattr(output, "__dict__", ()))
+    )
     terms = [tensor.sum().real for tensor in tensors if tensor.requires_grad]
     return functools.reduce(torch.add, terms) if terms else None
 
