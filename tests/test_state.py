@@ -133,7 +133,8 @@ class Growing(nn.Module):
     def __init__(self):
         super().__init__()
         self.head, self.cache = None, []
-        self.traced = torch.jit.trace(nn.Tanh(), torch.ones(1))
+        if hasattr(torch.jit, "trace"):
+            self.traced = torch.jit.trace(nn.Tanh(), torch.ones(1))
         self.register_buffer("packed", torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8))
 
     def forward(self, x):

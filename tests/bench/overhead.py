@@ -1,29 +1,30 @@
 """What jointscope costs, beside plain torch.compile in the same run: python tests/bench/overhead.py"""
 
 import argparse
-import json
+import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-WARM_ROUNDS, STEPS_A_ROUND = 30, 20
+WARM_ROUNDS, STEPS_A_ROUND = 40, 5
 
 
-def measure(how):
+def measure(how, cache):
     """Runs in a process of its own, with empty caches."""
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
+    sys.path.insert(0, str(Path(__file__).parents[1]))
     import torch
 
     import jointscope as js
     from real_models import gpt2
 
-    model, args, kwargs = gpt2("cuda")
+    with torch.device("cuda"):
+        model, args, kwargs = gpt2("cuda")
     model.bfloat16()
 
     def seconds(action):
@@ -47,15 +48,8 @@ def measure(how):
     for round_ in range(WARM_ROUNDS):
         for name in sorted(warm, reverse=round_ % 2):
             with js.watch() if name == "watch" else nullcontext():
-                warm[name].append(seconds(lambda: steps(STEPS_A_ROUND)) / STEPS_A_ROUND)
+                warm[name].append(1e3 * seconds(lambda: steps(STEPS_A_ROUND)) / STEPS_A_ROUND)
     return {"cold": cold, "warm": warm, "on": f"{torch.cuda.get_device_name()}, torch {torch.__version__}"}
-
-
-def in_fresh_process(how):
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
-        printed = subprocess.check_output([sys.executable, __file__, "--measure", how], env=environment)
-    return json.loads(printed.splitlines()[-1])
 
 
 def report(title, unit, plain, ours):
@@ -68,21 +62,27 @@ def report(title, unit, plain, ours):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="cold compiles of each kind")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.measure:
-        return print(json.dumps(measure(options.measure)))
+    parser.add_argument("--rounds", type=int, default=2, help="cold compiles of each kind")
+    # Each measurement forks from a process that has only imported the model's code.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torchvision", "transformers.models.gpt2.modeling_gpt2"])
     results = {"capture": [], "plain": []}
-    for round_ in range(options.rounds):
+    for round_ in range(parser.parse_args().rounds):
         for how in sorted(results, reverse=round_ % 2):
-            results[how].append(in_fresh_process(how))
+            with (
+                tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
+                ProcessPoolExecutor(1, context) as process,
+            ):
+                results[how].append(process.submit(measure, how, cache).result())
+            print(f"{how}: {results[how][-1]['cold']:.2f} s", flush=True)
+        report(
+            "cold compile", "s", *([each["cold"] for each in results[how]] for how in ("plain", "capture"))
+        )
+        warm = (
+            [step for each in results["plain"] for step in each["warm"][how]] for how in ("plain", "watch")
+        )
+        report("warm step", "ms", *warm)
     print(results["plain"][0]["on"])
-    report("cold compile", "s", *([each["cold"] for each in results[how]] for how in ("plain", "capture")))
-    warm = (
-        [1e3 * step for each in results["plain"] for step in each["warm"][how]] for how in ("plain", "watch")
-    )
-    report("warm step", "ms", *warm)
 
 
 if __name__ == "__main__":

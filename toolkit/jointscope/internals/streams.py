@@ -57,9 +57,7 @@ def sync_of(node: fx.Node) -> Sync | None:
 
 
 def _stream(index: Any) -> Stream:
-    loader = graph_bytecode_inputs.index_to_bytecode_constructor.get(index)
-    reference = graph_bytecode_inputs.index_to_external_object_weakref.get(index)
-    stream = reference() if loader and reference else None
+    loader, stream = _registered(index)
     if not loader or not isinstance(stream, torch.Stream):  # annotated by hand
         return Stream(f"annotation {index}", f"stream {index}")
     source = inspect.getclosurevars(loader).nonlocals.get("source") if inspect.isfunction(loader) else None
@@ -69,3 +67,17 @@ def _stream(index: Any) -> Stream:
         return Stream(f"cpu {id(stream)}", name)
     is_callers = stream.stream_id == torch.accelerator.current_stream(stream.device).stream_id
     return Stream(f"{stream.device} {stream.stream_id}", name if stream.stream_id else "default", is_callers)
+
+
+def _registered(index: Any) -> tuple[Any, Any]:
+    """The code that loads the object at `index` in each call, and the object that it was while tracing."""
+    table: Any = graph_bytecode_inputs
+    if hasattr(table, "UserObjectRegistry"):
+        registry = table._active_registry()
+        loaders, references = (registry.bytecode_constructors, registry.weakrefs) if registry else ([], [])
+    else:
+        loaders, references = table.index_to_bytecode_constructor, table.index_to_external_object_weakref
+    try:
+        return loaders[index], references[index]()
+    except (LookupError, TypeError):
+        return None, None
