@@ -1,9 +1,9 @@
 """See, check and change what torch.compile does to a training step."""
 
-from jointscope._graphs import CudaGraphs, Function, Graph, Region
-from jointscope._observe import capture, watch
+from jointscope._graphs import CudaGraphs, Function, Graph, Kernel, Region
+from jointscope._observe import capture, check, watch
 from jointscope._run import Run, load
-from jointscope.model.records import Finding, Kernel, Node, Saved, Source
+from jointscope.model.records import Finding, Node, Saved, Source
 from jointscope.model.runfile import RunFileError
 from jointscope.view.layout import LayoutError
 
@@ -21,6 +21,7 @@ __all__ = [
     "Saved",
     "Source",
     "capture",
+    "check",
     "load",
     "watch",
 ]

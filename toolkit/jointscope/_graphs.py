@@ -7,10 +7,11 @@ from typing import Any
 from jointscope.analysis import links
 from jointscope.model import records
 from jointscope.model.records import Node, Stage
-from jointscope.view import layout, picture
+from jointscope.view import function_steps, kernel_card, layout
 from jointscope.view.colours import Colouring
 from jointscope.view.graph_dot import graph_to_dot
 from jointscope.view.picture import Picture
+from jointscope.view.stepper import Stepper
 from jointscope.view.text import count
 from jointscope.view.tree_dot import tree_to_dot
 
@@ -42,7 +43,14 @@ class Graph(records.Graph):
 
     def show(self, color: Colouring = "stream", *, timeout: float = layout.TIME_LIMIT) -> Picture:
         """Shows the picture in a notebook, and returns it."""
-        return picture.show(self.to_dot(color), f"{self.title}, coloured by {color}", timeout)
+        return Picture(self.to_dot(color), f"{self.title}, coloured by {color}", timeout).show()
+
+
+class Kernel(records.Kernel):
+    """One launch of a Triton kernel. A notebook shows it as a card."""
+
+    def _repr_html_(self) -> str:
+        return kernel_card.card(self)
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +59,16 @@ class Function(records.Function):
 
     forward: Graph | None = None
     backward: Graph | None = None
+    _call: tuple[records.Region | None, int] = dataclasses.field(default=(None, 0), compare=False)
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Triton launches, those of forward first."""
+        return tuple(drawable(super().kernels))
+
+    def show(self) -> Stepper:
+        """Steps through the call in a notebook, from the class to Inductor's code. Returns the stepper."""
+        return Stepper(self.name, function_steps.steps(self, *self._call)).show()
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,6 +80,12 @@ class Region(records.Region):
     forward: Graph | None = None
     backward: Graph | None = None
     functions: tuple[Function, ...] = ()
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Every launch of a user's Triton kernel, in a Function or not."""
+        graph = self.joint or self.forward or self.dynamo
+        return tuple(drawable(node.launch) for node in graph.nodes if node.launch)
 
     def links(self, node: Node) -> dict[Stage, tuple[Node, ...]]:
         """The nodes that stand for the same op as `node`, in each of the four stages."""
@@ -79,11 +103,12 @@ class CudaGraphs(records.CudaGraphs):
 
     def show(self, *, timeout: float = layout.TIME_LIMIT) -> Picture:
         """Shows the tree in a notebook, and returns the picture."""
-        return picture.show(self.to_dot(), "cudagraph tree", timeout)
+        return Picture(self.to_dot(), "cudagraph tree", timeout).show()
 
 
 _DRAWABLE: dict[type, type] = {
     records.Graph: Graph,
+    records.Kernel: Kernel,
     records.Function: Function,
     records.Region: Region,
     records.CudaGraphs: CudaGraphs,
@@ -97,4 +122,9 @@ def drawable(value: Any) -> Any:
     if type(value) not in _DRAWABLE:
         return value
     fields = {field.name: drawable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, records.Region):
+        calls = enumerate(fields["functions"])
+        fields["functions"] = tuple(
+            dataclasses.replace(call, _call=(value, number)) for number, call in calls
+        )
     return _DRAWABLE[type(value)](**fields)

@@ -1,4 +1,4 @@
-"""`capture` and `watch`. They import torch only when called, so that reading a run never does."""
+"""`capture`, `check` and `watch`. They import torch only when called, so that reading a run never does."""
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jointscope._run import Run
 from jointscope.analysis import findings
+from jointscope.analysis.gradient_findings import gradient_findings
 from jointscope.model import records
 
 if TYPE_CHECKING:
@@ -48,6 +49,39 @@ def capture(
     options = {name: value for name, value in chosen.items() if value is not None}
     record = _with_findings(
         capture_step(Step(fn, tuple(args), dict(kwargs or {}), loss), options, steps), _caller()
+    )
+    return Run(lambda: record)
+
+
+def check(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: str | Callable[..., Any] = "inductor",
+) -> Run:
+    """`capture`, plus checks of the gradients.
+
+    Compares each stage of the compiler with eager. Tests each `autograd.Function` on its real
+    inputs against finite differences, with odd gradient layouts, and for writes to what it saved.
+    The step runs several times, and leaves everything as it was. See `run.unchecked` for the gaps.
+    """
+    _check_arguments(fn, args, kwargs, None, None)
+    from jointscope.record.capture import capture_step
+    from jointscope.record.checks.check import Checker
+    from jointscope.record.step import Step
+
+    step = Step(fn, tuple(args), dict(kwargs or {}), None, weighted=True)
+    observed = capture_step(step, {} if backend == "inductor" else {"backend": backend}, None)
+    captured = _with_findings(observed, _caller())
+    checker = Checker(step, backend, captured, observed.input_names)
+    listed = {function.name for region in captured.regions for function in region.functions}
+    listed |= {function.name for function in captured.uncaptured}
+    record = replace(
+        captured,
+        findings=(*gradient_findings(checker.faults), *captured.findings),
+        uncaptured=(*captured.uncaptured, *(each for each in checker.called if each.name not in listed)),
+        unchecked=tuple(dict.fromkeys((*captured.unchecked, *checker.unchecked))),
     )
     return Run(lambda: record)
 

@@ -14,7 +14,11 @@ def frame_findings(frames: Sequence[Frame]) -> tuple[Finding, ...]:
 def uncaptured_functions(frames: Sequence[Frame]) -> tuple[Function, ...]:
     breaks = (found for frame in frames for found in frame.breaks)
     return tuple(
-        dict.fromkeys(Function(found.function, found.source, False) for found in breaks if found.function)
+        dict.fromkeys(
+            Function(found.function, found.source, False, definition=found.function_definition)
+            for found in breaks
+            if found.function
+        )
     )
 
 

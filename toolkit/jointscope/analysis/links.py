@@ -29,13 +29,18 @@ def same_op(region: Region, node: Node) -> dict[Stage, tuple[Node, ...]]:
 
 
 def within_module(graph: AnyGraph, module: str) -> AnyGraph:
-    """The nodes of `module` and its children, with inputs and outputs for what comes and goes."""
+    """The nodes of `module` and its children."""
     inside = {node.name for node in graph.nodes if node.module and f"{node.module}.".startswith(f"{module}.")}
     if not inside:
         known = ", ".join(list(dict.fromkeys(node.module for node in graph.nodes if node.module))[:8])
         raise ValueError(
             f"No node of this graph is in module {module!r}. Its modules include: {known or 'none'}."
         )
+    return replace(part_of(graph, inside), title=f"{graph.title}: {module}")
+
+
+def part_of(graph: AnyGraph, inside: set[str]) -> AnyGraph:
+    """The nodes named in `inside`, with inputs and outputs for what comes and goes."""
     read = {name for node in graph.nodes if node.name in inside for name in node.inputs}
     nodes = tuple(
         node if node.name in inside or not node.computes else _as_input(node)
@@ -48,8 +53,11 @@ def within_module(graph: AnyGraph, module: str) -> AnyGraph:
         for name in node.inputs
         if name in inside and node.name not in inside and node.computes
     }
-    outputs = (*(output for output in graph.outputs if output.node in inside), *leaving.values())
-    return replace(graph, title=f"{graph.title}: {module}", nodes=nodes, outputs=outputs)
+    return replace(
+        graph,
+        nodes=nodes,
+        outputs=(*(each for each in graph.outputs if each.node in inside), *leaving.values()),
+    )
 
 
 def _as_input(node: Node) -> Node:

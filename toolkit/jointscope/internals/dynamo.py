@@ -1,20 +1,19 @@
 """Reports each frame that Dynamo compiles: its breaks, its graph and the Functions in it."""
 
 import inspect
-import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import fx
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.misc import AutogradFunctionVariable
-from torch._guards import CompileContext, TracingContext
+from torch._guards import CompileContext
 
 from jointscope.internals import calls, errors
+from jointscope.internals.function_tracing import trace_call
 from jointscope.internals.listener import DynamoGraph, FrameStart, FunctionCall, GraphInput, Listener
 from jointscope.internals.patching import wrap
 
@@ -63,15 +62,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         return original(tx, code_options, reason, exc)
 
     def apply_function(original: Callable[..., Any], variable: Any, tx: Any, *args: Any) -> Any:
-        graph = tx.output.current_tracer.graph
-        last = next(iter(reversed(graph.nodes)), None)
-        try:
-            result = original(variable, tx, *args)
-        except Exception as error:
-            errors.blame_function(error, variable.fn_cls)
-            raise
-        nodes = list(itertools.takewhile(lambda node: node is not last, reversed(graph.nodes)))[::-1]
-        call = _function_call(variable.fn_cls, nodes, tx.output)
+        result, call = trace_call(lambda: original(variable, tx, *args), variable.fn_cls, tx.output)
         function_calls.setdefault(current_compile_id(), []).append((tx.output, call))
         return result
 
@@ -102,13 +93,3 @@ def backend_name(output: OutputGraph) -> str:
     splitter = getattr(eval_frame.innermost_backend(backend), "__self__", None)
     backend = getattr(splitter, "backend_compile_fn", backend)  # DDP stands in front of the user's
     return str(getattr(backend, "__name__", None) or getattr(backend, "_compiler_name", "custom"))
-
-
-def _function_call(function: type, nodes: list[fx.Node], output: OutputGraph) -> FunctionCall:
-    nodes = [node for node in nodes if node.op != "placeholder"]
-    stack = TracingContext.extract_stack()
-    for node in nodes:
-        if node.target is torch.ops.higher_order.autograd_function_apply:
-            bodies = tuple(output.nn_modules[str(body.target)] for body in node.all_input_nodes[:2])
-            return FunctionCall(function.__name__, stack, node, bodies, [])
-    return FunctionCall(function.__name__, stack, None, (), nodes)

@@ -57,7 +57,7 @@ def describe_break(error: BaseException) -> GraphBreak:
         stack=[*traceback.extract_stack(), *stack],
         in_checkpoint=any("checkpoint" in str(getattr(link, "_hop_name", "")) for link in chain),
         in_loop=any("in loop" in str(getattr(link, "gb_type", "")) for link in chain),
-        function=function and function.__name__,
+        function=function,
         in_backward=any(frame.name == backward for frame in stack),
     )
 

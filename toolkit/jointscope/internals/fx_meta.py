@@ -160,6 +160,11 @@ def stashed_on_ctx(apply: fx.Node, position: int) -> bool:
     return position not in positions
 
 
+def non_differentiable(apply: fx.Node) -> tuple[int, ...]:
+    positions: Any = apply.kwargs.get("non_differentiable_idx") or ()
+    return tuple(positions)
+
+
 def readable_code(module: fx.GraphModule) -> str:
     return str(module.print_readable(print_output=False))
 

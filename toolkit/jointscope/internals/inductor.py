@@ -1,7 +1,7 @@
 """Reports Inductor's code, and which kernel each node went into."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +11,13 @@ from torch._inductor import compile_fx, ir
 from torch._inductor.codecache import FxGraphCache
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 
 from jointscope.internals.dynamo import current_compile_id
 from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.patching import wrap
-from jointscope.internals.triton_kernels import is_launch, launch_key
+from jointscope.internals.triton_kernels import copied_arguments, is_launch, launch_key
 
 Kernels = dict[str, list[str]]
 
@@ -25,6 +26,7 @@ Kernels = dict[str, list[str]]
 class _Compile:
     placements: list[tuple[fx.Node, str]] = field(default_factory=list)
     computed_outputs: set[int] = field(default_factory=set)
+    copies_left: dict[tuple[int, int], Sequence[str]] = field(default_factory=dict)
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
@@ -55,9 +57,18 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             text=text,
             kernels={name: kernels[name] for name in inputs_before},
             computed_outputs={name for at, name in enumerate(output_names) if at in seen.computed_outputs},
+            copies_left=seen.copies_left,
         )
         listener.generated(current_compile_id(), code)
         return compiled
+
+    # By now Inductor has removed each copy that it can.
+    def make_launches_mutate(original: Callable[..., Any], graph: fx.Graph) -> Any:
+        if compiling:
+            compiling[-1].copies_left |= {
+                launch_key(node): copied_arguments(node) for node in graph.nodes if is_launch(node)
+            }
+        return original(graph)
 
     # Subgraphs are finalised first, so the last call is the whole graph's.
     def finalize(original: Callable[..., None], lowering: Any) -> None:
@@ -91,6 +102,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             compiling[-1].placements.extend((node, kernel) for node in nodes)
 
     wrap(stack, compile_fx, "_compile_fx_inner", compile_graph)
+    wrap(stack, post_grad, "decompose_triton_kernel_wrapper_functional", make_launches_mutate)
     wrap(stack, GraphLowering, "finalize", finalize)
     wrap(stack, TritonScheduling, "define_kernel", define_kernel)
     wrap(stack, CppScheduling, "define_kernel", define_kernel)

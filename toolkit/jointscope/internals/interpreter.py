@@ -16,63 +16,72 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._higher_order_ops import triton_kernel_wrap
-from torch._library.triton import get_triton_kernels_for_op
 from torch.utils import _triton
 
 from jointscope.internals.dynamo import backend_name
 from jointscope.internals.fx_meta import tensors_in, value_of
-from jointscope.internals.listener import Listener
 from jointscope.internals.patching import assign, wrap
-from jointscope.internals.triton_kernels import is_launch
+from jointscope.internals.triton_kernels import is_launch, triton_op_name
+
+Note = Callable[[str], None]
 
 
-def observe(stack: ExitStack, listener: Listener) -> None:
+def allow_cpu_kernels(stack: ExitStack, note: Note) -> None:
     if not _triton.has_triton_package():
         return
     if os.environ.get("TRITON_INTERPRET") == "1":
-        listener.note(
+        note(
             "TRITON_INTERPRET=1 hides Triton kernels from Dynamo. Unset it and restart Python: "
             "jointscope interprets kernels on CPU tensors by itself."
         )
-    _interpret_cpu_launches(stack, listener)
-    _avoid_inductor(stack, listener)
+    _interpret_cpu_launches(stack, note)
+    _avoid_inductor(stack, note)
     if not torch.accelerator.is_available():
         _trace_without_a_driver(stack)
 
 
-def _interpret_cpu_launches(stack: ExitStack, listener: Listener) -> None:
-    from triton.runtime import Autotuner, JITFunction
+def _interpret_cpu_launches(stack: ExitStack, note: Note) -> None:
+    from triton.runtime import Autotuner, JITFunction, interpreter
 
     @functools.cache
     def interpreted(function: Any) -> Any:
-        from triton.runtime.interpreter import InterpretedFunction
-
         # The interpreter adds its own names to the function's globals, so it gets a copy.
         scope = dict(function.__globals__)
         twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
         twin.__annotations__ = function.__annotations__
-        return InterpretedFunction(twin)
+        return interpreter.InterpretedFunction(twin)
 
     def call_helper(original: Callable[..., Any], helper: Any, *args: Any, **kwargs: Any) -> Any:
-        from triton.runtime.interpreter import _patch_lang
-
         # InterpretedFunction.__call__ leaves these patches in place, which breaks later compiles.
-        patches = _patch_lang(helper.fn)
+        patches = interpreter._patch_lang(helper.fn)
         try:
             return interpreted(helper.fn).rewrite()(*args, **kwargs)
         finally:
             patches.restore()
 
+    # A loop's bound is an array of one element, which newer NumPy no longer turns into an int.
+    def patch_tensors(original: Callable[..., None], tensor: Any, patches: Any) -> None:
+        original(tensor, patches)
+        patches.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     def launch(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if not _all_on_cpu((*args, *kwargs.values())):
             return original(kernel, *args, **kwargs)
-        listener.note(
+        note(
             f"The Triton kernel {kernel.fn.__name__} got CPU tensors and ran in Triton's interpreter. "
             "Its behaviour on a GPU was not seen."
         )
         with ExitStack() as helpers:
             wrap(helpers, JITFunction, "__call__", call_helper)
-            return interpreted(kernel.fn).run(*args, **kwargs)
+            wrap(helpers, interpreter, "_patch_lang_tensor", patch_tensors)
+            try:
+                return interpreted(kernel.fn).run(*args, **kwargs)
+            except Exception as error:
+                error.add_note(
+                    f"{kernel.fn.__name__} got CPU tensors, and so ran in Triton's interpreter. That lacks "
+                    "libdevice and inline assembly. If the kernel needs them, run it on a GPU."
+                )
+                raise
 
     def time_config(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
         # With equal times, the first config wins.
@@ -82,11 +91,11 @@ def _interpret_cpu_launches(stack: ExitStack, listener: Listener) -> None:
     wrap(stack, Autotuner, "_bench", time_config)
 
 
-def _avoid_inductor(stack: ExitStack, listener: Listener) -> None:
+def _avoid_inductor(stack: ExitStack, note: Note) -> None:
     def call_backend(original: Callable[..., Any], output: Any, module: fx.GraphModule, *args: Any) -> Any:
         with ExitStack() as swap:
             if backend_name(output) == "inductor" and _launches_on_cpu(module):
-                listener.note(
+                note(
                     "Inductor cannot compile Triton kernels for CPU tensors, so the regions that have "
                     "them were compiled with aot_eager. Run on a GPU to see Inductor's code."
                 )
@@ -125,13 +134,8 @@ def _launches_on_cpu(root: fx.GraphModule) -> bool:
     return any(
         _all_on_cpu(tensors_in([value_of(source) for source in node.all_input_nodes]), fake=True)
         for node in nodes
-        if is_launch(node) or _is_triton_op(node.target)
+        if is_launch(node) or triton_op_name(node.target)
     )
-
-
-def _is_triton_op(target: Any) -> bool:
-    name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
-    return isinstance(name, str) and bool(get_triton_kernels_for_op(name))
 
 
 def _all_on_cpu(arguments: Any, fake: bool = False) -> bool:

@@ -14,6 +14,7 @@ from torch._dynamo import convert_frame, eval_frame, guards, pgo
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import graph_capture
+from torch._inductor import config as inductor_config
 from torch._inductor import cudagraph_trees
 
 from jointscope.internals.fx_meta import tensors_in, value_of
@@ -56,6 +57,10 @@ def isolate(stack: ExitStack) -> None:
     stack.enter_context(
         functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
     )
+
+
+def draw_random_numbers_as_eager_does(stack: ExitStack) -> None:
+    stack.enter_context(inductor_config.patch(fallback_random=True))
 
 
 def _isolate_dynamo_cache(stack: ExitStack) -> None:

@@ -24,7 +24,7 @@ class GraphBreak:
     explanation: str
     stack: Sequence[FrameSummary]
     in_checkpoint: bool
-    function: str | None
+    function: type | None
     in_backward: bool
     in_loop: bool
 
@@ -41,11 +41,19 @@ class CompileFailure:
 class FunctionCall:
     """`apply` is None where no gradient was needed, and Dynamo inlined forward as `inlined`."""
 
-    name: str
+    function: type
     stack: Sequence[FrameSummary]
     apply: fx.Node | None
     bodies: tuple[fx.GraphModule, ...]
     inlined: list[fx.Node]
+    on_ctx: dict[str, fx.Node | str]
+
+
+@dataclass(frozen=True)
+class KernelAccess:
+    written: Sequence[str]
+    read: Sequence[str] | None
+    analysis_failed: bool
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,7 @@ class GeneratedCode:
     text: str
     kernels: dict[str, list[str]]  # for every node of the graph that Inductor was given
     computed_outputs: set[str]  # those that a kernel writes, even if the graph only passes them through
+    copies_left: dict[tuple[int, int], Sequence[str]]  # by launch, the arguments that are still copied
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,7 @@ class Listener(Protocol):
 
     def generated(self, compile_id: str, code: GeneratedCode) -> None: ...
 
-    def analysed_kernel(self, compile_id: str, launch: tuple[int, int], written: Sequence[str]) -> None: ...
+    def analysed_kernel(self, compile_id: str, launch: tuple[int, int], access: KernelAccess) -> None: ...
 
     def cudagraph_called(
         self,

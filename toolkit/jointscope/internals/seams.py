@@ -2,12 +2,13 @@
 
 from contextlib import ExitStack
 
-from jointscope.internals import aot, calls, cudagraphs, dynamo, inductor, interpreter, triton_kernels
+from jointscope.internals import aot, calls, cudagraphs, dynamo, inductor, interpreter, kernel_access
 from jointscope.internals.listener import Listener
 from jointscope.internals.support import require_supported_torch
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
     require_supported_torch()
-    for seam in (calls, dynamo, aot, inductor, cudagraphs, triton_kernels, interpreter):
+    for seam in (calls, dynamo, aot, inductor, cudagraphs, kernel_access):
         seam.observe(stack, listener)
+    interpreter.allow_cpu_kernels(stack, listener.note)

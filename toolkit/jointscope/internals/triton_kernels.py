@@ -1,17 +1,13 @@
 """Reads launches of users' Triton kernels out of FX graphs."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, fx
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._library.triton import triton_ops_to_kernels
 
-from jointscope.internals.dynamo import current_compile_id
 from jointscope.internals.fx_meta import value_of
-from jointscope.internals.listener import Listener
-from jointscope.internals.patching import wrap
 
 
 @dataclass(frozen=True)
@@ -22,15 +18,7 @@ class Launch:
     grid: tuple[Any, ...]
     constants: dict[str, Any]
     tensors: tuple[str, ...]
-
-
-def observe(stack: ExitStack, listener: Listener) -> None:
-    def analyse(original: Callable[..., Any], kernel: int, constants: int, *args: Any, **kwargs: Any) -> Any:
-        written = original(kernel, constants, *args, **kwargs)
-        listener.analysed_kernel(current_compile_id(), (kernel, constants), written)
-        return written
-
-    wrap(stack, triton_kernel_wrap, "get_mutated_tensors", analyse)
+    configs: tuple[str, ...]
 
 
 def is_launch(node: fx.Node) -> bool:
@@ -52,6 +40,7 @@ def launch_of(node: fx.Node) -> Launch | None:
     call: Any = fx.node.map_arg(node.kwargs, value_of)
     table = triton_kernel_wrap.kernel_side_table
     kernel: Any = table.get_kernel(call["kernel_idx"])
+    configs = tuple(_config_text(config) for config in getattr(kernel, "configs", ()))
     while not hasattr(kernel, "src"):  # under an autotuner
         kernel = kernel.fn
     given = {**call["kwargs"], **table.get_constant_args(call["constant_args_idx"])}
@@ -63,4 +52,22 @@ def launch_of(node: fx.Node) -> Launch | None:
         grid=tuple(call["grid"][0]),
         constants={name: value for name, value in arguments.items() if not isinstance(value, Tensor)},
         tensors=tuple(name for name, value in arguments.items() if isinstance(value, Tensor)),
+        configs=configs,
     )
+
+
+def copied_arguments(node: fx.Node) -> tuple[str, ...]:
+    """The arguments that a functional launch writes to a copy of."""
+    names: Any = node.kwargs.get("tensors_to_clone", ())
+    return tuple(names)
+
+
+def triton_op_name(target: Any) -> str | None:
+    """The name of an op that `torch.library.triton_op` made."""
+    name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
+    return name if isinstance(name, str) and name in triton_ops_to_kernels else None
+
+
+def _config_text(config: Any) -> str:
+    settings = config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return ", ".join(f"{name}={value}" for name, value in settings.items())

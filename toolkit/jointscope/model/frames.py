@@ -16,6 +16,7 @@ class Break:
     in_loop: bool = False
     function: str | None = None
     function_phase: Phase | None = None
+    function_definition: str = ""
     intended_by: str | None = None  # the part of torch that breaks here on purpose
 
 

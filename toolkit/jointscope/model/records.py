@@ -36,8 +36,29 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Binary:
+    """What Triton built for one launch on a GPU, and how long that ran."""
+
+    registers: int
+    spills: int
+    shared_bytes: int
+    microseconds: float
+    config: str | None
+    ttir: str = field(repr=False)
+    ptx: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A copy of an argument that the kernel writes, made to keep the graph functional."""
+
+    argument: str
+    removed: bool | None  # None if Inductor's code for it was not seen
+
+
+@dataclass(frozen=True)
 class Kernel:
-    """One launch of a user's Triton kernel. `written` is None where torch never worked it out."""
+    """One launch of a user's Triton kernel. `written` and `read` are None where they are not known."""
 
     name: str
     source: str = field(repr=False)
@@ -46,6 +67,11 @@ class Kernel:
     constants: dict[str, Constant] = field(hash=False)
     tensors: tuple[str, ...]
     written: tuple[str, ...] | None = None
+    read: tuple[str, ...] | None = None
+    analysis_failed: bool = False
+    configs: tuple[str, ...] = ()
+    copies: tuple[Copy, ...] = ()
+    binary: Binary | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +96,7 @@ class Node:
     partner: str | None = None
     kernels: tuple[str, ...] = ()
     launch: Kernel | None = None
+    functions: tuple[int, ...] = ()
 
     @property
     def computes(self) -> bool:
@@ -125,6 +152,10 @@ class Function:
     forward: Graph | None = field(default=None, repr=False)
     backward: Graph | None = field(default=None, repr=False)
     saved: tuple[Saved, ...] = field(default=(), repr=False)
+    definition: str = field(default="", repr=False)
+    ctx_values: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
+    non_differentiable: tuple[int, ...] = field(default=(), repr=False)
+    call_code: str = field(default="", repr=False)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

@@ -76,4 +76,8 @@ def read(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> Run:
 
 def _fields_unlike_defaults(record: Any) -> dict[str, Any]:
     values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
-    return {field.name: value for field, value in values if value != field.default}
+    return {field.name: value for field, value in values if value != _default(field)}
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()

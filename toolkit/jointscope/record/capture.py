@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from jointscope.internals import calls, errors, isolation, memory
+from jointscope.internals import calls, errors, isolation, kernel_timing, memory
+from jointscope.record.recorder import Recorder
 from jointscope.record.session import Observed, Session
-from jointscope.record.state import State
 from jointscope.record.step import Step
 
 # Warm-up, recording and replay take three. A tree that has not settled by this many never does.
@@ -35,32 +35,46 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
         if failure:
             # Outside the handler, so that the user's own error comes without the compiler's in tow.
             with ExitStack() as eager, torch.compiler.set_stance("force_eager"):
-                step.run(_state(eager, step))
+                step.run(step.keep_state(eager))
             session.blame_compiler(failure)
         elif peak.nbytes is None:
             session.recorder.note(
                 "peak_bytes was not measured: on the CPU, a running profiler is in its way."
             )
+        if not failure:
+            _time_kernels(step, session.recorder)
     observed = session.observed()
     measured_there = not failure and (not observed.run.regions or observed.run.device.startswith(device))
     return replace(observed, run=replace(observed.run, peak_bytes=peak.nbytes if measured_there else None))
 
 
-def _state(stack: ExitStack, step: Step) -> State:
-    return State(stack, [*step.args, *step.kwargs.values()], [step.fn, step.loss])
+def _time_kernels(step: Step, recorder: Recorder) -> None:
+    """In one more step, an eager one, where each launch passes through Triton with its real arguments."""
+    drafts = [draft for draft in recorder.drafts if draft.device.startswith("cuda") and draft.kernel_names]
+    if not drafts:
+        return
+    with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
+        state = step.keep_state(stack)
+        timed = kernel_timing.time_launches(stack, {name for draft in drafts for name in draft.kernel_names})
+        for draft in drafts:
+            draft.timed = timed
+        try:
+            step.run(state)
+        except Exception as error:
+            recorder.note(f"Not all Triton kernels were timed: the eager step raised {error!r:.200}")
 
 
 def _run(step: Step, steps: int | None, session: Session) -> tuple[memory.Peak, str]:
     recorder = session.recorder
     with ExitStack() as stack:
-        state = _state(stack, step)
+        state = step.keep_state(stack)
         stack.callback(setattr, recorder, "on_graph_input", recorder.on_graph_input)
         recorder.on_graph_input = state.keep
         device = state.cuda_device
         peak = stack.enter_context(memory.cuda_peak(device) if device else memory.cpu_peak())
         for _ in range(steps or _MAX_STEPS):
             before = recorder.tree.preparations
-            differentiated = step.run(state)
+            differentiated = step.run(state).differentiated
             if steps is None and recorder.tree.preparations == before:
                 break
     if not differentiated and not any(

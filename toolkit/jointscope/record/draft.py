@@ -6,14 +6,17 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from jointscope.internals.listener import GeneratedCode
+from jointscope.internals.kernel_timing import TimedLaunch
+from jointscope.internals.listener import GeneratedCode, KernelAccess
 from jointscope.model.frames import Frame
-from jointscope.model.records import Function, Graph, Node, Region, Saved
+from jointscope.model.records import Function, Graph, Kernel, Node, Region, Saved
 from jointscope.record import saved
+from jointscope.record.functions import with_bodies_from
 from jointscope.record.graphs import Copier
+from jointscope.record.kernels import with_access, with_timing
 
 
-@dataclass
+@dataclass(eq=False)
 class Lowering:
     """One pass through AOTAutograd. A frame has several if its backend splits it, as DDP does."""
 
@@ -40,7 +43,12 @@ class Lowering:
             twin = joint.get(node.name) or (computed[node.name] if is_handed_over else None)
             if twin and (twin.op == node.op or is_handed_over):
                 node = replace(
-                    node, module=twin.module, source=twin.source, origin=twin.origin, partner=twin.partner
+                    node,
+                    module=twin.module,
+                    source=twin.source,
+                    origin=twin.origin,
+                    partner=twin.partner,
+                    functions=twin.functions,
                 )
                 if is_handed_over:
                     node = replace(node, kind="saved", label=twin.label)
@@ -76,7 +84,14 @@ class Draft:
     dynamo: Graph | None = None
     functions: tuple[Function, ...] = ()
     lowerings: list[Lowering] = field(default_factory=list)
-    written: dict[tuple[int, int], tuple[str, ...]] = field(default_factory=dict)
+    access: dict[tuple[int, int], KernelAccess] = field(default_factory=dict)
+    timed: list[TimedLaunch] = field(default_factory=list)
+
+    @property
+    def kernel_names(self) -> set[str]:
+        bodies = [body for function in self.functions for body in (function.forward, function.backward)]
+        graphs = [self.dynamo, *bodies, *(lowering.joint or lowering.forward for lowering in self.lowerings)]
+        return {node.launch.name for graph in graphs if graph for node in graph.nodes if node.launch}
 
     def regions(self, calls: int, stream_labels: dict[str, str]) -> list[Region]:
         if self.dynamo is None:
@@ -98,18 +113,27 @@ class Draft:
 
         def finished(graph: Graph, kernels: dict[str, list[str]]) -> Graph:
             def finish(node: Node) -> Node:
-                assert self.copier
-                launch = node.launch
-                if launch:
-                    written = self.written.get(self.copier.launch_keys[id(launch)])
-                    launch = replace(launch, written=written)
                 names = tuple(dict.fromkeys(kernels.get(node.name, ()))) if node.computes else ()
+                launch = node.launch and self._kernel(node.launch, lowering)
                 return replace(
                     node, stream=stream_labels.get(node.stream or ""), kernels=names, launch=launch
                 )
 
             return _mapped(graph, finish)
 
+        joint = lowering.joint and finished(lowering.joint, in_joint)
+        forward = lowering.forward and finished(lowering.forward, in_forward)
+        functions = []
+        for number, function in enumerate(
+            self.functions if lowering in self.lowerings[:1] or not self.lowerings else ()
+        ):
+            first, second = (body and finished(body, {}) for body in (function.forward, function.backward))
+            functions.append(
+                with_bodies_from(replace(function, forward=first, backward=second), number, joint or forward)
+            )
+        kept = lowering.saved
+        if forward and forward_code:
+            kept = saved.with_inductors_copies(kept, forward, forward_code.computed_outputs)
         return Region(
             compile_id=self.compile_id,
             name=self.frame.name,
@@ -117,25 +141,27 @@ class Draft:
             backend=self.backend,
             calls=calls,
             dynamo=finished(self.dynamo, in_dynamo),
-            joint=lowering.joint and finished(lowering.joint, in_joint),
-            forward=lowering.forward and finished(lowering.forward, in_forward),
+            joint=joint,
+            forward=forward,
             backward=lowering.backward and finished(lowering.backward, in_backward),
             forward_code=(forward_code and forward_code.text) or None,
             backward_code=(backward_code and backward_code.text) or None,
-            functions=tuple(
-                replace(
-                    function,
-                    forward=function.forward and finished(function.forward, {}),
-                    backward=function.backward and finished(function.backward, {}),
-                )
-                for function in self.functions
-                if not self.lowerings or lowering is self.lowerings[0]
-            ),
-            saved=saved.with_inductors_copies(lowering.saved, lowering.forward, forward_code.computed_outputs)
-            if lowering.forward and forward_code
-            else lowering.saved,
+            functions=tuple(functions),
+            saved=kept,
             recomputed=lowering.recomputed,
         )
+
+    def _kernel(self, kernel: Kernel, lowering: Lowering) -> Kernel:
+        assert self.copier
+        key = self.copier.launch_keys[id(kernel)]
+        access = self.access.get(key)
+        if self.backend == "inductor":
+            left = next(
+                (code.copies_left[key] for code in lowering.code.values() if key in code.copies_left), None
+            )
+        else:
+            left = kernel.tensors
+        return with_timing(with_access(kernel, access, left), self.timed)
 
 
 def _mapped(graph: Graph, change: Callable[[Node], Node]) -> Graph:

@@ -1,38 +1,84 @@
-"""Records one call of an autograd.Function from the bodies that Dynamo traced."""
+"""Records the calls of autograd.Functions and Triton ops in a graph that Dynamo traced."""
 
 from dataclasses import replace
 from typing import Any
 
-from jointscope.internals import fx_meta
-from jointscope.internals.listener import FunctionCall
-from jointscope.model.records import Function, Graph
-from jointscope.record.graphs import Copier
+from torch import Tensor, fx
+
+from jointscope.internals import fx_meta, triton_kernels
+from jointscope.internals.listener import DynamoGraph, FunctionCall
+from jointscope.model.records import Function, Graph, Phase, Saved
+from jointscope.record.graphs import Copier, triton_op_calls
 from jointscope.record.saved import by_name, describe
-from jointscope.record.sources import user_source
+from jointscope.record.sources import class_text, user_source
 
 
-def record_function(call: FunctionCall, copier: Copier, dynamo: Graph) -> Function:
-    source, apply = user_source(call.stack), call.apply
-    if apply is None:
-        return Function(call.name, source, True, forward=copier.excerpt(f"{call.name}.forward", call.inlined))
-    forward_body, backward_body = call.bodies
-    forward = copier.body(f"{call.name}.forward", forward_body, "forward")
-    backward = copier.body(f"{call.name}.backward", backward_body, "backward")
+def record_functions(traced: DynamoGraph, copier: Copier, dynamo: Graph) -> tuple[Function, ...]:
+    functions = [_function(call, copier, dynamo) for call in traced.functions]
+    for node, place in copier.places.of_dynamo(triton_op_calls(traced)).items():
+        name = triton_kernels.triton_op_name(node.target) or ""
+        functions.append(Function(name, place.source, True, place.origin, call_code=_statement(node)))
+    return tuple(functions)
 
+
+def with_bodies_from(function: Function, number: int, lowered: Graph | None) -> Function:
+    """A Triton op is one node to Dynamo. Only AOTAutograd looks inside."""
+    if function.forward or lowered is None:
+        return function
+
+    def body(phase: Phase) -> Graph | None:
+        nodes = tuple(node for node in lowered.nodes if number in node.functions and node.phase == phase)
+        code = "\n".join(f"{node.name} = {node.op}({', '.join(node.inputs)})" for node in nodes)
+        return Graph(f"{function.name} {phase}", nodes, code) if nodes else None
+
+    return replace(function, forward=body("forward"), backward=body("backward"))
+
+
+def _function(call: FunctionCall, copier: Copier, dynamo: Graph) -> Function:
+    name = call.function.__name__
+    function = Function(name, user_source(call.stack), True, definition=class_text(call.function))
+    if call.apply is None:
+        return replace(function, forward=copier.excerpt(f"{name}.forward", call.inlined))
+    forward = copier.body(f"{name}.forward", call.bodies[0], "forward")
+    return replace(
+        function,
+        node=forward.nodes[-1].origin,
+        forward=forward,
+        backward=copier.body(f"{name}.backward", call.bodies[1], "backward"),
+        saved=_handed_to_backward(call, call.apply, forward, dynamo),
+        ctx_values={
+            attribute: value if isinstance(value, str) else str(fx_meta.value_of(value))
+            for attribute, value in call.on_ctx.items()
+            if isinstance(value, str) or not isinstance(fx_meta.value_of(value), Tensor)
+        },
+        non_differentiable=fx_meta.non_differentiable(call.apply),
+        call_code=_statement(call.apply),
+    )
+
+
+def _handed_to_backward(
+    call: FunctionCall, apply: fx.Node, forward: Graph, dynamo: Graph
+) -> tuple[Saved, ...]:
+    body = call.bodies[0].graph
     # The body's inputs are whatever the caller passed: parameters, inputs or activations.
     records, outer = by_name(forward), by_name(dynamo)
-    for placeholder, argument in zip(
-        forward_body.graph.find_nodes(op="placeholder"), apply.args[2:], strict=False
-    ):
+    arguments = dict(zip(body.find_nodes(op="placeholder"), apply.args[2:], strict=False))
+    for placeholder, argument in arguments.items():
         passed = outer.get(getattr(argument, "name", ""))
         kind, label = (passed.kind, passed.label) if passed else ("op", None)
         records[placeholder.name] = replace(records[placeholder.name], kind=kind, label=label)
-
-    returned: Any = forward_body.graph.output_node().args[0]
+    returned: Any = body.output_node().args[0]
     handed_over = list(returned[1])
 
-    def reason(node: Any) -> str:
-        return "set on ctx" if fx_meta.stashed_on_ctx(apply, handed_over.index(node)) else "save_for_backward"
+    def reason(node: fx.Node) -> str:
+        if not fx_meta.stashed_on_ctx(apply, handed_over.index(node)):
+            return "save_for_backward"
+        names = (name for name, value in call.on_ctx.items() if value in (node, arguments.get(node)))
+        return next((f"set as ctx.{name}" for name in names), "set on ctx")
 
-    saved = describe(handed_over, records, reason)
-    return Function(call.name, source, True, forward.nodes[-1].origin, forward, backward, saved)
+    return describe(handed_over, records, reason)
+
+
+def _statement(node: fx.Node) -> str:
+    arguments = [*map(str, node.args), *(f"{name}={value}" for name, value in node.kwargs.items())]
+    return f"{node.name} = {fx_meta.op_name(node)}({', '.join(arguments)})"

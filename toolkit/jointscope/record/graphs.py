@@ -20,16 +20,24 @@ _AUTOGRADS_OWN = ("aten.detach.default", "aten.alias.default")
 
 
 class Copier:
-    """Nodes come out with a stream's key and without `Kernel.written`; `Draft.region` settles both."""
+    """Nodes come out with a stream's key, and kernels without what is learnt later. `Draft` settles both."""
 
     def __init__(self, traced: DynamoGraph, names: dict[int, Name], places: Places) -> None:
         self.stream_names: dict[str, str | None] = {}
         self.launch_keys: dict[int, tuple[int, int]] = {}
         self.places = places
         self.places.learn_dynamo(traced.module)
+        for number, call in enumerate(traced.functions):
+            bodies = (node for body in call.bodies for node in body.graph.nodes)
+            self.places.learn_function(number, [*bodies, *call.inlined])
+        for number, node in enumerate(triton_op_calls(traced), len(traced.functions)):
+            self.places.learn_function(number, [node])
         self._inputs = {
             given.expression: names.get(id(given.value)) or _input_name(given.expression, given.value)
             for given in traced.inputs.values()
+        }
+        self.input_names = {
+            id(given.value): self._inputs[given.expression].text for given in traced.inputs.values()
         }
         self._placeholders = {name: given.expression for name, given in traced.inputs.items()}
 
@@ -117,6 +125,7 @@ class Copier:
                     label=name.text if name else None,
                     waits_for=waits.get(node, ()),
                     origin=place.origin,
+                    functions=place.functions,
                     launch=self._launch(node, phase_of(node)),
                 )
             )
@@ -127,9 +136,22 @@ class Copier:
         if launch is None:
             return None
         constants = {name: _constant(value) for name, value in launch.constants.items()}
-        kernel = Kernel(launch.name, launch.source, phase, sizes(launch.grid), constants, launch.tensors)
+        kernel = Kernel(
+            launch.name,
+            launch.source,
+            phase,
+            sizes(launch.grid),
+            constants,
+            launch.tensors,
+            configs=launch.configs,
+        )
         self.launch_keys[id(kernel)] = launch.key
         return kernel
+
+
+def triton_op_calls(traced: DynamoGraph) -> list[fx.Node]:
+    graphs = (module.graph for module in traced.module.modules() if isinstance(module, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes if triton_kernels.triton_op_name(node.target)]
 
 
 def sizes(values: Sequence[Any]) -> Sizes:

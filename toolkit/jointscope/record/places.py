@@ -16,6 +16,7 @@ class Place:
     module: str | None = None
     source: Source | None = None
     origin: str | None = None
+    functions: tuple[int, ...] = ()
 
 
 class Places:
@@ -43,6 +44,12 @@ class Places:
             if isinstance(body, fx.GraphModule):
                 self.learn_dynamo(body, owner or next(iter(node.users), node).name)
 
+    def learn_function(self, number: int, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            for key in ((id(node.graph), node.name), (fx_meta.stack_text(node), node.name)):
+                if place := self._dynamo.get(key):
+                    self._dynamo[key] = replace(place, functions=(*place.functions, number))
+
     def learn_joint(self, graph: fx.Graph) -> None:
         """Notes where each forward op is, so that its backward is placed even if the op is optimised away."""
         for node in graph.nodes:
@@ -61,7 +68,7 @@ class Places:
                 neighbours = node.users if look_ahead else reversed(node.all_input_nodes)
                 known = next((places[other] for other in neighbours if other in places), None)
                 if known and node not in places:
-                    places[node] = replace(known, source=self._source(node) or known.source)
+                    places[node] = replace(known, source=self._source(node) or known.source, functions=())
         for node in graph.find_nodes(op="placeholder"):
             reader = next((places[user] for user in node.users if user in places), Place())
             places.setdefault(node, Place(source=reader.source))

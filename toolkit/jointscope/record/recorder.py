@@ -18,6 +18,7 @@ from jointscope.internals.listener import (
     FrameStart,
     GeneratedCode,
     GraphBreak,
+    KernelAccess,
     TreeNode,
 )
 from jointscope.model.frames import Break, Failure, Frame
@@ -25,11 +26,11 @@ from jointscope.model.records import EventKind, Source
 from jointscope.record import history
 from jointscope.record.cudagraphs import TreeLog
 from jointscope.record.draft import Draft, Lowering
-from jointscope.record.functions import record_function
+from jointscope.record.functions import record_functions
 from jointscope.record.graphs import Copier
 from jointscope.record.names import Names
 from jointscope.record.places import Places
-from jointscope.record.sources import breaks_on_purpose, definition, user_source
+from jointscope.record.sources import breaks_on_purpose, class_text, definition, user_source
 
 
 class Recorder:
@@ -42,6 +43,7 @@ class Recorder:
         self.entries: dict[int, history.Entry] = {}
         self.compiled_unseen: dict[str, Source] = {}
         self.tree = TreeLog()
+        self.input_names: dict[int, str] = {}
         self.notes: dict[str, None] = {}
         self.on_graph_input: Callable[[Any], None] = lambda value: None
         self._by_id: dict[str, Draft] = {}
@@ -126,15 +128,17 @@ class Recorder:
     def broke(self, compile_id: str, graph_break: GraphBreak) -> None:
         if not (draft := self._compiling.get(compile_id)):
             return
+        function = graph_break.function
         found = Break(
-            graph_break.kind,
-            graph_break.explanation,
-            user_source(graph_break.stack) or draft.frame.source,
-            graph_break.in_checkpoint,
-            graph_break.in_loop,
-            graph_break.function,
-            ("backward" if graph_break.in_backward else "forward") if graph_break.function else None,
-            breaks_on_purpose(graph_break.stack, graph_break.explanation),
+            kind=graph_break.kind,
+            explanation=graph_break.explanation,
+            source=user_source(graph_break.stack) or draft.frame.source,
+            in_checkpoint=graph_break.in_checkpoint,
+            in_loop=graph_break.in_loop,
+            function=function.__name__ if function else None,
+            function_phase=("backward" if graph_break.in_backward else "forward") if function else None,
+            function_definition=class_text(function) if function else "",
+            intended_by=breaks_on_purpose(graph_break.stack, graph_break.explanation),
         )
         draft.frame = replace(draft.frame, breaks=(*draft.frame.breaks, found))
 
@@ -158,7 +162,8 @@ class Recorder:
         tensors = fx_meta.tensors_in([fx_meta.value_of(node) for node in graph.module.graph.nodes])
         draft.device = next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
         draft.dynamo = draft.copier.dynamo(graph.module)
-        draft.functions = tuple(record_function(call, draft.copier, draft.dynamo) for call in graph.functions)
+        draft.functions = record_functions(graph, draft.copier, draft.dynamo)
+        self.input_names |= draft.copier.input_names
 
     def about_to_rewrite(self, compile_id: str, joint: fx.GraphModule) -> None:
         if (draft := self._compiling.get(compile_id)) and draft.copier:
@@ -193,9 +198,9 @@ class Recorder:
             lowering = max(reversed(draft.lowerings), key=lambda lowering: lowering.likeness(code))
             lowering.code[code.is_backward] = code
 
-    def analysed_kernel(self, compile_id: str, launch: tuple[int, int], written: Sequence[str]) -> None:
+    def analysed_kernel(self, compile_id: str, launch: tuple[int, int], access: KernelAccess) -> None:
         if draft := self._by_id.get(compile_id):
-            draft.written[launch] = tuple(written)
+            draft.access[launch] = access
 
     def cudagraph_called(self, kind: EventKind, starts_step: bool, path: list[TreeNode]) -> None:
         self.tree.add(kind, starts_step, path)

@@ -27,6 +27,7 @@ class Observed:
     frames: tuple[Frame, ...]
     ran_compiled_code: bool
     entry: tuple[str, Source | None] | None
+    input_names: dict[int, str]
 
 
 class Session:
@@ -73,7 +74,13 @@ class Session:
         )
         first = next(iter(recorder.entries.values()), None)
         ran = bool(regions or recorder.calls or recorder.compiled_unseen)
-        return Observed(run, frames + self._escaped, ran, (first.name, first.source) if first else None)
+        return Observed(
+            run,
+            frames + self._escaped,
+            ran,
+            (first.name, first.source) if first else None,
+            recorder.input_names,
+        )
 
     def _gaps(self) -> Iterator[str]:
         recorder = self.recorder

@@ -1,13 +1,17 @@
 """Picks the user's line out of a stack."""
 
+import contextlib
+import inspect
 import itertools
 import linecache
 import os
 import sys
 import sysconfig
+import textwrap
 from collections.abc import Sequence
 from traceback import FrameSummary
 from types import CodeType
+from typing import Any
 
 import torch
 
@@ -41,7 +45,31 @@ def breaks_on_purpose(stack: Sequence[FrameSummary], explanation: str) -> str | 
 
 
 def definition(code: CodeType) -> Source:
-    return source_at(code.co_filename, code.co_firstlineno, code.co_name)
+    lines = itertools.count(code.co_firstlineno)
+    below_decorators = next(
+        at for at in lines if not linecache.getline(code.co_filename, at).lstrip().startswith("@")
+    )
+    return source_at(code.co_filename, below_decorators, code.co_name)
+
+
+def last_return(function: Any) -> Source | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return None
+    lines = sorted({line for _, _, line in code.co_lines() if line}, reverse=True)
+    sources = (source_at(code.co_filename, line, code.co_name) for line in lines)
+    return next((source for source in sources if source.text.startswith("return")), definition(code))
+
+
+def class_text(function: type) -> str:
+    """Put together from its methods, because `inspect` cannot find a class that a notebook cell defined."""
+    parts = [f"class {function.__name__}({', '.join(base.__name__ for base in function.__bases__)}):"]
+    for name in ("forward", "setup_context", "backward"):
+        code = getattr(inspect.unwrap(getattr(function, name)), "__code__", None)
+        if code and _is_users(code.co_filename):
+            with contextlib.suppress(OSError):  # defined by exec, or in a plain interpreter
+                parts.append(textwrap.indent(textwrap.dedent(inspect.getsource(code)), "    "))
+    return "\n".join(parts)
 
 
 def source_at(file: str, line: int, function: str) -> Source:

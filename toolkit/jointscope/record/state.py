@@ -25,6 +25,7 @@ class State:
             for value in reachable(roots):
                 self.keep(value)
                 keep_attributes(stack, value, is_argument)
+        stack.callback(torch.clear_autocast_cache)
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
@@ -34,6 +35,19 @@ class State:
     @property
     def cuda_device(self) -> torch.device | None:
         return next((tensor.device for tensor, _ in self._tensors.values() if tensor.is_cuda), None)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._tensors.values()]
+
+    def gradients(self) -> dict[int, Tensor]:
+        return {
+            id(tensor): tensor.grad for tensor in self.tensors if tensor.is_leaf and tensor.grad is not None
+        }
+
+    def forget_gradients(self) -> None:
+        """Steps then start from none, and not from the caller's."""
+        self._tensors = {identity: (tensor, None) for identity, (tensor, _) in self._tensors.items()}
 
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from html import escape
 
 from jointscope.model.records import Finding, Region, Run
+from jointscope.view import markup
 from jointscope.view.text import byte_size, count
 
 _COLUMNS = (
@@ -36,16 +37,11 @@ def as_text(run: Run) -> str:
 def as_html(run: Run) -> str:
     parts = [f"<p><b>{escape(_headline(run))}</b></p>"]
     if run.regions:
-        rows = [
-            _html_row("th", _COLUMNS),
-            *(_html_row("td", _row(region)) for region in run.regions[:_MAX_ROWS]),
-        ]
-        parts.append(f"<table>{''.join(rows)}</table>")
-    parts += (f"<p>{escape(remark)}</p>" for remark in _remarks(run))
+        parts.append(markup.table(_COLUMNS, map(_row, run.regions[:_MAX_ROWS])))
+    parts += map(markup.paragraph, _remarks(run))
     parts += map(_html_finding, run.findings)
     parts += (f"<p><i>Not checked:</i> {escape(gap)}</p>" for gap in run.unchecked)
-    # The classes keep MathJax away from dollar signs in users' code.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    return markup.block("".join(parts))
 
 
 def _headline(run: Run) -> str:
@@ -83,10 +79,6 @@ def _remarks(run: Run) -> Iterator[str]:
     if run.cudagraphs.events:
         replays = sum(node.replays for node in run.cudagraphs.nodes)
         yield f"CUDA graphs: {count(len(run.cudagraphs.nodes), 'recording')}, {count(replays, 'replay')}"
-
-
-def _html_row(tag: str, cells: tuple[str, ...]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _html_finding(finding: Finding) -> str:

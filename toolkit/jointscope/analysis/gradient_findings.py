@@ -1,0 +1,121 @@
+"""From what the gradient checks measured to what the user should know."""
+
+import math
+from collections.abc import Iterable
+
+from jointscope.model.faults import Fault, LayoutFault, Mismatch, SavedOverwritten, WrongGradient
+from jointscope.model.records import Finding
+
+_AFTER = {"sliced": "as after cat", "transposed": "as after permute", "stride-0": "as after sum"}
+
+
+def gradient_findings(faults: Iterable[Fault]) -> tuple[Finding, ...]:
+    """One for each fault, however many calls showed it."""
+    found: dict[object, Finding] = {}
+    for fault in faults:
+        finding = _finding(fault)
+        found.setdefault(
+            (finding.code, finding.function, finding.source, getattr(fault, "argument", None)), finding
+        )
+    return tuple(found.values())
+
+
+def _finding(fault: Fault) -> Finding:
+    match fault:
+        case Mismatch():
+            return _mismatch(fault)
+        case WrongGradient():
+            return _wrong(fault)
+        case LayoutFault():
+            return _layout(fault)
+        case SavedOverwritten():
+            return _overwritten(fault)
+
+
+def _mismatch(fault: Mismatch) -> Finding:
+    function = fault.function
+    if fault.cause == "reads strides":
+        cause = (
+            f"{function}.backward reads its gradient's strides. Dynamo traced it for a guessed layout and "
+            f"made them constants, which are wrong for a {fault.layout} gradient."
+        )
+        fix = "Call .contiguous() on the gradient first, and read the strides of the result."
+    elif fault.cause == "aliases its result":
+        cause = (
+            f"{function}.forward updates its own result in place, or converts it to what it is already. "
+            "Dynamo returns the tensor from before that as a second output, and the gradient arrives at "
+            "the wrong one. This is a bug in torch."
+        )
+        fix = "Build the result out of place, drop the conversion, or use a newer torch."
+    elif fault.cause == "assumes a layout":
+        cause = f"{function}.backward depends on memory layout, which each stage chooses for itself."
+        fix = "Mend the gradient-layout finding, and check again."
+    elif function:
+        cause = f"{function} disagrees there on its own too."
+        fix = (
+            f"Look in {function} for what a trace cannot follow, such as state outside ctx or a write "
+            "that an op does not declare. Until then, wrap the call in torch.compiler.disable."
+        )
+    else:
+        cause = "No autograd.Function disagrees on its own."
+        fix = (
+            "Check that each custom op declares what it mutates and has a right fake implementation. Then "
+            "check parts of the step, and report the smallest that still disagrees to PyTorch."
+        )
+    message = (
+        f"{fault.stage} is the first stage that disagrees with eager: {fault.what} is {_off(fault.error)}."
+    )
+    return Finding("gradient-mismatch", "error", f"{message} {cause}", fault.source, fix, function)
+
+
+def _wrong(fault: WrongGradient) -> Finding:
+    subject = f"The gradient that {fault.function}.backward returns for {fault.argument}"
+    accept = f'If you meant it, pass ignore=["gradient-wrong:{fault.function}"] to assert_clean.'
+    if fault.locally_constant:
+        message = (
+            f"{subject} is not zero, though forward is locally constant in it, as with a "
+            "straight-through estimator."
+        )
+        fix = f"Return zero, or the gradient of another argument if they are swapped. {accept}"
+        return Finding("gradient-wrong", "warning", message, fault.source, fix, fault.function)
+    if fault.ratio is None:
+        size = _off(fault.error)
+    else:
+        size = f"{fault.ratio:g} times the true one" if fault.ratio else "zero or None"
+    message = f"{subject} disagrees with finite differences of its forward, in eager too: it is {size}."
+    fix = f"Check signs, factors, masks, reductions and the order of the returned gradients. {accept}"
+    return Finding("gradient-wrong", "error", message, fault.source, fix, fault.function)
+
+
+def _layout(fault: LayoutFault) -> Finding:
+    when = "when its incoming gradient is " + " or ".join(
+        f"{each} ({_AFTER[each]})" for each in fault.layouts
+    )
+    fix = "Call .contiguous() on the gradient before using it."
+    if fault.raised:
+        message = f"{fault.function}.backward raises {when}: {fault.raised}"
+        return Finding("gradient-layout", "warning", message, fault.source, fix, fault.function)
+    message = (
+        f"{fault.function}.backward is wrong {when}. {fault.kernel or 'It'} assumes dense memory. "
+        "Eager is wrong as well, and gradcheck, which passes dense gradients, does not notice."
+    )
+    return Finding("gradient-layout", "error", message, fault.source, fix, fault.function)
+
+
+def _overwritten(fault: SavedOverwritten) -> Finding:
+    writer = f", with {fault.kernel}" if fault.kernel else ""
+    message = (
+        f"{fault.function}.backward overwrites what forward saved{writer}: {', '.join(fault.tensors)}. "
+        "Any other reader of that memory, or a second backward, gets wrong values."
+    )
+    fix = (
+        "Write to a new tensor. If nothing else reads it, pass "
+        f'ignore=["backward-mutates-saved:{fault.function}"] to assert_clean.'
+    )
+    return Finding("backward-mutates-saved", "warning", message, fault.source, fix, fault.function)
+
+
+def _off(error: float) -> str:
+    if not math.isfinite(error):
+        return "not finite, or of another shape"
+    return f"off by {error:.1%}" if error < 10 else f"off by {error:.2g} times its size"

@@ -1,0 +1,55 @@
+"""What the gradient checks measured. Errors are relative, in the L2 norm."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jointscope.model.records import Source
+
+Layout = Literal["sliced", "transposed", "stride-0"]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A compiled stage disagrees with eager."""
+
+    stage: str
+    what: str
+    error: float
+    source: Source | None
+    function: str | None = None
+    cause: Literal["reads strides", "aliases its result", "assumes a layout"] | None = None
+    layout: Layout | None = None
+
+
+@dataclass(frozen=True)
+class WrongGradient:
+    """A gradient disagrees with finite differences. `ratio` is set if it is the true one times that."""
+
+    function: str
+    argument: str
+    error: float
+    source: Source | None
+    ratio: float | None = None
+    locally_constant: bool = False
+
+
+@dataclass(frozen=True)
+class LayoutFault:
+    """A backward's result depends on how its incoming gradient lies in memory, or it raises."""
+
+    function: str
+    layouts: tuple[Layout, ...]
+    source: Source | None
+    kernel: str | None
+    raised: str | None = None
+
+
+@dataclass(frozen=True)
+class SavedOverwritten:
+    function: str
+    tensors: tuple[str, ...]
+    source: Source | None
+    kernel: str | None
+
+
+Fault = Mismatch | WrongGradient | LayoutFault | SavedOverwritten

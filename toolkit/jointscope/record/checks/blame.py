@@ -1,0 +1,62 @@
+"""Finds the Function behind a disagreement, by compiling each on its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jointscope.model.faults import Layout
+from jointscope.model.records import Function, Source
+from jointscope.record.checks.numbers import coarsest
+from jointscope.record.checks.sample import Sample
+from jointscope.record.checks.stages import Reference
+from jointscope.record.nests import tensors_in
+from jointscope.record.step import Step
+
+# Ops whose backward hands on a gradient in that layout. None has fewer bytes than a dense one.
+_AFTERWARDS: dict[Layout | None, Callable[[Tensor], Tensor]] = {
+    None: lambda output: output,
+    "sliced": lambda output: (
+        torch.cat([output, output.detach()], -1)
+        if output.dim() > 1
+        else torch.stack([output, output.detach()], -1)
+    ),
+    "transposed": lambda output: output.transpose(0, -1).contiguous(),
+}
+_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ipow")
+_MAY_DO_NOTHING = ("to", "contiguous", "type_as", "type", "float", "half", "bfloat16", "double")
+
+
+def alone(sample: Sample, layout: Layout | None = None) -> Reference:
+    """Eager's results for just this call. The layout arises inside the graph, or torch would mend it."""
+    function, afterwards = sample.function, _AFTERWARDS[layout]
+
+    def step(*args: Any) -> Any:
+        outputs = function.apply(*args)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return [afterwards(each) for each in outputs if isinstance(each, Tensor) and each.requires_grad]
+
+    def with_autocast(*args: Any) -> Any:
+        with autocast:
+            return step(*args)
+
+    autocast = sample.autocast()
+    with torch.enable_grad():
+        args = sample.fresh_arguments()
+    precision = coarsest(each.dtype for each in tensors_in([args, sample.forward().outputs]))
+    return Reference(Step(with_autocast, args, {}, None, weighted=True), precision)
+
+
+def line_that_aliases_a_result(functions: Sequence[Function], name: str) -> Source | None:
+    """An op in forward that gives back its operand, where both are among the body's outputs."""
+    for function in functions:
+        if function.name == name and function.forward:
+            nodes = {node.name: node for node in function.forward.nodes}
+            returned = {each.node for each in function.forward.outputs if each.label.startswith("output")}
+            for node in nodes.values():
+                if node.inputs and {node.name, node.inputs[0]} <= returned:
+                    is_no_op = node.op in _MAY_DO_NOTHING and node.dtype == nodes[node.inputs[0]].dtype
+                    if is_no_op or node.op.endswith("_") or node.op in _IN_PLACE_OPERATORS:
+                        return node.source
+    return None

@@ -1,0 +1,134 @@
+"""The pages of a Function's step-through."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jointscope.analysis import function_trail
+from jointscope.model.records import Function, Graph, Region, Saved
+from jointscope.view import layout, markup
+from jointscope.view.graph_dot import graph_to_dot
+from jointscope.view.kernel_card import card
+from jointscope.view.text import byte_size, tensor_type
+
+
+class Step(NamedTuple):
+    title: str
+    html: str
+
+
+def steps(function: Function, region: Region | None, number: int) -> list[Step]:
+    if region is None:
+        return [_definition(function, ""), _not_captured(function)]
+    return [
+        _definition(function, f" It is called at {function.source}."),
+        Step(
+            "forward",
+            _body(function.forward, "Dynamo traced forward into this. Python values became constants."),
+        ),
+        Step("ctx", _crossing(function)),
+        Step(
+            "backward", _body(function.backward, "Dynamo traced backward too, before any gradient existed.")
+        ),
+        Step("apply", _call(function)),
+        Step("joint graph", _lowered(region, number)),
+        Step("saved", _kept(region, number)),
+        Step("launch", _launches(function, region, number)),
+    ]
+
+
+def _definition(function: Function, where: str) -> Step:
+    return Step(
+        "class",
+        markup.paragraph(f"{function.name}, as you wrote it.{where}") + markup.code(function.definition),
+    )
+
+
+def _not_captured(function: Function) -> Step:
+    text = "Dynamo did not capture this Function, so its backward runs eagerly. run.findings says why."
+    source = function.source
+    return Step(
+        "not captured", markup.paragraph(text) + (markup.code(f"{source}  {source.text}") if source else "")
+    )
+
+
+def _body(graph: Graph | None, introduction: str) -> str:
+    if graph is None:
+        return markup.paragraph("This was not traced: no input needed a gradient.")
+    # Without the comments and the `name = None` that frees each value.
+    lines = (re.sub(r";  [\w =]+ = None$", "", line) for line in graph.code.splitlines())
+    kept = (line for line in lines if line.strip() and not line.lstrip().startswith("#"))
+    cards = (card(node.launch) for node in graph.nodes if node.launch)
+    return "".join([markup.paragraph(introduction), markup.code("\n".join(kept)), *cards])
+
+
+def _crossing(function: Function) -> str:
+    rows = [(each.name, tensor_type(each.dtype, each.shape), each.reason) for each in function.saved]
+    rows += [
+        (f"ctx.{name}", value, "a Python value, fixed in the graph or its guards")
+        for name, value in function.ctx_values.items()
+    ]
+    rows += [(f"output {at}", "", "marked non-differentiable") for at in function.non_differentiable]
+    if not rows:
+        return markup.paragraph(
+            "Backward reads nothing from ctx."
+            if function.definition
+            else "An op's ctx is not traced by Dynamo."
+        )
+    return markup.paragraph("What backward gets from forward:") + markup.table(("what", "value", "how"), rows)
+
+
+def _call(function: Function) -> str:
+    if not function.call_code:
+        return markup.paragraph("Without gradients there is no such node: Dynamo inlined forward.")
+    return markup.paragraph("In Dynamo's graph, the whole call is one node.") + markup.code(
+        function.call_code
+    )
+
+
+def _lowered(region: Region, number: int) -> str:
+    graph = function_trail.lowered_nodes(region, number)
+    if graph is None:
+        return markup.paragraph("This region did not get through AOTAutograd.")
+    text = "AOTAutograd dissolves the call into these ops. A kernel now writes to a copy, and returns it."
+    try:
+        png = base64.b64encode(layout.to_png(graph_to_dot(graph, "phase"), layout.TIME_LIMIT)).decode()
+        picture = f'<img alt="joint graph" style="max-width:100%" src="data:image/png;base64,{png}"/>'
+    except layout.LayoutError as error:
+        picture = markup.paragraph(str(error))
+    listing = "\n".join(
+        f"{node.name} = {node.op}({', '.join(node.inputs)})" for node in graph.nodes if node.computes
+    )
+    return markup.paragraph(text) + picture + markup.folded("as text", listing)
+
+
+def _kept(region: Region, number: int) -> str:
+    saved, recomputed = function_trail.needed_by_backward(region, number)
+    if not saved and not recomputed:
+        return markup.paragraph("The partitioner keeps nothing for this call's backward.")
+    rows = [*_rows(saved, "saved"), *_rows(recomputed, "recomputed")]
+    text = "The partitioner decides what is really kept, whatever forward asked for:"
+    return markup.paragraph(text) + markup.table(("tensor", "value", "kind", "storage", "fate"), rows)
+
+
+def _rows(tensors: Iterable[Saved], fate: str) -> Iterable[Sequence[str]]:
+    return (
+        (each.name, tensor_type(each.dtype, each.shape), each.kind, byte_size(each.nbytes), fate)
+        for each in tensors
+    )
+
+
+def _launches(function: Function, region: Region, number: int) -> str:
+    if region.code is None:
+        return markup.paragraph(
+            f"There is no Inductor code: the {region.backend} backend compiled this region."
+        )
+    parts = []
+    for phase, graph, code in (
+        ("forward", region.forward, region.forward_code),
+        ("backward", region.backward, region.backward_code),
+    ):
+        if lines := function_trail.launch_lines(graph, code, number):
+            parts += [markup.paragraph(f"In Inductor's code for {phase}:"), markup.code("\n".join(lines))]
+    return "".join(parts) or markup.paragraph(f"Inductor needed no kernel for {function.name}.")

@@ -1,0 +1,47 @@
+"""All that is known of one Triton launch."""
+
+from html import escape
+
+from jointscope.model.records import Copy, Kernel
+from jointscope.view import markup
+from jointscope.view.text import byte_size
+
+
+def card(kernel: Kernel) -> str:
+    facts = [
+        ("grid", str(kernel.grid)),
+        ("constants", ", ".join(f"{name}={value}" for name, value in kernel.constants.items()) or "none"),
+        *(("autotune config", config) for config in kernel.configs),
+        ("reads", _names(kernel.read)),
+        ("writes", _names(kernel.written)),
+        *((f"copy of {copy.argument}", _fate(copy)) for copy in kernel.copies),
+    ]
+    parts = [f"<p><b>{escape(kernel.name)}</b>, in {kernel.phase}</p>"]
+    if kernel.analysis_failed:
+        parts.append(
+            markup.paragraph(
+                "Torch's mutation analysis failed, so it assumed that every argument is written."
+            )
+        )
+    listings = [markup.folded("source", kernel.source)]
+    if binary := kernel.binary:
+        facts += [("fastest config", binary.config)] if binary.config else []
+        facts += [
+            ("registers", f"{binary.registers} a thread, {binary.spills} spilled"),
+            ("shared memory", byte_size(binary.shared_bytes)),
+            ("time", f"{binary.microseconds:.1f} µs"),
+        ]
+        listings += [markup.folded("TTIR", binary.ttir), markup.folded("PTX", binary.ptx)]
+    else:
+        facts.append(("time, registers, PTX", "not measured: that takes js.capture or js.check on a GPU"))
+    return markup.block("".join([*parts, markup.table((), facts), *listings]))
+
+
+def _names(names: tuple[str, ...] | None) -> str:
+    return "not known" if names is None else ", ".join(names) or "nothing"
+
+
+def _fate(copy: Copy) -> str:
+    if copy.removed is None:
+        return "added by functionalisation; Inductor's code for it was not seen"
+    return f"added by functionalisation, and {'removed by Inductor' if copy.removed else 'still made'}"
