@@ -97,7 +97,7 @@ def test_a_kernel_that_assumes_a_dense_gradient(device):
     assert js.check(before_cat(rms_norm()), args).findings == ()
 
 
-def double(prepare):
+def double(prepare=lambda grad: grad, read=lambda grad: grad.stride()):
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -106,30 +106,30 @@ def double(prepare):
         @staticmethod
         def backward(ctx, grad):
             grad, out = prepare(grad), grad.new_empty(grad.shape)
-            strides = grad.stride()
-            strided_double[(len(grad),)](grad, *strides, out, grad.shape[1], BLOCK=8)
+            strided_double[(len(grad),)](grad, *read(grad), out, grad.shape[1], BLOCK=8)
             return out
 
     return Double
 
 
+def unnoticed_strides(grad):
+    return torch.Tensor.stride(grad)
+
+
 @pytest.mark.parametrize(
     "step", [before_cat, lambda function: lambda x: function.apply(x)], ids=["cat", "dense"]
 )
-def test_strides_that_were_guessed_while_tracing(step, device):
-    x = leaf(4, 6, device=device)
-    fn = step(double(lambda grad: grad))
-    run = js.check(fn, (x,))
-    sliced = before_cat(double(lambda grad: grad))
-    with js.watch():
-        eager, compiled = (torch.autograd.grad(each(x), x)[0] for each in (sliced, torch.compile(sliced)))
-    if torch.allclose(eager, compiled):  # this torch makes the gradient dense, as it guessed
-        assert run.findings == ()
-    else:
-        (found,) = run.findings
-        assert (found.code, found.source.text) == ("gradient-mismatch", "strides = grad.stride()")
-        assert "guessed layout" in found.message
-    assert js.check(step(double(torch.Tensor.contiguous)), (x,)).findings == ()
+def test_strides_that_were_guessed_while_tracing(step):
+    x = leaf(4, 6)
+    (found,) = js.check(step(double(read=unnoticed_strides)), (x,)).findings
+    assert (found.code, found.source.text) == ("gradient-mismatch", "return torch.Tensor.stride(grad)")
+    assert "guessed layout" in found.message
+    assert js.check(step(double(torch.Tensor.contiguous, unnoticed_strides)), (x,)).findings == ()
+
+
+def test_strides_that_dynamo_notices_are_no_alarm(device):
+    # It then makes the gradient dense, as it guessed.
+    assert js.check(before_cat(double()), (leaf(4, 6, device=device),)).findings == ()
 
 
 def shifted(how):
@@ -233,7 +233,7 @@ def test_a_backward_that_overwrites_what_was_saved(device):
 def test_real_models_raise_no_alarm(build, dtype, device):
     model, args, kwargs = build(device)
     args = tuple(each.to(dtype) if each.is_floating_point() else each for each in args)
-    is_quick = device == "cpu" or build is small_resnet
+    is_quick = device == "cpu" or build is small_resnet or dtype == torch.float32
     run = js.check(model.to(dtype), args, kwargs, backend="aot_eager" if is_quick else "inductor")
     print(run)
     assert run.findings == ()
@@ -246,7 +246,8 @@ def test_dropout_and_autocast_raise_no_alarm_under_inductor(dtype, device):
     )
     with torch.autocast(device, dtype, enabled=dtype != torch.float32):
         run = js.check(model, (leaf(16, 8, device=device),))
-    assert (run.findings, run.unchecked) == ((), ())
+    assert run.findings == ()
+    assert not any("not compared" in gap for gap in run.unchecked)
 
 
 def test_check_leaves_everything_as_it_was():

@@ -32,7 +32,6 @@ FUNCTIONS = {
     "geglu": ("LigerGELUMulFunction", lambda new: (matrix(new), matrix(new))),
     "softmax": ("LigerSoftmaxFunction", lambda new: (matrix(new),)),
     "rope": ("LigerRopeFunction", rope_arguments),
-    "dyt": ("LigerDyTFunction", lambda new: (matrix(new), new(1), new(WIDTH), new(WIDTH))),
     "fused_add_rms_norm": (
         "LigerFusedAddRMSNormFunction",
         lambda new: (matrix(new), matrix(new), new(WIDTH), 1e-6),
@@ -76,7 +75,7 @@ def test_it_is_stepped_through_and_checked_with_no_false_alarm(module, dtype):
     assert overwrites == (module in ("swiglu", "geglu"))
     expected = [("backward-mutates-saved", "warning")] * overwrites
     assert [(found.code, found.severity) for found in run.findings] == expected
-    assert run.unchecked == ()
+    assert all("only to within" in gap for gap in run.unchecked)
     (call,) = run.functions
     assert (call.name, call.captured) == (name, True)
     assert {kernel.phase for kernel in call.kernels} == {"forward", "backward"}

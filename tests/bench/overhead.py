@@ -64,6 +64,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2, help="cold compiles of each kind")
     # Each measurement forks from a process that has only imported the model's code.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import starts CUDA, which does not fork
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torchvision", "transformers.models.gpt2.modeling_gpt2"])
     results = {"capture": [], "plain": []}

@@ -37,7 +37,7 @@ def _mismatch(fault: Mismatch) -> Finding:
     if fault.cause == "reads strides":
         cause = (
             f"{function}.backward reads its gradient's strides. Dynamo traced it for a guessed layout and "
-            f"made them constants, which are wrong for a {fault.layout} gradient."
+            f"made them constants, so with a {fault.layout} gradient it no longer does what eager does."
         )
         fix = "Call .contiguous() on the gradient first, and read the strides of the result."
     elif fault.cause == "aliases its result":

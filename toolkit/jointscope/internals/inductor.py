@@ -62,13 +62,12 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         listener.generated(current_compile_id(), code)
         return compiled
 
-    # By now Inductor has removed each copy that it can.
-    def make_launches_mutate(original: Callable[..., Any], graph: fx.Graph) -> Any:
+    def remove_copies(original: Callable[..., Any], updater: Any, graph: fx.Graph, **options: Any) -> Any:
+        result = original(updater, graph, **options)
         if compiling:
-            compiling[-1].copies_left |= {
-                launch_key(node): copied_arguments(node) for node in graph.nodes if is_launch(node)
-            }
-        return original(graph)
+            launches = filter(is_launch, graph.nodes)
+            compiling[-1].copies_left |= {launch_key(node): copied_arguments(node) for node in launches}
+        return result
 
     # Subgraphs are finalised first, so the last call is the whole graph's.
     def finalize(original: Callable[..., None], lowering: Any) -> None:
@@ -102,7 +101,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             compiling[-1].placements.extend((node, kernel) for node in nodes)
 
     wrap(stack, compile_fx, "_compile_fx_inner", compile_graph)
-    wrap(stack, post_grad, "decompose_triton_kernel_wrapper_functional", make_launches_mutate)
+    wrap(stack, post_grad, "reinplace_inplaceable_ops", remove_copies)
     wrap(stack, GraphLowering, "finalize", finalize)
     wrap(stack, TritonScheduling, "define_kernel", define_kernel)
     wrap(stack, CppScheduling, "define_kernel", define_kernel)

@@ -41,54 +41,50 @@ class Reference:
         self.results = _run(step, None)
         self._reseeded = _run(step, None, seed=1)
         shaken = [_run(step, None, shake=(seed, precision)) for seed in (1, 2)]
-        self._noise = {
-            key: max(_distance(self.results, other, key) for other in shaken) for key in self.results
+        self._sizes = {key: norm(value) for key, value in self.results.items()}
+        self._allowed = {
+            key: max(
+                TOLERANCES[precision] * size,
+                _NOISE_FACTOR * max(_distance(self.results, each, key) for each in shaken),
+            )
+            + self._floor(key)
+            for key, size in self._sizes.items()
         }
-
-    @property
-    def is_random(self) -> bool:
-        return any(self._disagrees(self._reseeded, key) for key in self.results)
+        self._is_random = any(
+            _distance(self.results, self._reseeded, key) > allowed / 2
+            for key, allowed in self._allowed.items()
+        )
 
     def too_noisy(self) -> list[Key]:
         """Results that are not simply zero, whose comparison would miss an error of half their size."""
         return [
-            key
-            for key, value in self.results.items()
-            if self._allowed(key) > norm(value) / 2 > 100 * self._floor(key)
+            key for key, size in self._sizes.items() if self._allowed[key] > size / 2 > 100 * self._floor(key)
         ]
 
     def compare(self, backend: Backend) -> Disagreement | None:
         """The worst output that disagrees, or else the worst gradient."""
-        results = _run(self._step, backend, match_eager_rng=self.is_random)
-        keys = [key for key in self.results | results if self._disagrees(results, key)]
-        if keys and self.is_random and not self._drew_the_same(results):
+        results = _run(self._step, backend, match_eager_rng=self._is_random)
+        distances = {key: _distance(self.results, results, key) for key in self.results | results}
+        errors = {
+            key: gap / (self._sizes.get(key) or _distance({}, results, key) or 1.0)
+            for key, gap in distances.items()
+            if gap > self._allowed.get(key, 0.0)
+        }
+        if errors and self._is_random and not self._drew_the_same(results):
             raise RandomnessDiffers
-        errors = {key: _distance(self.results, results, key) / self._size(key, results) for key in keys}
-        worst = max(keys, key=lambda key: (key[0] == "output", errors[key]), default=None)
+        worst = max(errors, key=lambda key: (key[0] == "output", errors[key]), default=None)
         return Disagreement(worst, errors[worst]) if worst else None
-
-    def _size(self, key: Key, results: Results) -> float:
-        return _distance(self.results, {}, key) or _distance({}, results, key) or 1.0
-
-    def _disagrees(self, results: Results, key: Key) -> bool:
-        return _distance(self.results, results, key) > self._allowed(key)
-
-    def _allowed(self, key: Key) -> float:
-        if key not in self.results:
-            return 0.0
-        rounding = TOLERANCES[self._precision] * norm(self.results[key])
-        return max(rounding, _NOISE_FACTOR * self._noise[key]) + self._floor(key)
 
     def _floor(self, key: Key) -> float:
         """A true zero comes out as rounding the size of its neighbours', which few elements may hide."""
-        sizes = (
-            norm(each) / math.sqrt(each.numel() or 1)
-            for other, each in self.results.items()
+        typical = max(
+            size / math.sqrt(self.results[other].numel() or 1)
+            for other, size in self._sizes.items()
             if other[0] == key[0]
         )
         count = self.results[key].numel()
         epsilon = torch.finfo(self._precision if count < _FEW_ELEMENTS else torch.float32).eps
-        return _NOISE_FACTOR * epsilon * max(sizes) * math.sqrt(count)
+        return _NOISE_FACTOR * epsilon * typical * math.sqrt(count)
 
     def _drew_the_same(self, results: Results) -> bool:
         # One number can agree by luck, so it must agree far more closely.

@@ -63,7 +63,7 @@ class Witness(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name == "stride":
+        if name.partition(".")[0] in ("stride", "sym_stride"):
             self._touch("strides", args[:1])
         elif name in ("as_strided", "data_ptr") or function_calls.is_custom_op(func):
             self._touch("memory", [args, kwargs], str(func) if function_calls.is_custom_op(func) else None)
