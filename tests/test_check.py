@@ -171,6 +171,31 @@ def test_a_result_that_has_an_alias(line):
         assert "out of place" in found.fix
 
 
+def test_one_tensor_passed_twice():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.save_for_backward(x, y)
+            return x * y
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, y = ctx.saved_tensors
+            return grad * y, grad * x
+
+    def fn(x):
+        return Product.apply(x, x).sum()
+
+    x = leaf(5)
+    is_right = torch.allclose(torch.autograd.grad(torch.compile(fn, backend="eager")(x), x)[0], 2 * x)
+    run = js.check(fn, (x,), backend="aot_eager")
+    if is_right:  # torch has mended it, or declines to capture the call
+        assert "gradient-mismatch" not in codes(run)
+    else:
+        assert "Product is given one tensor twice" in finding(run, "gradient-mismatch").message
+    assert js.check(lambda x: Product.apply(x, x.view_as(x)), (x,), backend="aot_eager").findings == ()
+
+
 def cos_to_tanh(graph):
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
         node.target = torch.ops.aten.tanh.default

@@ -46,7 +46,8 @@ class SortedAndEcho(torch.autograd.Function):
 class Dirty(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.mark_dirty(x.mul_(3))
+        x.mul_(3)
+        ctx.mark_dirty(x)
         return x
 
     @staticmethod
@@ -148,7 +149,7 @@ def test_it_is_listed_stepped_through_and_checked(style, device, tmp_path):
     run = js.check(fn, (leaf(4, 6, device=device),), backend="inductor" if device == "cuda" else "aot_eager")
     first = run.functions[0]
     if style == "mark_dirty" and not first.captured:  # older torch cannot trace it
-        assert (codes(run), first.source.text) == (["graph-break"], "ctx.mark_dirty(x.mul_(3))")
+        assert (codes(run), first.source.text) == (["graph-break"], "ctx.mark_dirty(x)")
         return
     assert run.findings == ()
     assert not [gap for gap in run.unchecked if "interpreter" not in gap]

@@ -187,3 +187,27 @@ def test_a_straight_through_estimator_is_a_warning_that_can_be_ignored(forward, 
 
 def test_gradient_reversal_is_an_error_because_intent_is_not_guessed():
     assert_found(check(function(torch.clone, lambda g, *_: -g), [MATRIX], torch.float32), "sign")
+
+
+def test_a_nan_at_a_padding_row_is_found():
+    planted = function(lambda x: x.norm(dim=1), lambda g, y, x: (g / y)[:, None] * x)
+    x = torch.randn(4, 8).index_fill(0, torch.tensor(3), 0).requires_grad_()
+    (found,) = js.check(lambda x: planted.apply(x), (x,), backend="eager").findings
+    assert (found.code, found.severity) == ("gradient-wrong", "error")
+    assert "NaN" in found.message
+
+
+def test_an_output_that_backward_ignores_is_named():
+    class WithLogSum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin(), x.logsumexp(1)
+
+        @staticmethod
+        def backward(ctx, grad, _):
+            return grad * ctx.saved_tensors[0].cos()
+
+    (found,) = js.check(lambda x: WithLogSum.apply(x)[0], (leaf(4, 8),), backend="eager").findings
+    assert "leaves out differentiable output 1" in found.message
+    assert "mark_non_differentiable" in found.fix

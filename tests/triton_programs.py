@@ -19,8 +19,8 @@ def rms_forward(x, w, y, inverse, columns, BLOCK: tl.constexpr):
 def rms_backward(x, w, inverse, dy, dy_stride, dx, dw, columns, BLOCK: tl.constexpr, FAULT: tl.constexpr):
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     inside = at < columns
-    # Past a row's end lies the next row. The last row keeps its mask, to stay in the buffer.
-    loaded = (inside | (row < tl.num_programs(0) - 1)) if FAULT == "mask" else inside
+    # Past a row's end lies the next row. The fault masks only the end of the buffer.
+    loaded = at < (tl.num_programs(0) - row) * columns if FAULT == "mask" else inside
     scale = tl.load(inverse + row)
     unit = tl.load(x + row * columns + at, mask=loaded, other=0).to(tl.float32) * scale
     grad = tl.load(dy + row * dy_stride + at, mask=loaded, other=0).to(tl.float32)

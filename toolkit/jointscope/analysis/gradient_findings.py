@@ -50,6 +50,9 @@ def _mismatch(fault: Mismatch) -> Finding:
     elif fault.cause == "assumes a layout":
         cause = f"{function}.backward depends on memory layout, which each stage chooses for itself."
         fix = "Mend the gradient-layout finding, and check again."
+    elif fault.cause == "repeats an argument":
+        cause = f"{function} is given one tensor twice, and disagrees only then. This is a bug in torch."
+        fix = "Pass x.view_as(x) as the second one."
     elif function:
         cause = f"{function} disagrees there on its own too."
         fix = (
@@ -78,6 +81,17 @@ def _wrong(fault: WrongGradient) -> Finding:
         )
         fix = f"Return zero, or the gradient of another argument if they are swapped. {accept}"
         return Finding("gradient-wrong", "warning", message, fault.source, fix, fault.function)
+    if math.isnan(fault.error):
+        message = f"{subject} has NaNs, though its inputs and outputs are finite."
+        fix = "Guard its divisions and roots where an input is zero, with an epsilon or with torch.where."
+        return Finding("gradient-wrong", "error", message, fault.source, fix, fault.function)
+    if fault.ignored_outputs:
+        outputs = " and ".join(map(str, fault.ignored_outputs))
+        message = (
+            f"{subject} leaves out differentiable output {outputs}. It is right only while no loss uses that."
+        )
+        fix = "Add that output's share, or call ctx.mark_non_differentiable on it in forward."
+        return Finding("gradient-wrong", "error", message, fault.source, fix, fault.function)
     if fault.ratio is None:
         size = _off(fault.error)
     else:

@@ -27,6 +27,7 @@ def trace_call(trace: Callable[[], Any], function: type, output: Any) -> tuple[A
         attributes = tx.output.side_effects.store_attr_mutations.get(ctx, {})
         on_ctx.clear()
         on_ctx.update((name, _value(value)) for name, value in attributes.items())
+        on_ctx.pop("needs_input_grad", None)  # Dynamo's own
         return original(variable, tx, ctx, *args, **kwargs)
 
     try:

@@ -17,7 +17,9 @@ class Mismatch:
     error: float
     source: Source | None
     function: str | None = None
-    cause: Literal["reads strides", "aliases its result", "assumes a layout"] | None = None
+    cause: (
+        Literal["reads strides", "aliases its result", "assumes a layout", "repeats an argument"] | None
+    ) = None
     layout: Layout | None = None
 
 
@@ -31,6 +33,7 @@ class WrongGradient:
     source: Source | None
     ratio: float | None = None
     locally_constant: bool = False
+    ignored_outputs: tuple[int, ...] = ()  # it is right but for these
 
 
 @dataclass(frozen=True)

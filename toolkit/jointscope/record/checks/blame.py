@@ -1,19 +1,22 @@
 """Finds the Function behind a disagreement, by compiling each on its own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jointscope.model.faults import Layout
+from jointscope.model.faults import Layout, Mismatch
 from jointscope.model.records import Function, Source
+from jointscope.record.checks.memory_use import stride_reading_line
 from jointscope.record.checks.numbers import coarsest
 from jointscope.record.checks.sample import Sample
-from jointscope.record.checks.stages import Reference
+from jointscope.record.checks.stages import Backend, Reference
 from jointscope.record.nests import tensors_in
 from jointscope.record.step import Step
 
+LAYOUTS: tuple[Layout, ...] = ("sliced", "transposed")
 # Ops whose backward hands on a gradient in that layout. None has fewer bytes than a dense one.
 _AFTERWARDS: dict[Layout | None, Callable[[Tensor], Tensor]] = {
     None: lambda output: output,
@@ -28,7 +31,7 @@ _IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ipow")
 _MAY_DO_NOTHING = ("to", "contiguous", "type_as", "type", "float", "half", "bfloat16", "double")
 
 
-def alone(sample: Sample, layout: Layout | None = None) -> Reference:
+def alone(sample: Sample, layout: Layout | None = None, keep_repeats: bool = False) -> Reference:
     """Eager's results for just this call. The layout arises inside the graph, or torch would mend it."""
     function, afterwards = sample.function, _AFTERWARDS[layout]
 
@@ -44,11 +47,32 @@ def alone(sample: Sample, layout: Layout | None = None) -> Reference:
     autocast = sample.autocast()
     with torch.enable_grad():
         args = sample.fresh_arguments()
+    if keep_repeats:
+        args = tuple(args[at] for at in sample.first_positions)
     precision = coarsest(each.dtype for each in tensors_in([args, sample.forward().outputs]))
     return Reference(Step(with_autocast, args, {}, None, weighted=True), precision)
 
 
-def line_that_aliases_a_result(functions: Sequence[Function], name: str) -> Source | None:
+def explain(
+    mismatch: Mismatch, sample: Sample, backend: Backend, captured: Sequence[Function]
+) -> Mismatch | None:
+    """`mismatch` with this Function as its cause, if the Function disagrees on its own."""
+    blamed = replace(mismatch, function=sample.name, source=sample.source)
+    if alone(sample).compare(backend):
+        line = _line_that_aliases_a_result(captured, sample.name)
+        return replace(blamed, source=line, cause="aliases its result") if line else blamed
+    if len(set(sample.first_positions)) < len(sample.args) and alone(sample, keep_repeats=True).compare(
+        backend
+    ):
+        return replace(blamed, cause="repeats an argument")
+    for layout in LAYOUTS:
+        if alone(sample, layout).compare(backend):
+            line = stride_reading_line(sample)
+            return replace(blamed, source=line, cause="reads strides", layout=layout) if line else blamed
+    return None
+
+
+def _line_that_aliases_a_result(functions: Sequence[Function], name: str) -> Source | None:
     """An op in forward that gives back its operand, where both are among the body's outputs."""
     for function in functions:
         if function.name == name and function.forward:

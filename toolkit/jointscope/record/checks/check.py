@@ -4,12 +4,13 @@ import inspect
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from jointscope.internals import calls, function_calls, interpreter
-from jointscope.model.faults import Fault, Layout, LayoutFault, Mismatch
+from jointscope.model.faults import Fault, LayoutFault, Mismatch
 from jointscope.model.records import Function, Run, Source
 from jointscope.record.checks import blame
 from jointscope.record.checks.differences import check_differences
@@ -20,7 +21,6 @@ from jointscope.record.checks.stages import Backend, Key, RandomnessDiffers, Ref
 from jointscope.record.step import Step
 
 _STAGES: dict[Any, str] = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
-_COMPILED_LAYOUTS: tuple[Layout, ...] = ("sliced", "transposed")
 
 
 class Checker:
@@ -90,33 +90,25 @@ class Checker:
                 )
                 continue
             if found:
-                self.faults.append(
-                    self._blame(samples, backend, self._describe(found.key), found.error, found.key)
+                mismatch = Mismatch(
+                    _stage(backend), self._describe(found.key), found.error, self._line_of(found.key)
                 )
+                self.faults.append(self._blame(samples, backend, mismatch))
                 return
 
-    def _blame(self, samples: list[Sample], backend: Backend, what: str, error: float, key: Key) -> Mismatch:
+    def _blame(self, samples: list[Sample], backend: Backend, unexplained: Mismatch) -> Mismatch:
         for sample in samples:
-            for layout in (None, *_COMPILED_LAYOUTS):
-                # One that cannot be compiled alone is not shown to be at fault.
-                with suppress(Exception), ExitStack() as probing:
-                    self._step.keep_state(probing)
-                    if blame.alone(sample, layout).compare(backend):
-                        if layout and (line := stride_reading_line(sample)):
-                            return Mismatch(
-                                _stage(backend), what, error, line, sample.name, "reads strides", layout
-                            )
-                        line = blame.line_that_aliases_a_result(self._functions, sample.name)
-                        cause: Any = "aliases its result" if line else None
-                        return Mismatch(
-                            _stage(backend), what, error, line or sample.source, sample.name, cause
-                        )
+            # One that cannot be compiled alone is not shown to be at fault.
+            with suppress(Exception), ExitStack() as probing:
+                self._step.keep_state(probing)
+                if explained := blame.explain(unexplained, sample, backend, self._functions):
+                    return explained
         for fault in self.faults:
             if isinstance(fault, LayoutFault) and not fault.raised:
-                return Mismatch(
-                    _stage(backend), what, error, fault.source, fault.function, "assumes a layout"
+                return replace(
+                    unexplained, source=fault.source, function=fault.function, cause="assumes a layout"
                 )
-        return Mismatch(_stage(backend), what, error, self._line_of(key))
+        return unexplained
 
     def _check_function(self, sample: Sample) -> None:
         probes = {
@@ -139,7 +131,7 @@ class Checker:
         is_captured = any(function.name == sample.name for function in self._functions)
         if not is_captured or not (line := stride_reading_line(sample)):
             return
-        for layout in _COMPILED_LAYOUTS:
+        for layout in blame.LAYOUTS:
             reference = blame.alone(sample, layout)
             for backend in self._stages:
                 if found := reference.compare(backend):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def check_differences(sample: Sample) -> Iterator[WrongGradient | str]:
         yield f"{sample.name} has complex tensors, so it was not compared with finite differences."
         return
     outputs = [output.detach().clone() for output in native.outputs]
-    sample.backward(native, [roomy_copy(each) for each in native.cotangents(0)], witness)
+    gradients = sample.backward(native, [roomy_copy(each) for each in native.cotangents(0)], witness)
     precision = coarsest([*witness.dtypes, *(output.dtype for output in outputs)])
     if not _is_close(outputs, sample.forward(), TOLERANCES[precision]):
         yield f"{sample.name}'s gradient was not checked: forward varies, even when it is reseeded."
@@ -55,23 +55,50 @@ def check_differences(sample: Sample) -> Iterator[WrongGradient | str]:
             widen = _is_close(outputs, sample.forward(widen=True), TOLERANCES[precision])
 
     probe = _Probe(sample, widen, TOLERANCES[precision])
-    for position in sample.differentiable:
+    is_finite = all(each.isfinite().all() for each in (*outputs, *(sample.args[at] for at in gradients)))
+    for position, gradient in gradients.items():
+        if is_finite and gradient.isnan().any():
+            yield WrongGradient(sample.name, sample.argument_name(position), math.nan, sample.return_line)
+            continue
         verdict = probe.judge(position)
         if verdict and widen:
-            # In few bits, cancellation can ruin a right formula, and many inputs sit exactly on a kink.
-            wide = _Probe(sample.in_float32(), False, probe.tolerance).judge(position)
-            if isinstance(verdict, WrongGradient) and not isinstance(wide, WrongGradient):
-                wide = wide or (
-                    f"{sample.name}'s gradient for {verdict.argument} is right in float32, but off by "
-                    f"{verdict.error:.0%} in its own dtype. That may be rounding or a fault."
-                )
-            verdict = wide
+            verdict = _second_opinion(sample, position, verdict, probe.tolerance)
+        if isinstance(verdict, WrongGradient):
+            ignored = _ignored_outputs(sample)
+            if ignored and _Probe(sample, widen, probe.tolerance, ignored).judge(position) is None:
+                verdict = replace(verdict, ignored_outputs=ignored)
         if verdict:
             yield verdict
 
 
+def _second_opinion(
+    sample: Sample, position: int, first: WrongGradient | str, tolerance: float
+) -> WrongGradient | str | None:
+    """In few bits, cancellation can ruin a right formula, and many inputs sit exactly on a kink."""
+    second = _Probe(sample.in_float32(), False, tolerance).judge(position)
+    if second is None and isinstance(first, WrongGradient):
+        return (
+            f"{sample.name}'s gradient for {first.argument} is right in float32, but off by "
+            f"{first.error:.0%} in its own dtype. That may be rounding or a fault."
+        )
+    return second
+
+
+def _ignored_outputs(sample: Sample) -> tuple[int, ...]:
+    """The differentiable outputs whose incoming gradient backward does nothing with, if it uses any."""
+    count, ignored = len(sample.forward().outputs), []
+    for output in range(count):
+        call = sample.forward()
+        alone = [roomy_copy(each * (at == output)) for at, each in enumerate(call.cotangents(0))]
+        if not any(each.any() for each in sample.backward(call, alone).values()):
+            ignored.append(output)
+    return tuple(ignored) if len(ignored) < count else ()
+
+
 class _Probe:
-    def __init__(self, sample: Sample, wide_forward: bool, tolerance: float) -> None:
+    def __init__(
+        self, sample: Sample, wide_forward: bool, tolerance: float, unused: tuple[int, ...] = ()
+    ) -> None:
         self.tolerance = tolerance
         self._sample, self._wide_forward = sample, wide_forward
         witness = Witness(sample.backward_name)
@@ -86,8 +113,8 @@ class _Probe:
         for direction in range(_DIRECTIONS):
             call = sample.forward()
             cotangents = [
-                each * base.isfinite()
-                for each, base in zip(call.cotangents(direction), self._base, strict=True)
+                each * base.isfinite() * (at not in unused)
+                for at, (each, base) in enumerate(zip(call.cotangents(direction), self._base, strict=True))
             ]
             self._cotangents.append(cotangents)
             self._gradients.append(sample.backward(call, [roomy_copy(each) for each in cotangents]))
@@ -207,4 +234,4 @@ def _ratio(claimed: list[float], measured: list[float]) -> float | None:
     pairs = list(zip(claimed, measured, strict=True))
     factor = sum(a * b for a, b in pairs) / (sum(b * b for b in measured) or 1.0)
     is_exact = _rms([a - factor * b for a, b in pairs]) <= 0.02 * _rms(claimed)
-    return float(f"{factor:.3g}") if is_exact and math.isfinite(factor) else None
+    return float(f"{factor:.3g}") if is_exact and math.isfinite(factor) and abs(factor - 1) > 0.03 else None

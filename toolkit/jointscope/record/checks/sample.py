@@ -48,6 +48,12 @@ class Sample:
         self.differentiable = [
             at for at, each in enumerate(args) if isinstance(each, Tensor) and each.requires_grad
         ]
+        self.first_positions = [
+            next(first for first, other in enumerate(args) if other is each)
+            if isinstance(each, Tensor)
+            else at
+            for at, each in enumerate(args)
+        ]
         self._device = next(tensors_in(args)).device.type
         self._autocast = (
             torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
