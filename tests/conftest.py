@@ -4,14 +4,8 @@ import torch
 from jointscope.record.recorder import Recorder
 
 
-def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="fail, rather than skip, tests that need a GPU")
-
-
 @pytest.fixture(autouse=True)
-def _fresh_compiler(request):
-    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
-        (pytest.fail if request.config.getoption("--gpu") else pytest.skip)("needs a GPU")
+def _fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
 

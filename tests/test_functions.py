@@ -48,7 +48,8 @@ def test_both_bodies_and_both_kernels_are_shown(device, backend):
     x.register_hook(lambda gradient: gradients.append(gradient.clone()))
     run = js.capture(lambda x: Cube.apply(x), (x,), backend=backend)
     run.assert_clean()
-    torch.testing.assert_close(gradients, [3 * x**2])
+    # On a GPU, a second step times the kernels.
+    torch.testing.assert_close(gradients, [3 * x**2] * (2 if device == "cuda" else 1))
 
     (function,), (region,) = run.functions, run.regions
     assert (function.name, function.captured) == ("Cube", True)

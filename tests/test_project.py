@@ -22,7 +22,10 @@ def test_stored_outputs_name_no_machines_paths(path):
 def test_a_notebook_is_stored_with_pictures_from_a_gpu_that_show_untrusted(path):
     notebook = json.loads(path.read_bytes())
     bundles = [output.get("data", {}) for cell in notebook["cells"] for output in cell.get("outputs", ())]
-    assert any("image/png" in bundle for bundle in bundles)
+    assert any(
+        "image/png" in bundle or "data:image/png" in "".join(bundle.get("text/html", ""))
+        for bundle in bundles
+    )
     assert any("on cuda" in "".join(bundle.get("text/plain", "")) for bundle in bundles)
     assert not any("widget" in kind for bundle in bundles for kind in bundle)
     assert "widgets" not in notebook["metadata"]
