@@ -37,6 +37,7 @@ def measure(how, cache, device, layers):
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
     sys.path.insert(0, str(Path(__file__).parents[1]))
     import torch
+    import torch._inductor.compile_fx  # both sides need it, but a capture's import would count as our share
 
     import jointscope as js
     from jointscope.internals.listener import Listener
