@@ -84,7 +84,7 @@ class Region(records.Region):
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """Every launch of a user's Triton kernel, in a Function or not."""
-        graph = self.joint or self.forward or self.dynamo
+        graph = records.fullest_graph(self)
         return tuple(drawable(node.launch) for node in graph.nodes if node.launch)
 
     def links(self, node: Node) -> dict[Stage, tuple[Node, ...]]:

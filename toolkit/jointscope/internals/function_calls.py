@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils import _triton
 
+from jointscope.internals.fx_meta import registered_name
 from jointscope.internals.patching import wrap
 
 FunctionClass = type[torch.autograd.Function]
@@ -93,8 +94,8 @@ def is_in_backward() -> bool:
 
 
 def is_custom_op(target: Any) -> bool:
-    name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", "aten::")
-    return isinstance(name, str) and not name.startswith(("aten::", "prims::", "profiler::"))
+    name = registered_name(target)
+    return name is not None and not name.startswith(("aten::", "prims::", "profiler::"))
 
 
 def stack_here() -> list[FrameSummary]:

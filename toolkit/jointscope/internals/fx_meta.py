@@ -87,6 +87,12 @@ def op_name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def registered_name(target: Any) -> str | None:
+    """An operator's "namespace::op", or None for any other callable."""
+    name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
+    return name if isinstance(name, str) else None
+
+
 def parse_stack(text: str) -> list[FrameSummary]:
     return [
         FrameSummary(file, int(line), function, lookup_line=False)

@@ -1,5 +1,6 @@
 """What a run consists of. Every field is saved, so a new one needs a default (docs/run-files.md)."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import Literal
@@ -247,3 +248,12 @@ class Run:
     findings: tuple[Finding, ...] = ()
     unchecked: tuple[str, ...] = ()
     peak_bytes: int | None = None
+
+
+def fullest_graph(region: Region) -> Graph:
+    """The stage that shows the most of the step."""
+    return region.joint or region.forward or region.dynamo
+
+
+def listing(nodes: Iterable[Node]) -> str:
+    return "\n".join(f"{node.name} = {node.op}({', '.join(node.inputs)})" for node in nodes)

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from jointscope.internals import fx_meta, triton_kernels
 from jointscope.internals.listener import DynamoGraph, FunctionCall
-from jointscope.model.records import Function, Graph, Phase, Saved
+from jointscope.model.records import Function, Graph, Phase, Saved, listing
 from jointscope.record.graphs import Copier, triton_op_calls
 from jointscope.record.saved import by_name, describe
 from jointscope.record.sources import class_text, user_source
@@ -28,8 +28,7 @@ def with_bodies_from(function: Function, number: int, lowered: Graph | None) -> 
 
     def body(phase: Phase) -> Graph | None:
         nodes = tuple(node for node in lowered.nodes if number in node.functions and node.phase == phase)
-        code = "\n".join(f"{node.name} = {node.op}({', '.join(node.inputs)})" for node in nodes)
-        return Graph(f"{function.name} {phase}", nodes, code) if nodes else None
+        return Graph(f"{function.name} {phase}", nodes, listing(nodes)) if nodes else None
 
     return replace(function, forward=body("forward"), backward=body("backward"))
 

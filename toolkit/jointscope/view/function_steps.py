@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jointscope.analysis import function_trail
-from jointscope.model.records import Function, Graph, Region, Saved
+from jointscope.model.records import Function, Graph, Region, Saved, listing
 from jointscope.view import layout, markup
 from jointscope.view.graph_dot import graph_to_dot
 from jointscope.view.kernel_card import card
@@ -97,10 +97,8 @@ def _lowered(region: Region, number: int) -> str:
         picture = f'<img alt="joint graph" style="max-width:100%" src="data:image/png;base64,{png}"/>'
     except layout.LayoutError as error:
         picture = markup.paragraph(str(error))
-    listing = "\n".join(
-        f"{node.name} = {node.op}({', '.join(node.inputs)})" for node in graph.nodes if node.computes
-    )
-    return markup.paragraph(text) + picture + markup.folded("as text", listing)
+    ops = listing(node for node in graph.nodes if node.computes)
+    return markup.paragraph(text) + picture + markup.folded("as text", ops)
 
 
 def _kept(region: Region, number: int) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from jointscope.internals import calls, function_calls, interpreter
 from jointscope.model.faults import Fault, LayoutFault, Mismatch
-from jointscope.model.records import Function, Run, Source
+from jointscope.model.records import Function, Run, Source, fullest_graph
 from jointscope.record.checks import blame
 from jointscope.record.checks.differences import check_differences
 from jointscope.record.checks.memory_use import check_layouts, check_saved, stride_reading_line
@@ -142,7 +142,7 @@ class Checker:
                     return
 
     def _precision(self) -> torch.dtype:
-        graphs = [region.joint or region.forward or region.dynamo for region in self._run.regions]
+        graphs = [fullest_graph(region) for region in self._run.regions]
         nodes = [node for graph in graphs for node in graph.nodes]
         dtypes = [getattr(torch, node.dtype) for node in nodes if node.dtype]
         if self._run.device != "cpu" and any(_may_use_tf32(node.op) for node in nodes):
@@ -161,7 +161,7 @@ class Checker:
         """The line that computes this result."""
         label = self._describe(key).removeprefix("the ")
         for region in reversed(self._run.regions):
-            graph = region.joint or region.forward or region.dynamo
+            graph = fullest_graph(region)
             made = {output.node for output in graph.outputs if output.label == label}
             if source := next((node.source for node in graph.nodes if node.name in made), None):
                 return source

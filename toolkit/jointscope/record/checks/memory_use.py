@@ -16,8 +16,10 @@ from jointscope.record.checks.witness import Touch, Witness
 def check_layouts(sample: Sample) -> Iterator[LayoutFault]:
     wrong: dict[Layout, Touch | None] = {}
     raising: dict[Layout, str] = {}
+    cotangents = sample.forward().cotangents(0)
+    usual: dict[int, Tensor] = {}
     for layout in LAYOUTS:
-        dense = [values_for(layout, each) for each in sample.forward().cotangents(0)]
+        dense = [values_for(layout, each) for each in cotangents]
         odd = [in_layout(layout, each) for each in dense]
         if all(each.is_contiguous() for each in odd):
             continue
@@ -33,7 +35,7 @@ def check_layouts(sample: Sample) -> Iterator[LayoutFault]:
             continue
         tolerance = TOLERANCES[coarsest([*witness.dtypes, *(each.dtype for each in odd)])]
         # A uniform gradient cancels in softmax and the norms, and what is left is rounding.
-        usual = sample.backward(call := sample.forward(), [roomy_copy(each) for each in call.cotangents(0)])
+        usual = usual or sample.backward(sample.forward(), [roomy_copy(each) for each in cotangents])
         if any(
             distance(expected[at], actual[at])
             > tolerance * max(norm(expected[at]), norm(usual[at])) + 4 * distance(expected[at], again[at])
