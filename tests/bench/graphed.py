@@ -62,33 +62,55 @@ def gpt2_at(batch):
 
 
 def watching():
-    compiled, x = torch.compile(lambda x: x.sin(), mode="reduce-overhead"), torch.ones(8, device="cuda")
+    def trees(fn):
+        return torch.compile(fn, mode="reduce-overhead")
 
-    def microseconds(calls):
+    x, parameters = torch.ones(8, device="cuda"), []
+    infer, loss = trees(lambda x: x.sin()), trees(lambda p: p.sin().sum())
+
+    def marked():
+        torch.compiler.cudagraph_mark_step_begin()
+        infer(x)
+
+    def training():
+        parameters[-1].grad = None
+        loss(parameters[-1]).backward()
+
+    def microseconds(step, calls):
         start = time.perf_counter()
         for _ in range(calls):
-            compiled(x)
+            step()
         return 1e6 * (time.perf_counter() - start) / calls
 
-    with js.watch():
-        microseconds(5)
-    rounds = []
-    for _ in range(100):
-        for context in (nullcontext, js.watch):
-            with context():
-                microseconds(20)
-                rounds.append(microseconds(200))
-    added = statistics.median(
-        watched - plain for plain, watched in zip(rounds[::2], rounds[1::2], strict=True)
-    )
-    print(
-        f"  a replay takes {statistics.median(rounds[::2]):.1f} µs, and {added:.1f} µs more under watch",
-        flush=True,
-    )
+    loops = {
+        "inference": (lambda: infer(x), 1),
+        "marked steps": (marked, 1),
+        "training": (training, 2),
+        "accumulating": (lambda: loss(parameters[-1]).backward(), 2),
+    }
+    for name, (step, replays) in loops.items():
+        plain, added = [], []
+        for _ in range(40):
+            # Gradients are checked only in recordings that the block saw, so each makes a new branch.
+            parameters.append(torch.nn.Parameter(x.clone()))
+            parameters[-1].grad = torch.zeros_like(x)
+            times = []
+            for context in (js.watch, nullcontext):
+                # Handing backward to another thread varies by more than what is measured here.
+                with context(), torch.autograd.set_multithreading_enabled(False):
+                    microseconds(step, 20)
+                    times.append(microseconds(step, 100) / replays)
+            plain.append(times[1])
+            added.append(times[0] - times[1])
+        print(
+            f"  {name}: a replay takes {statistics.median(plain):.1f} µs, "
+            f"and {statistics.median(added):.1f} µs more under watch",
+            flush=True,
+        )
     with js.watch() as run:
-        microseconds(90_000)
+        microseconds(lambda: infer(x), 90_000)
         tracemalloc.start()
-        microseconds(10_000)
+        microseconds(lambda: infer(x), 10_000)
         grown = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
     print(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._dynamo import convert_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from jointscope.internals.effects import written_arguments
 from jointscope.internals.fx_meta import storage_of, tensors_in
 from jointscope.internals.graph_calls import GraphCall, Served
 from jointscope.internals.listener import Listener
@@ -68,7 +69,7 @@ class Inspector(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [each for each in tensors_in((args, kwargs)) if not each.is_meta]
         if isinstance(op, torch._ops.OpOverload) and not op.is_view and op is not _RECORD_STREAM:
-            self._inspect(op, tensors, _written(op, args, kwargs))
+            self._inspect(op, tensors, tensors_in([*written_arguments(op, args, kwargs)]))
         self.touched |= {id(tensor): weakref.ref(tensor) for tensor in tensors}
         results = op(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and all(
@@ -91,12 +92,6 @@ class Inspector(TorchDispatchMode):
         for tensor in written:
             if name := self._read_only.get(storage_of(tensor)):
                 raise writes_to_input(name)
-
-
-def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-    written = (each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
-    return tensors_in([given.get(name) for name in written])
 
 
 @contextmanager

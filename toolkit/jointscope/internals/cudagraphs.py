@@ -1,32 +1,35 @@
 """Reports what the cudagraph tree manager does with each call. A replay must cost next to nothing."""
 
 import functools
+import itertools
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
 from torch._inductor import cudagraph_trees
-from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, MarkStepBox
 
 from jointscope.internals import tree_nodes
 from jointscope.internals.graph_calls import GraphCall, Queue, Recorded, Served
 from jointscope.internals.listener import Listener
-from jointscope.internals.overwrites import Leaves, Overwrites
+from jointscope.internals.overwrites import Leaf, Leaves, Overwrites
 from jointscope.internals.patching import substitute, wrap
 
 _QUEUE_LENGTH = 1000
+# A loop that adds to a `.grad` in the pool does so again and again.
+_GRADIENTS_A_CHECK = 7
 
 
 @dataclass(slots=True)
 class _Replay:
-    served: Served
-    after_mark: Served
+    served: tuple[Served, Served]  # by whether the user has just marked a new step
     node: weakref.ref[Any]
     leaves: Leaves = ()
+    turns: Iterator[Leaf] | None = None  # a replay has time to look at one
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
@@ -36,7 +39,6 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     wrap(stack, CUDAGraphTreeManager, "record_function", observer.record)
     wrap(stack, CUDAGraphTreeManager, "dealloc_current_path_weakrefs", observer.invalidate)
     wrap(stack, cudagraph_trees, "remove_unaligned_input_idxs", observer.drop_unaligned)
-    wrap(stack, cudagraph_trees, "mark_step_begin", observer.mark_step)
     wrap(stack, CUDAGraphTreeManager, "add_function", observer.add_function)
     if any(map(tree_nodes.may_fall_back, tree_nodes.managers())):
         observer.expect_fallbacks()
@@ -50,30 +52,33 @@ class _Observer:
         self._functions: weakref.WeakKeyDictionary[Any, tree_nodes.Functions] = weakref.WeakKeyDictionary()
         self._unaligned: set[int] = set()
         # Those whose next replay needs nothing but a place in the queue.
-        self._plain: dict[int, Served] = {}
+        self._plain: dict[int, _Replay] = {}
         self._listener.queue_cudagraph_calls(queue := Queue())
         self._queue = queue
-        self._is_marked = self._was_served = self._expects_fallbacks = self._is_broken = False
+        self._marks, self._gradients_seen = MarkStepBox.mark_step_counter, 0
+        self._was_served = self._expects_fallbacks = self._is_broken = False
 
     def replayer(self, original: Callable[..., Any]) -> Callable[..., Any]:
         plain, calls, seconds = self._plain, self._queue.calls, self._queue.seconds
 
+        # Each Python call in here would add about a microsecond.
         def replay(manager: Any, node: Any, inputs: list[Any]) -> Any:
             start = perf_counter()
             outputs = original(manager, node, inputs)
-            if (served := plain.get(id(node))) and len(calls) < _QUEUE_LENGTH:
-                calls.append(served)
-                seconds.append(perf_counter() - start)
-            else:
+            known = plain.get(id(node))
+            if not known or len(calls) >= _QUEUE_LENGTH:
                 self._safely(self._replayed, manager, node, perf_counter() - start)
+                return outputs
+            calls.append(known.served[self._marks != MarkStepBox.mark_step_counter])
+            seconds.append(perf_counter() - start)
+            self._marks, self._was_served = MarkStepBox.mark_step_counter, True
+            if known.turns and getattr((leaf := next(known.turns))[2](), "grad", None) is not None:
+                if not self._gradients_seen % _GRADIENTS_A_CHECK:
+                    self._safely(self._overwrites.check_gradients, [leaf])
+                self._gradients_seen += 1
             return outputs
 
         return replay
-
-    def mark_step(self, original: Callable[[], None]) -> None:
-        self._is_marked = True
-        self._plain.clear()
-        original()
 
     def warm_up(self, original: Callable[..., Any], manager: Any, inputs: list[Any], function_id: Any) -> Any:
         def describe() -> GraphCall:
@@ -90,20 +95,20 @@ class _Observer:
 
     def record(self, original: Callable[..., Any], manager: Any, inputs: list[Any], function_id: Any) -> Any:
         def report(seconds: float) -> None:
-            pool = self._overwrites.pool = tree_nodes.pool_ranges(manager)
+            pool = self._overwrites.pool = tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
             known = self._adopt(manager, sum(map(len, pool)))
+            served = known.served[False]
             call = replace(
-                known.served.call, kind="record", differences=differences, stack=traceback.extract_stack()
+                served.call, kind="record", differences=differences, stack=traceback.extract_stack()
             )
-            known.leaves = self._report(call, known.served.at_root, seconds)
+            known.leaves = self._report(call, served.at_root, seconds)
+            known.turns = itertools.cycle(known.leaves) if known.leaves else None
 
         self._safely(self._prepare, manager, function_id, inputs)
-        differences, start = (
-            self._safely(tree_nodes.differences, manager, function_id, inputs),
-            perf_counter(),
-        )
-        if differences:  # torch has a limit on these
+        differences = self._safely(tree_nodes.differences, manager, function_id, inputs)
+        if self._safely(tree_nodes.nears_limit, manager, function_id):
             self.expect_fallbacks()
+        start = perf_counter()
         outputs = original(manager, inputs, function_id)
         self._safely(report, perf_counter() - start)
         return outputs
@@ -117,9 +122,8 @@ class _Observer:
         """Only the dispatcher sees those. It runs twice for a replay, so it is left alone until needed."""
         if not self._expects_fallbacks:
             self._expects_fallbacks = True
-            self._plain.clear()
             # Not `run`: each function bound that method when it was added.
-            wrap(self._stack, CUDAGraphTreeManager, "_run", self._dispatch)
+            substitute(self._stack, CUDAGraphTreeManager, "_run", self._dispatcher)
 
     def invalidate(self, original: Callable[..., None], manager: Any) -> None:
         self._plain.clear()
@@ -131,42 +135,38 @@ class _Observer:
         self._unaligned = {at for at in set(static) - set(aligned) if not isinstance(inputs[at], int)}
         return aligned
 
-    def _dispatch(
-        self, original: Callable[..., Any], manager: Any, inputs: list[Any], function_id: Any
-    ) -> Any:
-        def report(seconds: float) -> None:
-            function = self._function(manager, function_id, [])
-            function.fallback = function.fallback or tree_nodes.fallback(
-                manager, function_id, function.graphed
-            )
-            self._report(
-                function.fallback, manager.current_node is None or manager.can_start_new_generation(), seconds
-            )
+    def _dispatcher(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def dispatch(manager: Any, inputs: list[Any], function_id: Any) -> Any:
+            self._was_served, start = False, perf_counter()
+            outputs = original(manager, inputs, function_id)
+            if not self._was_served:
+                self._safely(self._fell_back, manager, function_id, perf_counter() - start)
+            return outputs
 
-        self._was_served, start = False, perf_counter()
-        outputs = original(manager, inputs, function_id)
-        if not self._was_served:
-            self._safely(report, perf_counter() - start)
-        return outputs
+        return dispatch
+
+    def _fell_back(self, manager: Any, function_id: Any, seconds: float) -> None:
+        function = self._function(manager, function_id, [])
+        function.fallback = function.fallback or tree_nodes.fallback(manager, function_id, function.graphed)
+        at_root = manager.current_node is None or manager.can_start_new_generation()
+        self._report(function.fallback, at_root, seconds)
 
     def _replayed(self, manager: Any, node: Any, seconds: float) -> None:
         known = self._replays.get(id(node)) or self._adopt(manager, None)
-        served = known.after_mark if self._is_marked else known.served
-        self._is_marked, self._was_served = False, True
-        if len(self._queue.calls) < _QUEUE_LENGTH:
-            self._queue.calls.append(served)
-            self._queue.seconds.append(seconds)
-        else:
-            self._listener.cudagraph_called(served, seconds)
-        self._overwrites.replayed(served.at_root, known.leaves)
-        if not (known.leaves or self._overwrites.stale or self._expects_fallbacks):
-            self._plain[id(node)] = known.served
+        self._serve(known.served[False], seconds)
+        self._overwrites.replayed(known.served[False].at_root, known.leaves)
+        if not self._overwrites.stale:
+            self._plain[id(node)] = known
 
     def _report(self, call: GraphCall, at_root: bool, seconds: float) -> Leaves:
-        served = Served(call, at_root, self._is_marked)
-        self._is_marked, self._was_served = False, True
-        self._listener.cudagraph_called(served, seconds)
+        self._serve(Served(call, at_root, False), seconds)
         return self._overwrites.prepared(call, at_root)
+
+    def _serve(self, served: Served, seconds: float) -> None:
+        # torch.compiler.reset sets the counter back, and that begins a step too.
+        is_marked, self._marks = self._marks != MarkStepBox.mark_step_counter, MarkStepBox.mark_step_counter
+        self._was_served = True
+        self._listener.cudagraph_called(replace(served, is_marked=True) if is_marked else served, seconds)
 
     def _safely(self, read: Callable[..., Any], *args: Any) -> Any:
         """The manager's insides change between releases, and the user's loop must not fail for that."""
@@ -211,7 +211,7 @@ class _Observer:
                 call = GraphCall(function.graphed, "replay", "a recording fitted the call", recorded)
                 forget = weakref.ref(node, functools.partial(self._forget, id(node)))
                 self._replays[id(node)] = _Replay(
-                    Served(call, not parent, False), Served(call, not parent, True), forget
+                    (Served(call, not parent, False), Served(call, not parent, True)), forget
                 )
-            parent = self._replays[id(node)].served.call.recorded
+            parent = self._replays[id(node)].served[False].call.recorded
         return self._replays[id(manager.current_node)]

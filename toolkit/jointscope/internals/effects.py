@@ -58,9 +58,7 @@ def _written(node: fx.Node) -> Iterator[Any]:
     elif name in _METADATA_ONLY:
         return
     elif isinstance(overload := getattr(target, "default", target), torch._ops.OpOverload):
-        for at, argument in enumerate(overload._schema.arguments):
-            if argument.alias_info and argument.alias_info.is_write:
-                yield node.args[at] if at < len(node.args) else call.get(argument.name)
+        yield from written_arguments(overload, node.args, call)
     elif name.strip("_") in _ASSIGNMENTS or (name.endswith("_") and name not in dir(operator)):
         yield node.args[:1] or call.get("input")
     elif names := _argument_names(target):
@@ -72,6 +70,12 @@ def _written(node: fx.Node) -> Iterator[Any]:
         if given.get("max_norm") is not None:
             yield given.get("weight")
     yield call.get("out")
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    for at, argument in enumerate(op._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            yield args[at] if at < len(args) else kwargs.get(argument.name)
 
 
 def _argument_names(target: Any) -> list[str]:
@@ -128,6 +132,11 @@ def is_view(node: fx.Node) -> bool:
 def is_selection(node: fx.Node) -> bool:
     """One of an op's several results."""
     return node.target is operator.getitem
+
+
+def maker_of(node: fx.Node) -> fx.Node:
+    """The op that `node` is one result of, or else `node`."""
+    return maker_of(node.all_input_nodes[0]) if is_selection(node) else node
 
 
 def is_number(node: fx.Node) -> bool:

@@ -51,17 +51,17 @@ def memory_owner(node: fx.Node) -> tuple[fx.Node, object]:
 
     A storage alone would not do: all calls of one subgraph share their example values.
     """
-    storage = _storages(node)[0]
+    storage = storages(node)[0]
     while True:
         if passed_through := _passed_through_subgraph(node):
             return memory_owner(passed_through)
-        earlier = next((source for source in node.all_input_nodes if storage in _storages(source)), None)
+        earlier = next((source for source in node.all_input_nodes if storage in storages(source)), None)
         if earlier is None or op_name(node) == "invoke_subgraph":
             return node, storage
         node = earlier
 
 
-def _storages(node: fx.Node) -> list[object]:
+def storages(node: fx.Node) -> list[object]:
     return list(map(storage_of, tensors_in(value_of(node))))
 
 

@@ -19,7 +19,8 @@ from jointscope.internals.listener import Listener
 # By then a loop has let go of an output, unless it collects them.
 _PATHS_TO_WAIT = 3
 
-Leaves = Sequence[tuple[Graphed, str, weakref.ref[Tensor]]]
+Leaf = tuple[Graphed, str, weakref.ref[Tensor]]
+Leaves = Sequence[Leaf]
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,13 @@ class Overwrites:
         self._listener = listener
         self.pool: list[range] = []
         self.paths = 0
-        self._turns = itertools.count()
         self.stale: list[_Stale] = []
         self._last_with_backward = -1
         self._of_this_path: tuple[int, list[Any]] = -1, []
 
     def learn(self, graphed: Graphed, wrapped: Any, inputs: Sequence[Any], manager: Any) -> None:
         """Notes the parameters of a forward that is about to warm up or be recorded."""
-        self.pool = self.pool or tree_nodes.pool_ranges(manager)
+        self.pool = self.pool or tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
         path = self.paths + (manager.current_node is None)
         leaves = [
             (graphed, tree_nodes.placeholder(wrapped, at), weakref.ref(value))
@@ -84,18 +84,18 @@ class Overwrites:
             return ()
         self._last_with_backward = self.paths
         leaves = self._of_this_path[1] if self._of_this_path[0] == self.paths else []
-        self._check_gradients(leaves)
+        self.check_gradients(leaves)
         return leaves
 
     def replayed(self, at_root: bool, leaves: Leaves) -> None:
         self.paths += at_root
         if self.stale:
             self._check_kept()
-        if leaves:  # there is time for one, so they take turns
+        if leaves:
             self._last_with_backward = self.paths
-            self._check_gradients([leaves[next(self._turns) % len(leaves)]])
+            self.check_gradients(leaves)
 
-    def _check_gradients(self, leaves: Leaves) -> None:
+    def check_gradients(self, leaves: Leaves) -> None:
         """Autograd is about to add to each `.grad`, and this path has made none."""
         for graphed, name, reference in leaves:
             gradient = getattr(reference(), "grad", None)

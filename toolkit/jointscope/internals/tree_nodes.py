@@ -14,6 +14,9 @@ from torch._inductor.cudagraph_trees import UnaliasedStorage, is_live
 
 from jointscope.internals.graph_calls import Difference, GraphCall, Graphed, Input
 
+# Below the lowest of torch's default limits, which is 5.
+_FEW_RECORDINGS = 3
+
 
 @dataclass
 class Function:
@@ -70,23 +73,33 @@ def managers() -> list[Any]:
 
 
 def may_fall_back(manager: Any) -> bool:
-    mutating = (
-        set(each.mutated_input_idxs) - set(each.static_input_idxs) for each in manager.ids_to_funcs.values()
+    return any(
+        _mutated_copies(vars(wrapped)) or nears_limit(manager, function_id)
+        for function_id, wrapped in manager.ids_to_funcs.items()
     )
-    return any(mutating) or any(any(counts.values()) for counts in manager.num_rerecord.values())
+
+
+def nears_limit(manager: Any, function_id: Any) -> bool:
+    """Torch stops recording a function that it has recorded too often at one place."""
+    most = max((counts.get(function_id, 0) for counts in manager.num_rerecord.values()), default=0)
+    return bool(most >= min(_FEW_RECORDINGS, config.triton.cudagraph_unexpected_rerecord_limit))
 
 
 def mutates_copied_input(add_function: Any, args: Any, kwargs: Any) -> bool:
-    given = inspect.signature(add_function).bind(*args, **kwargs).arguments
-    return bool(set(given["mutated_input_idxs"]) - set(given["static_input_idxs"]))
+    return bool(_mutated_copies(inspect.signature(add_function).bind(*args, **kwargs).arguments))
+
+
+def _mutated_copies(function: dict[str, Any]) -> list[int]:
+    return [at for at in function["mutated_input_idxs"] if at not in function["static_input_idxs"]]
 
 
 def fallback(manager: Any, function_id: Any, described: Graphed) -> GraphCall:
     wrapped = manager.ids_to_funcs[function_id]
-    mutated = [at for at in wrapped.mutated_input_idxs if at not in wrapped.static_input_idxs]
     if function_id not in manager.warned_mutation:
         return GraphCall(described, "fallback", "it hit torch's limit on recordings")
-    return GraphCall(described, "fallback", mutated=[placeholder(wrapped, at) for at in mutated])
+    return GraphCall(
+        described, "fallback", mutated=[placeholder(wrapped, at) for at in _mutated_copies(vars(wrapped))]
+    )
 
 
 def differences(manager: Any, function_id: Any, inputs: Sequence[Any]) -> dict[Difference, int]:
@@ -165,10 +178,6 @@ def output_bytes(node: Any) -> int:
     return sum(
         output["nbytes"] for output, alias, in_pool in outputs if in_pool and alias is UnaliasedStorage
     )
-
-
-def pool_ranges(manager: Any) -> list[range]:
-    return ranges_of_pool(manager.cuda_graphs_thread_pool)
 
 
 def ranges_of_pool(pool: Any) -> list[range]:

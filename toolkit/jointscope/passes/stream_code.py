@@ -94,13 +94,11 @@ def _note(node: fx.Node, sync: Sync, top: fx.Graph, outside: Outside) -> None:
     if sync.action == "wait" and stream is not None:
         outside.streams_after.add(stream)
     if sync.action == "keep":
-        storages = _storages(node.args[0])
+        held = {storage for tensor in node.all_input_nodes for storage in fx_meta.storages(tensor)}
         inputs = top.find_nodes(op="placeholder")
         outputs: Any = top.output_node().args[0]
-        outside.kept_inputs |= {(at, stream) for at, each in enumerate(inputs) if storages & _storages(each)}
-        outside.kept_outputs |= {
-            (at, stream) for at, each in enumerate(outputs) if storages & _storages(each)
-        }
+        for kept, values in ((outside.kept_inputs, inputs), (outside.kept_outputs, outputs)):
+            kept |= {(at, stream) for at, each in enumerate(values) if held & {*fx_meta.storages(each)}}
     elif sync.event and event is not None:
         if sync.action == "record":
             outside.events_after.add(event)
@@ -135,11 +133,6 @@ def _require_same_device(node: fx.Node, stream: Stream, device: torch.device) ->
 def _devices(module: fx.GraphModule) -> Iterator[torch.device]:
     tensors = fx_meta.tensors_in([fx_meta.value_of(node) for node in module.graph.nodes])
     return (tensor.device for tensor in tensors if not tensor.is_cpu)
-
-
-def _storages(node: object) -> set[object]:
-    value = fx_meta.value_of(node) if isinstance(node, fx.Node) else None
-    return set(map(fx_meta.storage_of, fx_meta.tensors_in(value)))
 
 
 def _line(node: fx.Node) -> str:

@@ -130,9 +130,7 @@ def _crossing(sources: list[fx.Node], stream: Stream | None, with_inputs: bool) 
     for source in sources:
         while effects.is_view(source):
             source = source.all_input_nodes[0]
-        maker = source
-        while effects.is_selection(maker):
-            maker = maker.all_input_nodes[0]
+        maker = effects.maker_of(source)
         if maker.op == "call_function":  # an empty tensor is made anew by each run that takes it
             crosses = side_stream(stream_of(maker)) != stream and not effects.only_allocates(maker)
         else:

@@ -118,9 +118,7 @@ def _is_repeatable(node: fx.Node) -> bool:
 
 
 def _stream(node: fx.Node) -> Stream | None:
-    while effects.is_selection(node):
-        node = node.all_input_nodes[0]
-    return streams.side_stream(streams.stream_of(node))
+    return streams.side_stream(streams.stream_of(effects.maker_of(node)))
 
 
 def _run_key(node: fx.Node) -> object:
