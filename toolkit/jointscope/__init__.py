@@ -1,6 +1,6 @@
 """See, check and change what torch.compile does to a training step."""
 
-from jointscope._compile import compile, graphed
+from jointscope._compile import compile, graphed, ordered_partition
 from jointscope._graphs import CudaGraphs, Function, Graph, Kernel, Region
 from jointscope._observe import capture, check, watch
 from jointscope._run import Run, load
@@ -28,5 +28,6 @@ __all__ = [
     "compile",
     "graphed",
     "load",
+    "ordered_partition",
     "watch",
 ]

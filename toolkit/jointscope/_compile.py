@@ -1,21 +1,27 @@
-"""`compile` and `graphed`. They import torch only when called."""
+"""`compile`, its partitioner, and `graphed`. They import torch only when called."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
 
 
 def compile(
     fn: Callable[..., Any],
     *,
     backend: Literal["inductor", "aot_eager"] = "inductor",
+    partition: Literal["min-cut", "ordered"] | Callable[..., Any] = "min-cut",
     streams: Literal["annotated", "auto"] | None = None,
     **torch_compile_options: Any,
 ) -> Callable[..., Any]:
-    """`torch.compile`, with jointscope's passes in it. docs/streams.md has the details.
+    """`torch.compile`, with jointscope's passes in it. docs/ has a page on each.
 
     Args:
         fn: a function or an `nn.Module`.
         backend: what generates the kernels.
+        partition: what cuts the joint graph: torch's "min-cut", our "ordered", or a function with the
+            signature of `ordered_partition`.
         streams: "annotated" runs forward and backward on the streams that the code names, with the waits
             that they need. "auto" also finds branches in code that names none. None runs all on the
             caller's stream.
@@ -33,6 +39,8 @@ def compile(
         raise ValueError("fn is compiled already, and would keep its own settings. Pass the original.")
     if backend not in backends.NAMES:
         raise ValueError(f'backend must be "inductor" or "aot_eager", not {backend!r}.')
+    if not callable(partition) and partition not in ("min-cut", "ordered"):
+        raise ValueError(f'partition must be "min-cut", "ordered" or a function, not {partition!r:.60}.')
     if streams not in ("annotated", "auto", None):
         raise ValueError(f'streams must be "annotated", "auto" or None, not {streams!r}.')
     mode, options = torch_compile_options.pop("mode", None), torch_compile_options.pop("options", None)
@@ -44,7 +52,17 @@ def compile(
             "Cudagraph trees replay on one stream, so they cannot be combined with streams=. Leave them off "
             '(as mode="max-autotune-no-cudagraphs" does), and wrap the whole step in js.graphed.'
         )
-    return torch.compile(fn, backend=Backend(backend, streams, settings), **torch_compile_options)
+    cut = partition if callable(partition) else ordered_partition if partition == "ordered" else None
+    return torch.compile(fn, backend=Backend(backend, streams, settings, cut), **torch_compile_options)
+
+
+def ordered_partition(
+    joint: "GraphModule", inputs: Any, *, num_fwd_outputs: int, **rest: Any
+) -> "tuple[GraphModule, GraphModule]":
+    """Cuts a joint graph so that each op stays in its phase. Also a `partition_fn` for AOTAutograd."""
+    from jointscope.passes import ordered
+
+    return ordered.partition(joint, num_fwd_outputs)
 
 
 def graphed(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import fx
 from torch._dynamo.backends import debugging
+from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch.compile_utils import fx_graph_cse
 from torch._guards import TracingContext
@@ -15,9 +16,11 @@ from torch._inductor import compile_fx, scheduler
 from torch._inductor import config as inductor_config
 from torch._inductor.utils import BoxedBool
 
+from jointscope.internals import partitions
 from jointscope.internals.dynamo import current_compile_id
 from jointscope.internals.fx_meta import value_of
 from jointscope.internals.listener import Listener
+from jointscope.internals.partitions import Partitioner
 from jointscope.internals.patching import wrap
 
 Phase = Literal["forward", "backward"]
@@ -111,10 +114,11 @@ def compile_with(
     settings: dict[str, Any],
     on_joint: Callable[[fx.GraphModule], bool],
     lower: Callable[[fx.GraphModule, Literal["forward", "backward", "inference"], Codegen], Boxed],
+    partition: Partitioner,
 ) -> Any:
     """`on_joint` edits the joint graph, and returns whether torch must merge no more of its ops."""
     users_pass: Any = functorch_config.joint_custom_pass
-    is_training = False
+    is_training, torchs = False, partitions.torchs_own(backend)
 
     def joint_pass(joint: fx.GraphModule, joint_inputs: Any) -> fx.GraphModule:
         nonlocal is_training
@@ -124,6 +128,10 @@ def compile_with(
         if on_joint(joint):
             stack.enter_context(functorch_config.patch(cse=False))
         return joint
+
+    def cut(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # The bodies of nested regions come before the joint pass.
+        return (partition if is_training else torchs)(joint, *args, **kwargs)
 
     def inner(graph: fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
         kind: Any = "backward" if options.get("is_backward") else "forward" if is_training else "inference"
@@ -136,7 +144,13 @@ def compile_with(
         caches: Any = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
         stack.enter_context(functorch_config.patch(joint_custom_pass=joint_pass, **caches))
         if backend == "aot_eager":
-            return debugging.aot_eager(module, inputs, inner, functools.partial(inner, is_backward=True))
+            return aot_autograd(
+                fw_compiler=inner,
+                bw_compiler=functools.partial(inner, is_backward=True),
+                partition_fn=cut,
+                keep_inference_input_mutations=True,
+            )(module, inputs)
+        stack.enter_context(inductor_config.patch(custom_partitioner_fn=partitions.ForInductor(cut)))
         return compile_fx.compile_fx(module, inputs, inner, config_patches=settings)
 
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from jointscope.internals import effects, fx_meta, streams
 from jointscope.internals.streams import Stream, Sync
-from jointscope.record.sources import user_source
+from jointscope.record.places import line_of
 
 
 class StreamError(RuntimeError):
@@ -72,9 +72,9 @@ def unsafe_part(module: fx.GraphModule) -> str | None:
     for node in module.graph.nodes:
         if effects.has_hidden_effects(node):
             op = node.args[1] if fx_meta.op_name(node) == "with_effects" else fx_meta.op_name(node)
-            return f"{op}{_line(node)} has effects that the graph does not show"
+            return f"{op}{line_of(node)} has effects that the graph does not show"
         if fx_meta.depends_on_data(node):
-            return f"a size or number{_line(node)} depends on the values in a tensor"
+            return f"a size or number{line_of(node)} depends on the values in a tensor"
     return None
 
 
@@ -82,13 +82,13 @@ def _note(node: fx.Node, sync: Sync, top: fx.Graph, outside: Outside) -> None:
     stream, event = sync.stream.index if sync.stream else None, sync.event.index if sync.event else None
     if sync.action in (None, "query"):
         raise StreamError(
-            f"js.compile cannot run {sync.op}{_line(node)}, because it reorders work between the waits. "
+            f"js.compile cannot run {sync.op}{line_of(node)}, because it reorders work between the waits. "
             "Move that call out of the compiled function."
         )
     outside.synchronizes |= sync.action == "synchronize"
     if sync.action == "synchronize" and any(_is_read_early(each) for each in node.graph.nodes if each < node):
         raise StreamError(
-            f"js.compile cannot keep the synchronisation{_line(node)} between a non-blocking copy to the "
+            f"js.compile cannot keep the synchronisation{line_of(node)} between a non-blocking copy to the "
             "host and its readers. Make the copy blocking, or read it outside the compiled function."
         )
     if sync.action == "wait" and stream is not None:
@@ -125,7 +125,7 @@ def _require_same_device(node: fx.Node, stream: Stream, device: torch.device) ->
     theirs = device if stream.index is None else streams.as_traced(stream.index).device
     if device.type != "cpu" and theirs != device:
         raise StreamError(
-            f"The stream{_line(node)} belongs to {theirs}, but the tensors are on {device}. "
+            f"The stream{line_of(node)} belongs to {theirs}, but the tensors are on {device}. "
             f'Make it with torch.Stream("{device}").'
         )
 
@@ -133,8 +133,3 @@ def _require_same_device(node: fx.Node, stream: Stream, device: torch.device) ->
 def _devices(module: fx.GraphModule) -> Iterator[torch.device]:
     tensors = fx_meta.tensors_in([fx_meta.value_of(node) for node in module.graph.nodes])
     return (tensor.device for tensor in tensors if not tensor.is_cpu)
-
-
-def _line(node: fx.Node) -> str:
-    source = user_source(fx_meta.parse_stack(fx_meta.stack_text(node)))
-    return f" at {source}" if source else ""

@@ -8,10 +8,12 @@ import torch
 from torch import fx
 
 from jointscope.analysis.happens_before import races
-from jointscope.internals import backends, blas, streams
+from jointscope.internals import backends, blas, partitions, streams
 from jointscope.internals.backends import Announce, Boxed, Codegen
+from jointscope.internals.partitions import Partitioner
 from jointscope.internals.streams import Stream
 from jointscope.passes import assign, branches, stream_code, sync
+from jointscope.passes.ordered import PartitionError
 from jointscope.passes.stream_code import StreamError
 from jointscope.runtime import boundary
 from jointscope.runtime.executor import Executor
@@ -24,6 +26,7 @@ class Backend:
     name: str
     streams: Literal["annotated", "auto"] | None
     settings: dict[str, Any] = field(hash=False)
+    partition: Partitioner | None = None
 
     @property
     def __name__(self) -> str:
@@ -39,10 +42,27 @@ class Backend:
         if self.streams == "auto" and device.type == "cuda":
             Announce.took_over(True)
             return self._compile(_Frame(device, {}, spreads=True), module, inputs)
+        if self.partition:
+            return self._compile(_Frame(device, {}, spreads=False), module, inputs)
         return backends.compile_plainly(self.name, module, inputs, self.settings)
 
     def _compile(self, frame: "_Frame", module: fx.GraphModule, inputs: list[Any]) -> Any:
-        return backends.compile_with(self.name, module, inputs, self.settings, frame.on_joint, frame.lower)
+        partition = functools.partial(_checked, self.partition or partitions.torchs_own(self.name))
+        return backends.compile_with(
+            self.name, module, inputs, self.settings, frame.on_joint, frame.lower, partition
+        )
+
+
+def _checked(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    halves: Any = partition(joint, inputs, **options)
+    if (
+        not isinstance(halves, tuple | list)
+        or [isinstance(each, fx.GraphModule) for each in halves] != [True] * 2
+    ):
+        raise PartitionError(
+            f"The partition function returned {halves!r:.60}. Return two fx.GraphModules: forward, backward."
+        )
+    return halves
 
 
 @dataclass

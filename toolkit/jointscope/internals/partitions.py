@@ -1,0 +1,133 @@
+"""What AOTAutograd tells a partitioner, and what it expects of the two graphs that come back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd import descriptors
+from torch._guards import detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._prims import rng_prims
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental._backward_state import BackwardState
+
+from jointscope.internals import effects, fx_meta
+
+Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+
+run_and_save_rng_state = rng_prims.run_and_save_rng_state
+run_with_rng_state = rng_prims.run_with_rng_state
+_UNCHECKED_VERSION = "saved_tensor_with_no_vc_check"
+
+
+class ForInductor(CustomPartitionerFn):
+    """Inductor calls this after its own passes on the joint graph."""
+
+    def __init__(self, partition: Partitioner) -> None:
+        self._partition = partition
+
+    def __call__(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        options.pop("compiler", None)  # torch's default_partition refuses it
+        return self._partition(joint, inputs, **options)
+
+    def uuid(self) -> str:
+        return "jointscope"  # the only cache in use is keyed on the graphs that come out
+
+
+def torchs_own(backend: str) -> Partitioner:
+    configured: Any = inductor_config.custom_partitioner_fn if backend == "inductor" else None
+    return configured or partitioners.min_cut_rematerialization_partition
+
+
+def checkpoint_asks(node: fx.Node) -> Literal["save", "recompute"] | None:
+    """What the checkpoint around a forward op wants for its result."""
+    node = effects.maker_of(node)
+    policy = getattr(node.meta.get("recompute"), "name", None)
+    if policy is None or is_write_back(node):
+        return None
+    return "recompute" if policy.endswith("RECOMPUTE") else "save"
+
+
+def checkpoint_of(node: fx.Node) -> int | None:
+    return effects.maker_of(node).meta.get("ac_graph_id")
+
+
+def is_write_back(node: fx.Node) -> bool:
+    """The one kind of mutation in a functional graph: an input gets its new value, after all else."""
+    is_pinned = str(node.meta.get("partitioner_tag")).startswith("must_be")
+    return is_pinned and bool(effects.written_by(node))
+
+
+def is_impure(node: fx.Node) -> bool:
+    """Whether running it twice would do more than running it once. Random numbers are left aside."""
+    return bool(effects.written_by(node)) or effects.short_name(node) in ("with_effects", "_print")
+
+
+def must_run(node: fx.Node) -> bool:
+    return is_impure(node) or node.is_impure()
+
+
+def draws_random_numbers(node: fx.Node) -> bool:
+    if not effects.is_random(node):
+        return False
+    names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return "dropout_p" not in names or bool(given.get("dropout_p"))  # attention has the tag in any case
+
+
+def cannot_be_replayed(node: fx.Node) -> bool:
+    """It makes the seeds of other ops, or has random ops in a body, or makes a size out of data."""
+    bodies = (getattr(node.graph.owning_module, str(each.target), None) for each in node.all_input_nodes)
+    parts = (part for body in bodies if isinstance(body, fx.GraphModule) for part in body.modules())
+    return (
+        effects.short_name(node).startswith("inductor_seed")
+        or fx_meta.depends_on_data(node)
+        or any(map(draws_random_numbers, (each for part in parts for each in part.graph.nodes)))  # type: ignore[union-attr]
+    )
+
+
+def random_state_like(node: fx.Node) -> Tensor:
+    tensors = fx_meta.tensors_in(fx_meta.value_of(node))
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        state = torch.cuda.get_rng_state() if tensors[0].is_cuda else torch.get_rng_state()
+    with fake_mode():
+        return torch.empty(state.shape, dtype=state.dtype, device="cpu")
+
+
+def fake_mode() -> Any:
+    return detect_fake_mode()
+
+
+def is_backwards_own_input(node: fx.Node) -> bool:
+    return fx_meta.is_tangent(node) or (node.op == "placeholder" and str(node.target).startswith("bwd_"))
+
+
+def is_given_to_both(node: fx.Node) -> bool:
+    return isinstance(fx_meta.value_of(node), BackwardState)
+
+
+def slot(node: fx.Node) -> int:
+    """Forward returns what it saves in this order: tensors, those set on ctx, objects, numbers."""
+    if isinstance(fx_meta.value_of(node), Tensor):
+        return int(bool(node.meta.get(_UNCHECKED_VERSION)))
+    return 3 if effects.is_number(node) else 2
+
+
+def forget_version_check(meta: dict[str, Any]) -> None:
+    meta.pop(_UNCHECKED_VERSION, None)
+
+
+def describe_saved(saved: Sequence[fx.Node]) -> list[Any]:
+    kinds = descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsNoVcCheckAOTOutput
+    return [kinds[slot(node) == 1](at) for at, node in enumerate(saved)]
+
+
+def sizes_behind(nodes: Iterable[fx.Node], forward: fx.Graph) -> list[fx.Node]:
+    """The forward nodes that stand for the symbols in the shapes of `nodes`. Inductor needs each of them."""
+    bindings = symbolic_shapes.find_symbol_binding_fx_nodes(forward)
+    values = [value for value in map(fx_meta.value_of, nodes) if isinstance(value, Tensor | torch.SymInt)]
+    symbols = {symbol for value in values for symbol in symbolic_shapes.free_symbols(value)}
+    return [bindings[symbol] for symbol in sorted(symbols & bindings.keys(), key=str)]

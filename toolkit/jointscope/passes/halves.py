@@ -1,0 +1,145 @@
+"""A forward and a backward graph, and what the one hands to the other."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from jointscope.internals import effects, fx_meta, partitions
+
+# What places a node in the user's code and on a stream.
+_PLACE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom")
+
+
+class Halves:
+    """`crossing` has the backward placeholder of each saved forward node. `finish` lays them out."""
+
+    def __init__(self, forward: fx.GraphModule, backward: fx.GraphModule, output_count: int) -> None:
+        self.forward, self.backward = forward, backward
+        returned: Any = forward.graph.output_node().args[0]
+        self.outputs, saved = list(returned[:output_count]), returned[output_count:]
+        received = _numbers_first(saved)
+        self.crossing: dict[fx.Node, fx.Node] = dict(zip(received, backward.graph.find_nodes(op="placeholder"), strict=False))
+        self._names = {node.name for module in (forward, backward) for node in module.graph.nodes}
+
+    def receive(self, node: fx.Node) -> fx.Node:
+        """Backward's node for a value of forward, which is saved from now on."""
+        if node not in self.crossing:
+            with self.backward.graph.inserting_before():
+                placeholder = self.crossing[node] = self.backward.graph.placeholder(node.name)
+            placeholder.name, placeholder.meta = node.name, node.meta
+        return self.crossing[node]
+
+    def replace(self, node: fx.Node, substitute: fx.Node) -> None:
+        """Backward reads its own `substitute`, and `node` is saved no more."""
+        placeholder = self.crossing.pop(node)
+        placeholder.replace_all_uses_with(substitute)
+        self.backward.graph.erase_node(placeholder)
+
+    def emit(
+        self, before: fx.Node, like: fx.Node, role: str, op: Any, *args: Any, value: Any = None, **kwargs: Any
+    ) -> fx.Node:
+        """Adds an op to the graph of `before`. It is named and placed after the node `like`."""
+        name = stem = f"{like.name}_{role}"
+        number = 0
+        while name in self._names:
+            name = f"{stem}_{(number := number + 1)}"
+        self._names.add(name)
+        with before.graph.inserting_before(before):
+            node = before.graph.create_node("call_function", op, args, kwargs, name)
+        if value is None:
+            given: Any = fx.node.map_arg((args, kwargs), fx_meta.value_of)
+            with partitions.fake_mode():
+                value = op(*given[0], **given[1])
+        node.meta = {key: like.meta[key] for key in _PLACE if key in like.meta} | {"val": value}
+        return node
+
+    def layout_of(self, node: fx.Node) -> list[list[Any]]:
+        """The sizes and the strides of a forward tensor, as arguments for backward's ops."""
+
+        def number(op: Any, dimension: int, value: Any) -> Any:
+            if isinstance(value, int):
+                return value
+            return self.receive(self.emit(following, node, "size", op, node, dimension))
+
+        tensor, aten = fx_meta.value_of(node), torch.ops.aten
+        following = node.next
+        while following.op == "placeholder":
+            following = following.next
+        return [
+            [number(op, dimension, value) for dimension, value in enumerate(values)]
+            for op, values in ((aten.sym_size.int, tensor.shape), (aten.sym_stride.int, tensor.stride()))
+        ]
+
+    def empty_like(self, node: fx.Node, before: fx.Node) -> fx.Node:
+        """In backward, a tensor with the layout of forward's `node`."""
+        tensor, op = fx_meta.value_of(node), torch.ops.aten.empty_strided.default
+        layout = self.layout_of(node)
+        return self.emit(before, node, "layout", op, *layout, dtype=tensor.dtype, device=tensor.device)
+
+    def by_storage(self) -> dict[fx.Node, list[fx.Node]]:
+        """The saved tensors, under the node that made or received their memory."""
+        groups = defaultdict(list)
+        for node in self.crossing:
+            if isinstance(fx_meta.value_of(node), Tensor):
+                groups[base_of(node)].append(node)
+        return groups
+
+    def save_base(self, base: fx.Node, views: Sequence[fx.Node]) -> None:
+        """Saves one tensor in the place of its views, which backward then takes again."""
+
+        def again(node: fx.Node, before: fx.Node) -> fx.Node:
+            if node is base or effects.is_number(node):
+                return self.receive(node)
+            if node not in copies:
+                arguments = {source: again(source, before) for source in node.all_input_nodes}
+                with self.backward.graph.inserting_before(before):
+                    copies[node] = self.backward.graph.node_copy(node, arguments.__getitem__)
+                copies[node].name = node.name
+            return copies[node]
+
+        copies: dict[fx.Node, fx.Node] = {}
+        for view in sorted((view for view in views if view is not base), key=self.first_reader):
+            self.replace(view, again(view, self.first_reader(view)))
+
+    def first_reader(self, node: fx.Node) -> fx.Node:
+        return min(self.crossing[node].users, default=self.backward.graph.output_node())
+
+    def drop_unread(self) -> None:
+        for node, placeholder in list(self.crossing.items()):
+            if not placeholder.users:
+                self.backward.graph.erase_node(self.crossing.pop(node))
+
+    def finish(self) -> tuple[fx.GraphModule, fx.GraphModule]:
+        forward, backward = self.forward.graph, self.backward.graph
+        self.drop_unread()
+        symbols = partitions.sizes_behind(backward.nodes, forward)
+        for symbol in symbols:
+            self.receive(symbol)
+        # A size that is a sum or a product of symbols must come after those.
+        saved = sorted(self.crossing, key=lambda node: (partitions.slot(node), node not in symbols, node))
+        for node in reversed(_numbers_first(saved)):
+            if (first := next(iter(backward.nodes))) is not self.crossing[node]:
+                first.prepend(self.crossing[node])
+        output = forward.output_node()
+        output.args = ((*self.outputs, *saved),)
+        described = output.meta.get("desc") or [None] * len(self.outputs)
+        output.meta["desc"] = [*described[: len(self.outputs)], *partitions.describe_saved(saved)]
+        for module in (self.forward, self.backward):
+            module.graph.eliminate_dead_code(partitions.must_run)
+            module.graph.lint()
+            module.recompile()
+        return self.forward, self.backward
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while effects.is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _numbers_first(saved: Sequence[fx.Node]) -> list[fx.Node]:
+    """The order in which backward takes them."""
+    return sorted(saved, key=lambda node: not effects.is_number(node))
