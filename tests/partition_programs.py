@@ -95,7 +95,7 @@ def random_program(seed):
         names.append(f"v{len(names)}")
     ending = f"    return {names[-1]} @ w, {chance.choice(names)}.t()"
     text = "\n".join([*blocks, "def program(x, w, count):", *body, ending])
-    scope = {**CONTEXT, "__name__": __name__}
+    scope = dict(CONTEXT)
     exec(text, scope)
     return scope["program"], text
 

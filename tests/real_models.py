@@ -23,8 +23,8 @@ def llama(device, layers=4, width=512, batch=4, length=256):
     return _with_tokens(transformers.LlamaForCausalLM(config), device, batch, length)
 
 
-def resnet50(device):
-    return torchvision.models.resnet50().to(device), (torch.randn(8, 3, 224, 224, device=device),), {}
+def resnet50(device, batch=8):
+    return torchvision.models.resnet50().to(device), (torch.randn(batch, 3, 224, 224, device=device),), {}
 
 
 def small_resnet(device):

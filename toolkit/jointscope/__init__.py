@@ -1,7 +1,9 @@
 """See, check and change what torch.compile does to a training step."""
 
+from jointscope._compare import compare
 from jointscope._compile import compile, graphed, ordered_partition
 from jointscope._graphs import CudaGraphs, Function, Graph, Kernel, Region
+from jointscope._memory import Memory
 from jointscope._observe import capture, check, watch
 from jointscope._run import Run, load
 from jointscope._streams import Streams
@@ -16,6 +18,7 @@ __all__ = [
     "Graph",
     "Kernel",
     "LayoutError",
+    "Memory",
     "Node",
     "Region",
     "Run",
@@ -25,6 +28,7 @@ __all__ = [
     "Streams",
     "capture",
     "check",
+    "compare",
     "compile",
     "graphed",
     "load",

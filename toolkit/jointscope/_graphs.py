@@ -4,15 +4,19 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jointscope._memory import Memory
 from jointscope.analysis import links
 from jointscope.model import cudagraphs, records
+from jointscope.model.autograd import Checkpoint
 from jointscope.model.records import Node, Stage
+from jointscope.model.text import count
 from jointscope.view import function_steps, kernel_card, layout
 from jointscope.view.colours import Colouring
 from jointscope.view.graph_dot import graph_to_dot
 from jointscope.view.picture import Picture
+from jointscope.view.saved_tables import Grouping, checkpoint_table, saved_table
 from jointscope.view.stepper import Stepper
-from jointscope.view.text import count
+from jointscope.view.table import Table
 from jointscope.view.tree_dot import tree_to_dot
 
 if TYPE_CHECKING:
@@ -83,6 +87,16 @@ class Region(records.Region):
     forward: Graph | None = None
     backward: Graph | None = None
     functions: tuple[Function, ...] = ()
+    _measured_bytes: int | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def memory(self) -> Memory:
+        """The timeline of its forward and backward, beside the step's measured peak."""
+        return Memory(self, self._measured_bytes)
+
+    def saved_table(self, by: Grouping = "tensor") -> Table:
+        """What it saves and recomputes, and why: by "tensor", by "module" or by "line"."""
+        return saved_table(self, by)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -93,6 +107,16 @@ class Region(records.Region):
     def links(self, node: Node) -> dict[Stage, tuple[Node, ...]]:
         """The nodes that stand for the same op as `node`, in each of the four stages."""
         return links.same_op(self, node)
+
+
+class Checkpoints(tuple[Checkpoint, ...]):
+    """The checkpointed regions of eager code. They print as a table."""
+
+    def __repr__(self) -> str:
+        return repr(checkpoint_table(self))
+
+    def _repr_html_(self) -> str:
+        return checkpoint_table(self)._repr_html_()
 
 
 class CudaGraphs(cudagraphs.CudaGraphs):

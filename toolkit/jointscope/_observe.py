@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from jointscope._run import Run
 from jointscope.analysis import findings
+from jointscope.analysis.autograd_findings import autograd_findings
 from jointscope.analysis.cudagraph_findings import cudagraph_findings
 from jointscope.analysis.gradient_findings import gradient_findings
+from jointscope.analysis.requests import with_requests
 from jointscope.analysis.stream_findings import with_stream_findings
 from jointscope.model import records
 
@@ -113,10 +115,16 @@ def watch() -> Iterator[Run]:
 
 def _with_findings(observed: "Observed", caller: records.Source | None) -> records.Run:
     found = findings.frame_findings(observed.frames)
-    if not observed.ran_compiled_code and not any(frame.failure for frame in observed.frames):
+    is_eager_on_purpose = observed.entry is None and (observed.run.checkpoints or observed.autograd)
+    if not (observed.ran_compiled_code or is_eager_on_purpose) and not any(
+        frame.failure for frame in observed.frames
+    ):
         found = (findings.nothing_compiled(observed.frames, observed.entry, caller), *found)
     run = replace(observed.run, findings=found, uncaptured=findings.uncaptured_functions(observed.frames))
-    run = replace(run, findings=(*run.findings, *cudagraph_findings(run)))
+    run = replace(
+        run, findings=(*run.findings, *cudagraph_findings(run), *autograd_findings(run, observed.autograd))
+    )
+    run = with_requests(run)
     return with_stream_findings(run, is_whole=not any(frame.breaks for frame in observed.frames))
 
 

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from jointscope._graphs import CudaGraphs, Function, Region, drawable
+from jointscope._graphs import Checkpoints, CudaGraphs, Function, Region, drawable
+from jointscope._memory import Memory
 from jointscope._streams import Streams
 from jointscope.model import records, runfile
 from jointscope.model.records import Finding
+from jointscope.model.text import count
 from jointscope.view import summary
-from jointscope.view.text import count
 
 
 class Run:
@@ -21,7 +23,18 @@ class Run:
     @property
     def regions(self) -> tuple[Region, ...]:
         """The compiled frames, in the order in which they were met."""
-        return tuple(drawable(self._current().regions))
+        run = self._current()
+        return tuple(replace(region, _measured_bytes=run.peak_bytes) for region in drawable(run.regions))
+
+    @property
+    def memory(self) -> Memory:
+        """The timeline of the region with the highest peak."""
+        return largest_region(self).memory
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        """How often each checkpointed region of eager code ran."""
+        return Checkpoints(self._current().checkpoints)
 
     @property
     def functions(self) -> tuple[Function, ...]:
@@ -84,6 +97,12 @@ class Run:
 
     def _repr_html_(self) -> str:
         return summary.as_html(self._current())
+
+
+def largest_region(run: Run) -> Region:
+    if not (regions := run.regions):
+        raise ValueError("This run has no compiled region, and so no memory timeline. Its findings say why.")
+    return max(regions, key=lambda region: region.memory.peak_bytes if region.allocations else -1)
 
 
 def load(path: str | os.PathLike[str], *, max_bytes: int = runfile.MAX_BYTES) -> Run:

@@ -2,8 +2,8 @@
 
 from jointscope.analysis import lanes
 from jointscope.model import records
+from jointscope.model.text import count
 from jointscope.view.picture import Picture
-from jointscope.view.text import count
 
 
 class Streams:

@@ -40,7 +40,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         else:
             call.arguments["aot_config"] = dataclasses.replace(config, partition_fn=report_joint)
         result = original(*call.args, **call.kwargs)
-        listener.partitioned(current_compile_id(), *result[:3])
+        listener.partitioned(current_compile_id(), config.aot_id, *result[:3])
         return result
 
     # Inductor rewrites the joint graph first, and only the rewritten one shares its names with

@@ -134,6 +134,13 @@ def is_selection(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def base_of(node: fx.Node) -> fx.Node:
+    """The tensor that `node` is a view of, or else `node`."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def maker_of(node: fx.Node) -> fx.Node:
     """The op that `node` is one result of, or else `node`."""
     return maker_of(node.all_input_nodes[0]) if is_selection(node) else node

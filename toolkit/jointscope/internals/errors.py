@@ -9,6 +9,7 @@ from typing import Any
 
 from torch._dynamo import exc
 from torch._inductor.exc import InductorError
+from torch.utils.checkpoint import CheckpointError
 
 from jointscope.internals.fx_meta import parse_stack
 from jointscope.internals.listener import CompileFailure, GraphBreak
@@ -39,6 +40,14 @@ def involves_compiler(error: BaseException) -> bool:
             for frame, _ in traceback.walk_tb(error.__traceback__)
         )
     )
+
+
+def has_own_finding(error: BaseException) -> bool:
+    return is_about_donation(error) or isinstance(error, CheckpointError)
+
+
+def is_about_donation(error: BaseException) -> bool:
+    return "non-empty donated buffers" in str(error)
 
 
 def overwritten_output(error: BaseException) -> str | None:

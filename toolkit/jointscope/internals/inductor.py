@@ -1,5 +1,6 @@
 """Reports Inductor's code, and which kernel each node went into."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 
+from jointscope.internals import allocations
 from jointscope.internals.dynamo import current_compile_id
 from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.patching import wrap
@@ -24,6 +26,7 @@ Kernels = dict[str, list[str]]
 
 @dataclass
 class _Compile:
+    lowering: Any = None
     placements: list[tuple[fx.Node, str]] = field(default_factory=list)
     computed_outputs: set[int] = field(default_factory=set)
     copies_left: dict[tuple[int, int], Sequence[str]] = field(default_factory=dict)
@@ -59,7 +62,8 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             computed_outputs={name for at, name in enumerate(output_names) if at in seen.computed_outputs},
             copies_left=seen.copies_left,
         )
-        listener.generated(current_compile_id(), code)
+        read = functools.partial(allocations.of_code, text, seen.lowering, inputs_before, output_names)
+        listener.generated(current_compile_id(), code, read)
         return compiled
 
     def remove_copies(original: Callable[..., Any], updater: Any, graph: fx.Graph, **options: Any) -> Any:
@@ -73,6 +77,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     def finalize(original: Callable[..., None], lowering: Any) -> None:
         original(lowering)
         if compiling:
+            compiling[-1].lowering = lowering
             buffers = (getattr(output, "maybe_get_name", lambda: None)() for output in lowering.graph_outputs)
             compiling[-1].computed_outputs = {
                 at

@@ -1,13 +1,14 @@
 """What the seams report. Graphs are live, and later passes change them: copy what you need at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from traceback import FrameSummary
 from types import CodeType
 from typing import Any, Literal, Protocol
 
 from torch import fx, nn
 
+from jointscope.internals.allocations import Ledger
 from jointscope.internals.graph_calls import Overwrite, Queue, Served
 
 
@@ -89,6 +90,31 @@ class Tally:
     latest: int = 0
 
 
+@dataclass
+class Recompute:
+    """What one backward call did with a checkpointed region. `graphs` are AOTAutograd's numbers."""
+
+    number: int
+    stack: Sequence[FrameSummary]
+    in_group: bool
+    runs: int = 0
+    graphs: list[int] = field(default_factory=list)
+    overlaps: bool = False
+    failed: bool = False
+
+
+@dataclass
+class Checkpointed:
+    """One forward of a checkpointed region. It goes on changing for as long as `owner()` lives."""
+
+    name: str
+    stack: Sequence[FrameSummary]
+    reentrant: bool
+    owner: Callable[[], Any]
+    graphs: list[int] = field(default_factory=list)
+    calls: list[Recompute] = field(default_factory=list)
+
+
 class Listener(Protocol):
     def entered(self, target: Any, tally: Tally) -> None:
         """A `torch.compile`d function or module is called for the first time."""
@@ -123,8 +149,9 @@ class Listener(Protocol):
         """The joint graph as the partitioner gets it."""
 
     def partitioned(
-        self, compile_id: str, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int
-    ) -> None: ...
+        self, compile_id: str, graph: int, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int
+    ) -> None:
+        """`graph` is AOTAutograd's number for the pair."""
 
     def lowered_for_inference(
         self, compile_id: str, forward: fx.GraphModule, expressions: list[str | None]
@@ -135,7 +162,10 @@ class Listener(Protocol):
     ) -> None:
         """A graph as js.compile will run it, waits included."""
 
-    def generated(self, compile_id: str, code: GeneratedCode) -> None: ...
+    def generated(
+        self, compile_id: str, code: GeneratedCode, allocations: Callable[[str], Ledger | None]
+    ) -> None:
+        """`allocations` reads those on one device out of the code."""
 
     def analysed_kernel(self, compile_id: str, launch: tuple[int, int], access: KernelAccess) -> None: ...
 
@@ -148,6 +178,16 @@ class Listener(Protocol):
 
     def cudagraphs_skipped(
         self, compile_id: str, reason: str, stack: Sequence[FrameSummary], wholly: bool
+    ) -> None: ...
+
+    def checkpointed(self, region: Checkpointed) -> None: ...
+
+    def partly_differentiated(
+        self, graph: int, stack: Sequence[FrameSummary], wanted: int, computed: int, retains: bool
+    ) -> None: ...
+
+    def autograd_refused(
+        self, kind: Literal["donated", "nested"], graph: int | None, stack: Sequence[FrameSummary]
     ) -> None: ...
 
     def note(self, text: str) -> None:

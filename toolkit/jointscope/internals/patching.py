@@ -13,6 +13,7 @@ from jointscope.internals.support import UnsupportedTorch
 
 _NEVER_COMPILE = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 _retired: WeakSet[Any] = WeakSet()
+_readers: dict[tuple[type, str], list[Callable[[Any, Any], None]]] = {}
 
 
 def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -62,3 +63,22 @@ def substitute(stack: ExitStack, owner: Any, name: str, make: Callable[[Any], Ca
 def assign(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def observe_reads(stack: ExitStack, owner: type, name: str, seen: Callable[[Any, Any], None]) -> None:
+    """Calls `seen(instance, value)` when a property that `owner` inherits is read."""
+
+    def read(instance: Any) -> Any:
+        value = getattr(super(owner, instance), name)
+        for each in _readers[owner, name]:
+            each(instance, value)
+        return value
+
+    def undo() -> None:
+        _readers[owner, name].remove(seen)
+        if not _readers[owner, name]:
+            delattr(owner, name)
+
+    _readers.setdefault((owner, name), []).append(seen)
+    setattr(owner, name, property(read))
+    stack.callback(undo)

@@ -7,6 +7,7 @@ from jointscope.internals import (
     aot,
     backends,
     calls,
+    compiled_nodes,
     cuda_capture,
     cudagraph_skips,
     cudagraphs,
@@ -34,6 +35,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         accumulation,
         lifetimes,
         backends,
+        compiled_nodes,
     ):
         seam.observe(stack, listener)
     interpreter.allow_cpu_kernels(stack, listener.note)

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from jointscope.model.autograd import Checkpoint
 from jointscope.model.cudagraphs import CudaGraphs
+from jointscope.model.memory import Allocations
 from jointscope.model.source import Source
 
 Phase = Literal["forward", "backward"]
@@ -91,6 +93,10 @@ class Node:
     stream_rule: StreamRule | None = None
     eager_stream: str | None = None
     races_with: tuple[str, ...] = ()
+    is_view: bool = False
+    checkpoint: int | None = None
+    checkpoint_asks: Literal["save", "recompute"] | None = None
+    unpacks: str | None = None
 
     @property
     def computes(self) -> bool:
@@ -182,6 +188,7 @@ class Saved:
     source: Source | None
     reason: str
     shares: str | None = None
+    asked: str | None = None
 
 
 @dataclass(frozen=True)
@@ -226,6 +233,7 @@ class Region:
     saved: tuple[Saved, ...] = field(default=(), repr=False)
     recomputed: tuple[Saved, ...] = field(default=(), repr=False)
     schedule: Schedule | None = field(default=None, repr=False)
+    allocations: dict[Phase, Allocations] = field(default_factory=dict, repr=False, hash=False)
 
     @property
     def code(self) -> str | None:
@@ -265,6 +273,7 @@ class Run:
     unchecked: tuple[str, ...] = ()
     peak_bytes: int | None = None
     measured_kernels: tuple[MeasuredKernel, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
 
 
 def fullest_graph(region: Region) -> Graph:

@@ -13,7 +13,7 @@ from jointscope.model.decoding import decoder
 from jointscope.model.records import Run
 
 FORMAT = "jointscope-run"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 256 * 2**20
 
 

@@ -21,7 +21,9 @@ class Halves:
         returned: Any = forward.graph.output_node().args[0]
         self.outputs, saved = list(returned[:output_count]), returned[output_count:]
         received = _numbers_first(saved)
-        self.crossing: dict[fx.Node, fx.Node] = dict(zip(received, backward.graph.find_nodes(op="placeholder"), strict=False))
+        self.crossing: dict[fx.Node, fx.Node] = dict(
+            zip(received, backward.graph.find_nodes(op="placeholder"), strict=False)
+        )
         self._names = {node.name for module in (forward, backward) for node in module.graph.nodes}
 
     def receive(self, node: fx.Node) -> fx.Node:
@@ -84,7 +86,7 @@ class Halves:
         groups = defaultdict(list)
         for node in self.crossing:
             if isinstance(fx_meta.value_of(node), Tensor):
-                groups[base_of(node)].append(node)
+                groups[effects.base_of(node)].append(node)
         return groups
 
     def save_base(self, base: fx.Node, views: Sequence[fx.Node]) -> None:
@@ -132,12 +134,6 @@ class Halves:
             module.graph.lint()
             module.recompile()
         return self.forward, self.backward
-
-
-def base_of(node: fx.Node) -> fx.Node:
-    while effects.is_view(node):
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _numbers_first(saved: Sequence[fx.Node]) -> list[fx.Node]:

@@ -127,9 +127,7 @@ def _results(graph: fx.Graph, phase: Phase) -> list[fx.Node]:
 def _crossing(sources: list[fx.Node], stream: Stream | None, with_inputs: bool) -> list[fx.Node]:
     """The tensors behind `sources` that another stream made, and that it could reuse once they are freed."""
     found: dict[fx.Node, None] = {}
-    for source in sources:
-        while effects.is_view(source):
-            source = source.all_input_nodes[0]
+    for source in map(effects.base_of, sources):
         maker = effects.maker_of(source)
         if maker.op == "call_function":  # an empty tensor is made anew by each run that takes it
             crosses = side_stream(stream_of(maker)) != stream and not effects.only_allocates(maker)

@@ -33,6 +33,7 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
             if not errors.involves_compiler(error):
                 raise
             failure = error
+        session.recorder.autograd.is_closed = True  # the steps from here on may be eager ones of our own
         if failure:
             # Outside the handler, so that the user's own error comes without the compiler's in tow.
             with ExitStack() as eager, isolation.eagerly():

@@ -108,6 +108,7 @@ class Draft:
             saved=kept,
             recomputed=lowering.recomputed,
             schedule=self._schedule(lowering, labels),
+            allocations=dict(lowering.allocations),
         )
 
     def _finished(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jointscope.internals import fx_meta, streams, triton_kernels
+from jointscope.internals import effects, fx_meta, partitions, streams, triton_kernels
 from jointscope.internals.listener import DynamoGraph
 from jointscope.model.records import (
     CALLER,
@@ -167,6 +167,9 @@ class Copier:
                     functions=place.functions,
                     launch=self._launch(node, phase_of(node)),
                     stream_rule=node.meta.get(backward_streams.RULE),
+                    is_view=effects.is_view(node),
+                    checkpoint=partitions.checkpoint_of(node),
+                    checkpoint_asks=partitions.checkpoint_asks(node),
                 )
             )
         return tuple(records)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
+from jointscope.internals.allocations import Ledger
 from jointscope.internals.listener import GeneratedCode
+from jointscope.model.memory import Allocations, Block
 from jointscope.model.records import STAGES, Command, Graph, Node, Phase, Saved, Stage
 from jointscope.record import saved
 from jointscope.record.commands import Commands
@@ -25,6 +27,8 @@ class Lowering:
     recomputed: tuple[Saved, ...] = ()
     code: dict[bool, GeneratedCode] = field(default_factory=dict)  # by whether it is backward's
     commands: dict[Phase, list[Command]] = field(default_factory=dict)
+    allocations: dict[Phase, Allocations] = field(default_factory=dict)
+    number: int | None = None  # AOTAutograd's
     in_pieces: bool = False
     _names: dict[str, str | None] | None = None
     _numbering: Commands | None = None
@@ -62,8 +66,14 @@ class Lowering:
         self.backward = mapped(second, lambda node: settle(node, True))
         fates = {node.name: node.fate for node in self.backward.nodes}
         self.joint = mapped(self.joint, lambda node: replace(node, fate=fates.get(node.name)))
-        self.saved = saved.saved_by_partition(forward, count, self.forward, self.backward)
-        self.recomputed = saved.recomputed_by_partition(backward, self.backward)
+        self.saved = saved.saved_by_partition(forward, count, self.forward, self.backward, self.joint)
+        self.recomputed = saved.recomputed_by_partition(backward, self.backward, self.joint)
+
+    def count_memory(self, phase: Phase, ledger: Ledger, fused: bool = False) -> None:
+        blocks = (
+            Block(each.node, each.nbytes, each.freed, tuple(each.returned_as)) for each in ledger.blocks
+        )
+        self.allocations[phase] = Allocations(tuple(blocks), ledger.inputs_freed, fused)
 
     def likeness(self, code: GeneratedCode) -> tuple[bool, int]:
         """Greatest for the lowering whose graph `code` was generated from."""

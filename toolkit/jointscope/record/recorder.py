@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from traceback import FrameSummary
 from types import CodeType
-from typing import Any
+from typing import Any, Literal
 
 from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jointscope.internals import backends, calls, fx_meta
+from jointscope.internals import allocations, backends, calls, fx_meta
 from jointscope.internals.graph_calls import Graphed, Overwrite, Queue, Served
 from jointscope.internals.listener import (
+    Checkpointed,
     CompileFailure,
     DynamoGraph,
     FrameStart,
@@ -21,6 +22,7 @@ from jointscope.internals.listener import (
     KernelAccess,
     Tally,
 )
+from jointscope.model.autograd import PartialBackward, Refusal
 from jointscope.model.cudagraphs import Skip
 from jointscope.model.frames import Break, Failure, Frame
 from jointscope.model.records import Phase, Schedule, Source
@@ -28,6 +30,7 @@ from jointscope.record import backward_streams, history
 from jointscope.record.commands import Commands
 from jointscope.record.cudagraphs import TreeLog
 from jointscope.record.draft import Draft
+from jointscope.record.eager_autograd import AutogradLog
 from jointscope.record.functions import record_functions
 from jointscope.record.graphs import Copier
 from jointscope.record.lowering import Lowering
@@ -46,6 +49,7 @@ class Recorder:
         self.entries: dict[int, history.Entry] = {}
         self.compiled_unseen: dict[str, Source] = {}
         self.tree = TreeLog(self._input_name)
+        self.autograd = AutogradLog(self._compile_id)
         self.input_names: dict[int, str] = {}
         self.notes: dict[str, None] = {}
         self.on_graph_input: Callable[[Any], None] = lambda value: None
@@ -213,10 +217,14 @@ class Recorder:
                 self.note(f"The ops inside {op} are not listed as nodes. They are in the graph's code.")
 
     def partitioned(
-        self, compile_id: str, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int
+        self, compile_id: str, graph: int, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int
     ) -> None:
         if (draft := self._compiling.get(compile_id)) and draft.copier:
-            draft.lowerings[-1].partition(draft.copier, forward, backward, saved_count)
+            lowering = draft.lowerings[-1]
+            lowering.partition(draft.copier, forward, backward, saved_count)
+            lowering.number = graph
+            lowering.count_memory("forward", allocations.of_graph(forward.graph, draft.device))
+            lowering.count_memory("backward", allocations.of_graph(backward.graph, draft.device))
             draft.schedule_as_torch_does({"forward": forward, "backward": backward})
 
     def lowered_for_inference(
@@ -225,6 +233,7 @@ class Recorder:
         if (draft := self._compiling.get(compile_id)) and draft.copier:
             graph = draft.copier.aot("inference graph", forward, expressions, "forward")
             draft.lowerings.append(Lowering(expressions, forward=graph))
+            draft.lowerings[-1].count_memory("forward", allocations.of_graph(forward.graph, draft.device))
             draft.schedule_as_torch_does({"forward": forward})
 
     def scheduled(self, compile_id: str, module: fx.GraphModule, phase: Phase) -> None:
@@ -233,11 +242,15 @@ class Recorder:
             lowering.reorder(draft.copier, module, phase)
             lowering.schedule(module, phase, draft.device)
 
-    def generated(self, compile_id: str, code: GeneratedCode) -> None:
+    def generated(
+        self, compile_id: str, code: GeneratedCode, read: Callable[[str], allocations.Ledger | None]
+    ) -> None:
         if (draft := self._by_id.get(compile_id)) and draft.lowerings:
             # Backward compiles the parts of a split frame last to first.
             lowering = max(reversed(draft.lowerings), key=lambda lowering: lowering.likeness(code))
             lowering.add_code(code)
+            if not lowering.in_pieces and (ledger := read(draft.device)):
+                lowering.count_memory("backward" if code.is_backward else "forward", ledger, fused=True)
 
     def analysed_kernel(self, compile_id: str, launch: tuple[int, int], access: KernelAccess) -> None:
         if draft := self._by_id.get(compile_id):
@@ -257,6 +270,24 @@ class Recorder:
     ) -> None:
         if draft := self._by_id.get(compile_id):
             draft.cudagraph_skips[Skip(compile_id, reason, user_source(stack), wholly)] = None
+
+    def checkpointed(self, region: Checkpointed) -> None:
+        self.autograd.add(region)
+
+    def partly_differentiated(
+        self, graph: int, stack: Sequence[FrameSummary], wanted: int, computed: int, retains: bool
+    ) -> None:
+        call = PartialBackward(self._compile_id(graph), user_source(stack), wanted, computed, retains)
+        self.autograd.facts[call] = None
+
+    def autograd_refused(
+        self, kind: Literal["donated", "nested"], graph: int | None, stack: Sequence[FrameSummary]
+    ) -> None:
+        self.autograd.facts[Refusal(kind, self._compile_id(graph), user_source(stack))] = None
+
+    def _compile_id(self, graph: int | None) -> str:
+        drafts = (draft for draft in self.drafts if any(each.number == graph for each in draft.lowerings))
+        return next((draft.compile_id for draft in drafts), f"graph {graph}, compiled before the block")
 
     def _input_name(self, graphed: Graphed, placeholder: str) -> str:
         draft = self._by_id.get(graphed.compile_id)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jointscope.internals import fx_meta
+from jointscope.internals import effects, fx_meta, partitions
 from jointscope.model.records import Graph, Node, Saved, SavedKind
 from jointscope.record.graphs import dtype_name, sizes
 
@@ -15,19 +15,42 @@ _HELD_ANYWAY: dict[str, SavedKind] = {kind: kind for kind in ("parameter", "buff
 
 
 def saved_by_partition(
-    module: fx.GraphModule, count: int, forward: Graph, backward: Graph
+    module: fx.GraphModule, count: int, forward: Graph, backward: Graph, joint: Graph
 ) -> tuple[Saved, ...]:
     returned: Any = module.graph.output_node().args[0]
     readers = {name: node for node in reversed(backward.nodes) for name in node.inputs}
 
+    asked = by_name(joint)
+
     def reason(node: fx.Node) -> str:
         reader = readers.get(node.name)
+        while reader and reader.is_view and reader.name in readers:
+            reader = readers[reader.name]
         if reader is None or not reader.computes:
             return "backward returns it" if reader else "kept for backward"
         verb = "recomputes" if reader.fate == "recomputed" else "reads it in"
-        return f"backward {verb} {reader.name}" + (" from it" if reader.fate == "recomputed" else "")
+        use = f"backward {verb} {reader.name}" + (" from it" if reader.fate == "recomputed" else "")
+        return "; ".join(filter(None, (use, _why_not_recomputed(node, asked, reader))))
 
     return describe(returned[len(returned) - count :], by_name(forward), reason)
+
+
+def _why_not_recomputed(node: fx.Node, joint: dict[str, Node], reader: Node) -> str | None:
+    base = effects.base_of(node)
+    maker, asked = effects.maker_of(base), joint.get(base.name)
+    if maker.op != "call_function":
+        return None
+    if asked and asked.checkpoint_asks == "save":
+        return "the checkpoint's policy saves it"
+    if reader.fate == "recomputed" and reader.checkpoint not in (None, asked and asked.checkpoint):
+        return "it is the input of a checkpoint"
+    if partitions.draws_random_numbers(maker):
+        return "it is random"
+    if effects.is_heavy(maker):
+        return f"it comes from {effects.short_name(maker)}, which is costly to repeat"
+    if not effects.is_builtin(maker):
+        return f"it comes from {fx_meta.op_name(maker)}, which the compiler cannot look into"
+    return "it is a part of backward that was computed early" if asked and asked.phase == "backward" else None
 
 
 def with_inductors_copies(saved: tuple[Saved, ...], forward: Graph, computed: set[str]) -> tuple[Saved, ...]:
@@ -48,12 +71,18 @@ def with_inductors_copies(saved: tuple[Saved, ...], forward: Graph, computed: se
     )
 
 
-def recomputed_by_partition(module: fx.GraphModule, backward: Graph) -> tuple[Saved, ...]:
-    records = by_name(backward)
+def recomputed_by_partition(module: fx.GraphModule, backward: Graph, joint: Graph) -> tuple[Saved, ...]:
+    records, asked = by_name(backward), by_name(joint)
+
+    def reason(node: fx.Node) -> str:
+        if asked[node.name].checkpoint_asks == "recompute":
+            return "it is inside a checkpoint"
+        return "the partitioner saves fewer bytes, or no more, by computing it again"
+
     nodes = [
         node for node in module.graph.nodes if records[node.name].fate == "recomputed" and not _is_view(node)
     ]
-    found = describe(nodes, records, lambda node: "the partitioner computes it again in backward")
+    found = describe(nodes, records, reason)
     return tuple(replace(saved, kind="activation") for saved in found)
 
 

@@ -29,6 +29,7 @@ class Observed:
     ran_compiled_code: bool
     entry: tuple[str, Source | None] | None
     input_names: dict[int, str]
+    autograd: tuple[object, ...]
 
 
 class Session:
@@ -42,7 +43,7 @@ class Session:
         if (made_by := errors.overwritten_output(error)) is not None:
             self.recorder.tree.read_overwritten(made_by, traceback.extract_tb(error.__traceback__))
             return
-        if not errors.involves_compiler(error):
+        if not errors.involves_compiler(error) or errors.has_own_finding(error):
             return
         failure = errors.describe_failure(error)
         frames = [draft.frame for draft in self.recorder.drafts]
@@ -73,6 +74,7 @@ class Session:
             device=_device(recorder.drafts),
             regions=regions,
             cudagraphs=replace(tree, skips=(*skips, *tree.skips)),
+            checkpoints=recorder.autograd.checkpoints(),
             unchecked=tuple(dict.fromkeys(self._gaps())),
         )
         frames = tuple(
@@ -88,6 +90,7 @@ class Session:
             ran,
             (first.name, first.source) if first else None,
             recorder.input_names,
+            tuple(recorder.autograd.facts),
         )
 
     def _gaps(self) -> Iterator[str]:

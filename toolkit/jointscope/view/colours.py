@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from jointscope.model.records import CALLER, Node
-from jointscope.view.text import byte_size
+from jointscope.model.text import byte_size
 
 Colouring = Literal["stream", "phase", "saved", "bytes", "module"]
 

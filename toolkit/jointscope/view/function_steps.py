@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from jointscope.analysis import function_trail
 from jointscope.model.records import Function, Graph, Region, Saved, listing
+from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import layout, markup
 from jointscope.view.graph_dot import graph_to_dot
 from jointscope.view.kernel_card import card
-from jointscope.view.text import byte_size, tensor_type
 
 
 class Step(NamedTuple):

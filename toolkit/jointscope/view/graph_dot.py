@@ -5,10 +5,10 @@ from collections import Counter
 import graphviz
 
 from jointscope.model.records import CALLER, Graph, Node, Phase
+from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import dot
 from jointscope.view.colours import NEUTRAL, RACE, colours
 from jointscope.view.dot import Style
-from jointscope.view.text import byte_size, tensor_type
 
 _SHAPES: dict[str, Style] = {
     "forward op": {"shape": "box", "style": "rounded,filled"},

@@ -3,8 +3,8 @@
 from html import escape
 
 from jointscope.model.records import Copy, Kernel
+from jointscope.model.text import byte_size
 from jointscope.view import markup
-from jointscope.view.text import byte_size
 
 
 def card(kernel: Kernel) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from html import escape
 
 from jointscope.model.records import Finding, Region, Run
+from jointscope.model.text import byte_size, count
 from jointscope.view import markup
-from jointscope.view.text import byte_size, count
+from jointscope.view.table import aligned
 
 _COLUMNS = (
     "region",
@@ -25,9 +26,7 @@ _BARS = {"error": "#D55E00", "warning": "#E69F00", "info": "#56B4E9"}
 def as_text(run: Run) -> str:
     lines = [_headline(run)]
     if run.regions:
-        rows = [_COLUMNS, *map(_row, run.regions[:_MAX_ROWS])]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += aligned([_COLUMNS, *map(_row, run.regions[:_MAX_ROWS])])
     lines += _remarks(run)
     lines += map(str, run.findings)
     lines += (f"not checked: {gap}" for gap in run.unchecked)
@@ -76,6 +75,9 @@ def _remarks(run: Run) -> Iterator[str]:
         yield "Functions: " + ", ".join(
             name + (f" ×{calls}" if calls > 1 else "") for name, calls in tally.items()
         )
+    if run.checkpoints:
+        most = max(each.runs for each in run.checkpoints)
+        yield f"Eager checkpoints: each region runs at most {count(most, 'time')}; see run.checkpoints"
     if run.cudagraphs.events:
         replays = sum(node.replays for node in run.cudagraphs.nodes)
         yield f"CUDA graphs: {count(len(run.cudagraphs.nodes), 'recording')}, {count(replays, 'replay')}"

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from jointscope.model.cudagraphs import CudaGraphs, Recording
+from jointscope.model.text import byte_size, count
 from jointscope.view import dot
 from jointscope.view.colours import BLUE, GREEN, NEUTRAL, ORANGE, PINK
-from jointscope.view.text import byte_size, count
 
 _STYLES = {
     "forward": {"style": "rounded,filled", "fillcolor": BLUE},

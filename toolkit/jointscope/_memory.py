@@ -1,0 +1,59 @@
+"""A region's memory timeline."""
+
+from collections import Counter
+
+from jointscope.analysis.timeline import Held, timeline
+from jointscope.model import records
+from jointscope.model.text import byte_size
+from jointscope.view.picture import Picture
+
+_CLOSE = 1.1
+
+
+class Memory:
+    """What one region allocates over a forward and its backward. docs/partition.md says what is counted."""
+
+    def __init__(self, region: records.Region, measured_bytes: int | None) -> None:
+        if (found := timeline(region)) is None:
+            raise ValueError(
+                f"{region.name} has no memory timeline: its backend did not use AOTAutograd, or its run was "
+                'saved by an older jointscope. Record it again with "inductor" or "aot_eager".'
+            )
+        self._timeline, self._name = found, region.name
+        self.measured_bytes = measured_bytes
+        self._is_estimate = region.backend == "inductor" and not found.fused
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._timeline.peak_bytes
+
+    @property
+    def at_peak(self) -> tuple[Held, ...]:
+        """The blocks that are alive then, largest first. Each has a `node`, a `role` and `nbytes`."""
+        return self._timeline.at_peak
+
+    def show(self) -> Picture:
+        """Shows the timeline in a notebook, and returns the picture."""
+        return picture({self._name: self}).show()
+
+    def __repr__(self) -> str:
+        by_role: Counter[str] = Counter()
+        for each in self.at_peak:
+            by_role[each.role] += each.nbytes
+        shares = ", ".join(f"{byte_size(nbytes)} {role}" for role, nbytes in by_role.most_common())
+        text = f"{self._name} peaks at {byte_size(self.peak_bytes)} in {self._timeline.peak_phase}: {shares}."
+        if self.measured_bytes is not None:
+            text += f" The whole step measured {byte_size(self.measured_bytes)}."
+        if (self.measured_bytes or 0) > _CLOSE * self.peak_bytes:
+            text += " The rest is outside this timeline: kernels' workspaces, the loss, or other code."
+        return text + " Inductor's fusion is not counted, so this is an upper estimate." * self._is_estimate
+
+
+def picture(memories: dict[str, Memory]) -> Picture:
+    from jointscope.view.memory_plot import figure  # matplotlib takes longer to import than a run to load
+
+    panels = {
+        title + ", before fusion" * each._is_estimate: (each._timeline, each.measured_bytes)
+        for title, each in memories.items()
+    }
+    return Picture.of_figure(figure(panels), f"memory of {' and '.join(memories)}")

@@ -1,0 +1,126 @@
+"""Sets what Functions and checkpoints asked for beside what the partitioner kept."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from jointscope.model.records import Finding, Node, Region, Run, Saved
+from jointscope.model.text import byte_size
+
+_FIX = 'js.compile(fn, partition="ordered") keeps to what was asked for.'
+
+
+def with_requests(run: Run) -> Run:
+    """Fills in `Saved.asked`, and adds the `saved-overridden` findings."""
+    regions: list[Region] = []
+    found: dict[tuple[object, ...], Finding] = {}
+    for region in run.regions:
+        if region.joint and region.backward:
+            requests = _Requests(region, region.joint.nodes, region.backward.nodes)
+            for each in (*requests.of_functions(), *requests.of_checkpoints()):
+                found.setdefault((each.function, each.source, each.severity), each)
+            region = replace(
+                region, saved=requests.noted(region.saved), recomputed=requests.noted(region.recomputed)
+            )
+        regions.append(region)
+    return replace(run, regions=tuple(regions), findings=(*run.findings, *found.values()))
+
+
+class _Requests:
+    """All goes by the node that made a tensor's memory, since a view stands for that."""
+
+    def __init__(self, region: Region, joint: tuple[Node, ...], backward: tuple[Node, ...]) -> None:
+        self._region, self._joint, self._backward = region, {node.name: node for node in joint}, backward
+        self._bases: dict[str, str] = {}
+        self._asked_by: dict[int, set[str]] = defaultdict(set)
+        self._leaves_checkpoint = set()
+        for node in joint:
+            self._bases[node.name] = self._base(node.inputs[0]) if node.is_view else node.name
+            for source in (self._joint[self._base(name)] for name in node.inputs):
+                if source.phase == "forward" and node.phase == "backward":
+                    for number in node.functions:
+                        self._asked_by[number].add(source.name)
+                elif source.checkpoint != node.checkpoint:
+                    self._leaves_checkpoint.add(source.name)
+        self._leaves_checkpoint |= {self._base(each.node) for each in region.joint.outputs}  # type: ignore[union-attr]
+        self._savers = {name: number for number, names in self._asked_by.items() for name in names}
+
+    def noted(self, tensors: Iterable[Saved]) -> tuple[Saved, ...]:
+        return tuple(replace(each, asked=self._asked(self._of(each))) for each in tensors)
+
+    def of_functions(self) -> Iterator[Finding]:
+        kept = self._activations(self._region.saved)
+        again = self._activations(self._region.recomputed)
+        needed_by = self._needed_by() if self._asked_by else {}
+        for number, asked in self._asked_by.items():
+            function = self._region.functions[number]
+            extra = [
+                each for name, each in kept.items() if name not in asked and needed_by.get(name) == {number}
+            ]
+            dropped = [
+                again[name] for name in sorted(asked) if name in again and not self._checkpoint_asks(name)
+            ]
+            if any(map(self._checkpoint_asks, asked)) or not (extra or dropped):
+                continue
+            said = [f"keeps {_listed(extra)}, which {function.name} does not save"] * bool(extra)
+            said += [f"recomputes {_listed(dropped)}, which {function.name} saves"] * bool(dropped)
+            more = sum(each.nbytes for each in extra) - sum(each.nbytes for each in dropped)
+            message = f"The graph {', and '.join(said)}." + f" That holds {byte_size(more)} more." * (
+                more > 0
+            )
+            severity = "warning" if more > 0 else "info"
+            yield Finding("saved-overridden", severity, message, function.source, _FIX, function.name)  # type: ignore[arg-type]
+
+    def of_checkpoints(self) -> Iterator[Finding]:
+        kept = [
+            each
+            for name, each in self._activations(self._region.saved).items()
+            if self._checkpoint_asks(name) == "recompute"
+            and name not in self._leaves_checkpoint
+            and "seed" not in self._joint[name].op
+        ]
+        if kept:
+            message = f"The graph keeps {_listed(kept)}, which a checkpoint asks to recompute."
+            fix = "Move ops with effects, and those whose sizes depend on data, out of the checkpoint."
+            yield Finding("saved-overridden", "warning", message, kept[0].source, fix)
+        again = [each for each in self._region.recomputed if self._checkpoint_asks(each.node) == "save"]
+        if again:
+            message = f"The graph recomputes {_listed(again)}, which a checkpoint's policy asks to save."
+            yield Finding(
+                "saved-overridden", "info", message, again[0].source, f"Return MUST_SAVE. Or: {_FIX}"
+            )
+
+    def _needed_by(self) -> dict[str, set[int | None]]:
+        """For each saved tensor, the Functions whose backward depends on it, and None for any other op."""
+        needs: dict[str, set[int | None]] = defaultdict(set)
+        for node in reversed(self._backward):
+            is_on_behalf = node.fate == "recomputed" or node.unpacks or not node.computes
+            for name in node.inputs:
+                needs[name] |= needs[node.name] if is_on_behalf else {*node.functions[-1:]} or {None}
+        by_base: dict[str, set[int | None]] = defaultdict(set)
+        for each in self._region.saved:
+            by_base[self._of(each)] |= needs[each.node]
+        return by_base
+
+    def _activations(self, tensors: Iterable[Saved]) -> dict[str, Saved]:
+        return {self._of(each): each for each in tensors if each.kind == "activation" and each.nbytes}
+
+    def _asked(self, name: str) -> str | None:
+        if asks := self._checkpoint_asks(name):
+            is_output = asks == "recompute" and name in self._leaves_checkpoint
+            return None if is_output else f"checkpoint: {asks}"
+        return f"{self._region.functions[self._savers[name]].name}: save" if name in self._savers else None
+
+    def _checkpoint_asks(self, name: str) -> str | None:
+        return self._joint[name].checkpoint_asks if name in self._joint else None
+
+    def _of(self, tensor: Saved) -> str:
+        return self._base(tensor.node)
+
+    def _base(self, name: str) -> str:
+        return self._bases.get(name, name)
+
+
+def _listed(tensors: list[Saved]) -> str:
+    shown = [f"{each.name} ({byte_size(each.nbytes)}, {each.source})" for each in tensors[:3]]
+    return ", ".join(shown) + f" and {len(tensors) - 3} more" * (len(tensors) > 3)

@@ -1,0 +1,157 @@
+"""Follows each block of memory through a graph, or through the code that Inductor made of it."""
+
+import ast
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+from torch import fx
+from torch._inductor import ir
+
+from jointscope.internals import effects, fx_meta
+
+
+@dataclass
+class Block:
+    node: str
+    nbytes: int
+    freed: int | None = None
+    returned_as: list[str] = field(default_factory=list)
+
+
+class Ledger:
+    """Time is the number of blocks made so far. Memory goes by its block's position or its input's name."""
+
+    def __init__(self, inputs: Iterable[str]) -> None:
+        self.blocks: list[Block] = []
+        self.inputs_freed: dict[str, int] = {}
+        self._held: dict[object, set[int | str]] = {name: {name} for name in inputs}
+        self._holders: Counter[int | str] = Counter(iter(self._held))  # type: ignore[arg-type]
+
+    def make(self, variable: object, node: str, nbytes: int) -> None:
+        self.blocks.append(Block(node, nbytes))
+        self._hold(variable, {len(self.blocks) - 1})
+
+    def share(self, variable: object, sources: Iterable[object]) -> None:
+        self._hold(variable, {memory for source in sources for memory in self._held.get(source, ())})
+
+    def drop(self, variable: object) -> None:
+        for memory in self._held.pop(variable, ()):
+            self._holders[memory] -= 1
+            if self._holders[memory] == 0 and isinstance(memory, int):
+                self.blocks[memory].freed = len(self.blocks)
+            elif self._holders[memory] == 0:
+                self.inputs_freed[str(memory)] = len(self.blocks)
+
+    def return_as(self, name: str, variables: Iterable[object]) -> None:
+        self.share(("returned", name), variables)
+        for memory in self._held["returned", name]:
+            if isinstance(memory, int):
+                self.blocks[memory].returned_as.append(name)
+
+    def _hold(self, variable: object, memories: set[int | str]) -> None:
+        self._holders.update(memories)
+        self.drop(variable)
+        self._held[variable] = memories
+
+
+def of_graph(graph: fx.Graph, device: str) -> Ledger:
+    """Each op allocates its results, and each value is freed after its last reader."""
+    ledger = Ledger(node.name for node in graph.find_nodes(op="placeholder"))
+    last_reader = {source: node for node in graph.nodes for source in (node, *node.all_input_nodes)}
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        if node.op == "output":
+            for source in sources:
+                ledger.return_as(source.name, [source.name])
+            break
+        if effects.is_view(node):
+            ledger.share(node.name, [sources[0].name])
+        elif effects.is_selection(node):
+            ledger.share(node.name, [(sources[0].name, node.args[1])])
+        elif node.op == "call_function":
+            for variable, tensor in _results(node):
+                storage = fx_meta.storage_of(tensor)
+                if shared := [source.name for source in sources if storage in fx_meta.storages(source)]:
+                    ledger.share(variable, shared)
+                elif str(tensor.device) == device:
+                    ledger.make(variable, node.name, fx_meta.storage_bytes(tensor))
+        for source in (*sources, node):
+            if last_reader[source] is node:
+                for variable in (source.name, *(variable for variable, _ in _results(source))):
+                    ledger.drop(variable)
+    return ledger
+
+
+def _results(node: fx.Node) -> Iterator[tuple[object, Any]]:
+    value = fx_meta.value_of(node)
+    members = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+    for key, member in members.items() if isinstance(members, dict) else [(None, value)]:
+        for tensor in fx_meta.tensors_in(member)[:1]:
+            yield (node.name if key is None else (node.name, key)), tensor
+
+
+def of_code(
+    text: str, lowering: Any, known: Collection[str], outputs: Sequence[str], device: str
+) -> Ledger | None:
+    """Reads the wrapper's own allocations, reuses and `del`s. None if it is not one Python function."""
+    if lowering is None or lowering.cpp_wrapper or "\ndef partition_" in text:
+        return None
+    calls = (each for each in ast.walk(ast.parse(text)) if getattr(each, "name", None) == "call")
+    if (call := next(calls, None)) is None:
+        return None
+    ledger = Ledger(lowering.graph_input_names)
+    for statement in _statements(call):
+        if isinstance(statement, ast.Delete):
+            for name in _names(statement):
+                ledger.drop(name)
+        elif isinstance(statement, ast.Return):
+            for name, value in zip(outputs, getattr(statement.value, "elts", ()), strict=False):
+                ledger.return_as(name, _names(value))
+        elif isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
+            buffer, sources = lowering.name_to_buffer.get(target.id), _names(statement.value)
+            if buffer is None:
+                continue
+            is_alias = isinstance(statement.value, ast.Name) or sources[:1] == ["reinterpret_tensor"]
+            aliased = buffer.get_inputs_that_alias_output()
+            if aliased or not _owns_memory(buffer):
+                ledger.share(target.id, sources if is_alias else aliased)
+            elif str(buffer.get_device()) == device:
+                for source in sources if is_alias else ():  # its memory is reused
+                    ledger.drop(source)
+                ledger.make(target.id, _origin(buffer, known), _nbytes(buffer, lowering))
+    return ledger
+
+
+def _statements(block: Any) -> Iterator[ast.stmt]:
+    for statement in block.body:
+        yield from _statements(statement) if hasattr(statement, "body") else [statement]
+
+
+def _names(tree: ast.AST) -> list[str]:
+    return [each.id for each in ast.walk(tree) if isinstance(each, ast.Name)]
+
+
+def _owns_memory(buffer: Any) -> bool:
+    borrowed = ir.NonOwningLayout, ir.MutationLayoutSHOULDREMOVE
+    return isinstance(buffer.layout, ir.Layout) and not isinstance(buffer.layout, borrowed)
+
+
+def _origin(buffer: Any, known: Collection[str]) -> str:
+    """The last node that went into the buffer, of those that the graph had before Inductor's passes."""
+    nodes = [buffer.origin_node] if buffer.origin_node else sorted(buffer.origins, reverse=True)
+    nodes += [user for node in nodes for user in node.users]
+    return str(next((node.name for node in nodes if node.name in known), buffer.get_name()))
+
+
+def _nbytes(buffer: Any, lowering: Any) -> int:
+    def hint(size: Any) -> int:
+        value = sympy.sympify(size).xreplace(lowering.sizevars.shape_env.backed_var_to_val)
+        return int(value) if isinstance(value, int) or value.is_number else 0
+
+    sizes, strides = list(map(hint, buffer.layout.size)), map(hint, buffer.layout.stride)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return int(span * buffer.layout.dtype.itemsize) if math.prod(sizes) else 0

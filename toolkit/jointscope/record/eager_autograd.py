@@ -1,0 +1,55 @@
+"""Keeps what eager autograd did around the compiled graphs, once for all the steps that went alike."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from jointscope.internals.listener import Checkpointed
+from jointscope.model.autograd import BackwardCall, Checkpoint, PartialBackward, Refusal
+from jointscope.record.sources import user_source
+
+_MAX_OPEN = 1_000
+
+
+class AutogradLog:
+    """`compile_id` is of a graph by AOTAutograd's number for it."""
+
+    def __init__(self, compile_id: Callable[[int], str]) -> None:
+        self.facts: dict[PartialBackward | Refusal, None] = {}
+        self._compile_id = compile_id
+        self._open: list[Checkpointed] = []
+        self._closed: Counter[Checkpoint] = Counter()
+        self._limit = _MAX_OPEN
+        self.is_closed = False
+
+    def add(self, region: Checkpointed) -> None:
+        if self.is_closed:
+            return
+        self._open.append(region)
+        if len(self._open) > self._limit:
+            regions, self._open = self._open, []
+            for each in regions:
+                if each.owner() is None:
+                    self._closed[self._checkpoint(each)] += 1
+                else:
+                    self._open.append(each)
+            self._limit = _MAX_OPEN + len(self._open)
+
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        counts = self._closed + Counter(map(self._checkpoint, self._open))
+        return tuple(replace(checkpoint, times=times) for checkpoint, times in counts.items())
+
+    def _checkpoint(self, region: Checkpointed) -> Checkpoint:
+        calls = (
+            BackwardCall(
+                user_source(call.stack),
+                call.runs,
+                call.in_group,
+                tuple(map(self._compile_id, call.graphs)),
+                call.overlaps,
+                call.failed,
+            )
+            for call in region.calls
+        )
+        variants = tuple(map(self._compile_id, region.graphs))
+        return Checkpoint(region.name, user_source(region.stack), region.reentrant, variants, tuple(calls))

@@ -1,0 +1,110 @@
+"""What regions save and recompute, and how often checkpoints run, as tables."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal
+
+from jointscope.model.autograd import BackwardCall, Checkpoint
+from jointscope.model.records import Region, Saved
+from jointscope.model.text import byte_size, count, tensor_type
+from jointscope.view.table import Table
+
+Grouping = Literal["tensor", "module", "line"]
+_KEYS: dict[str, Callable[[Saved], str]] = {
+    "module": lambda each: each.module or "(none)",
+    "line": lambda each: f"{each.source}  {each.source.text[:60]}" if each.source else "(none)",
+}
+
+
+def saved_table(region: Region, by: Grouping) -> Table:
+    if by != "tensor" and by not in _KEYS:
+        raise ValueError(f'by must be "tensor", "module" or "line", not {by!r}.')
+    kept = [each for each in region.saved if each.kind == "activation"]
+    title = (
+        f"{region.name} saves {byte_size(region.activation_bytes)} in {count(len(kept), 'activation')}, "
+        f"and recomputes {count(len(region.recomputed), 'tensor')}."
+    )
+    if by == "tensor":
+        header = ("tensor", "type", "size", "the graph", "asked for", "module", "line", "why")
+        rows = [
+            _row(each, "saves it")
+            for each in sorted(region.saved, key=lambda each: each.kind != "activation")
+        ]
+        return Table(title, header, rows + [_row(each, "recomputes it") for each in region.recomputed])
+    groups: dict[str, tuple[list[Saved], list[Saved]]] = {}
+    for side, tensors in enumerate((kept, region.recomputed)):
+        for each in tensors:
+            groups.setdefault(_KEYS[by](each), ([], []))[side].append(each)
+    rows = [
+        (key, _amount(saved), _amount(again), _asked([*saved, *again]), _largest(saved or again).reason)
+        for key, (saved, again) in sorted(groups.items(), key=lambda item: -_bytes(item[1][0]))
+    ]
+    return Table(title, (by, "saved", "recomputed", "asked for", "why, for the largest"), rows)
+
+
+def side_by_side(regions: Mapping[str, Region]) -> Table:
+    columns = [
+        (f"{label}: {verb}", [each for each in tensors if each.kind == "activation"])
+        for label, region in regions.items()
+        for verb, tensors in (("saved", region.saved), ("recomputed", region.recomputed))
+    ]
+    line = _KEYS["line"]
+    lines = dict.fromkeys(line(each) for _, tensors in columns for each in tensors)
+    rows = [
+        (key, *(_amount([each for each in tensors if line(each) == key]) for _, tensors in columns))
+        for key in lines
+    ]
+    total = ("all", *(_amount(tensors) for _, tensors in columns))
+    return Table(
+        "Activations, by the line that makes them", ("line", *(name for name, _ in columns)), [*rows, total]
+    )
+
+
+def checkpoint_table(checkpoints: Sequence[Checkpoint]) -> Table:
+    def told(call: BackwardCall, reentrant: bool) -> str:
+        group = " in a group" + ", which does not affect it" * reentrant
+        return f"{call.runs} at {call.source}{group * call.in_group}{', raised' * call.failed}"
+
+    rows = [
+        (
+            each.name + " (reentrant)" * each.reentrant,
+            str(each.source or ""),
+            str(each.runs),
+            "1",
+            "; ".join(told(call, each.reentrant) for call in each.backward_calls) or "no call",
+            count(each.times, "time"),
+        )
+        for each in checkpoints
+    ]
+    header = ("region", "line", "runs", "in forward", "in each backward call", "seen")
+    return Table("Checkpointed regions of eager code", header, rows)
+
+
+def _row(each: Saved, fate: str) -> tuple[str, ...]:
+    size = f"held anyway ({each.kind})" if each.kind != "activation" else byte_size(each.nbytes)
+    return (
+        each.name,
+        tensor_type(each.dtype, each.shape),
+        f"shares {each.shares}" if each.shares else size,
+        fate,
+        each.asked or "",
+        each.module or "",
+        str(each.source or ""),
+        each.reason,
+    )
+
+
+def _bytes(tensors: Iterable[Saved]) -> int:
+    return sum(each.nbytes for each in tensors)
+
+
+def _amount(tensors: Sequence[Saved]) -> str:
+    return f"{byte_size(_bytes(tensors))} in {len(tensors)}" if tensors else "-"
+
+
+def _largest(tensors: Sequence[Saved]) -> Saved:
+    return max(tensors, key=lambda each: each.nbytes)
+
+
+def _asked(tensors: Iterable[Saved]) -> str:
+    return ", ".join(Counter(each.asked for each in tensors if each.asked))
