@@ -12,6 +12,7 @@ def compile(
     *,
     backend: Literal["inductor", "aot_eager"] = "inductor",
     partition: Literal["min-cut", "ordered"] | Callable[..., Any] = "min-cut",
+    saved: Any = None,
     streams: Literal["annotated", "auto"] | None = None,
     **torch_compile_options: Any,
 ) -> Callable[..., Any]:
@@ -22,6 +23,8 @@ def compile(
         backend: what generates the kernels.
         partition: what cuts the joint graph: torch's "min-cut", our "ordered", or a function with the
             signature of `ordered_partition`.
+        saved: hooks to put into the graphs: a tuple `(pack, unpack)`, a list of those, which apply in order,
+            or a function from a `Saved` to either or to None. By default, the hooks that are set at the call.
         streams: "annotated" runs forward and backward on the streams that the code names, with the waits
             that they need. "auto" also finds branches in code that names none. None runs all on the
             caller's stream.
@@ -31,6 +34,7 @@ def compile(
 
     from jointscope.internals import backends, calls, support
     from jointscope.runtime.backend import Backend
+    from jointscope.runtime.saved import as_pairs
 
     support.require_supported_torch()
     if isinstance(fn, type) or not callable(fn):
@@ -41,6 +45,8 @@ def compile(
         raise ValueError(f'backend must be "inductor" or "aot_eager", not {backend!r}.')
     if not callable(partition) and partition not in ("min-cut", "ordered"):
         raise ValueError(f'partition must be "min-cut", "ordered" or a function, not {partition!r:.60}.')
+    if not callable(saved):
+        saved = list(as_pairs(saved, "saved must be a policy function,")) if saved is not None else None
     if streams not in ("annotated", "auto", None):
         raise ValueError(f'streams must be "annotated", "auto" or None, not {streams!r}.')
     mode, options = torch_compile_options.pop("mode", None), torch_compile_options.pop("options", None)
@@ -53,7 +59,7 @@ def compile(
             '(as mode="max-autotune-no-cudagraphs" does), and wrap the whole step in js.graphed.'
         )
     cut = partition if callable(partition) else ordered_partition if partition == "ordered" else None
-    return torch.compile(fn, backend=Backend(backend, streams, settings, cut), **torch_compile_options)
+    return torch.compile(fn, backend=Backend(backend, streams, settings, cut, saved), **torch_compile_options)
 
 
 def ordered_partition(

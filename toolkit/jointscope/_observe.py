@@ -11,6 +11,7 @@ from jointscope.analysis import findings
 from jointscope.analysis.autograd_findings import autograd_findings
 from jointscope.analysis.cudagraph_findings import cudagraph_findings
 from jointscope.analysis.gradient_findings import gradient_findings
+from jointscope.analysis.hook_findings import hook_findings
 from jointscope.analysis.requests import with_requests
 from jointscope.analysis.stream_findings import with_stream_findings
 from jointscope.model import records
@@ -121,9 +122,8 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
     ):
         found = (findings.nothing_compiled(observed.frames, observed.entry, caller), *found)
     run = replace(observed.run, findings=found, uncaptured=findings.uncaptured_functions(observed.frames))
-    run = replace(
-        run, findings=(*run.findings, *cudagraph_findings(run), *autograd_findings(run, observed.autograd))
-    )
+    around = (*autograd_findings(run, observed.autograd), *hook_findings(run, observed.autograd))
+    run = replace(run, findings=(*run.findings, *cudagraph_findings(run), *around))
     run = with_requests(run)
     return with_stream_findings(run, is_whole=not any(frame.breaks for frame in observed.frames))
 

@@ -94,7 +94,7 @@ class _Requests:
         """For each saved tensor, the Functions whose backward depends on it, and None for any other op."""
         needs: dict[str, set[int | None]] = defaultdict(set)
         for node in reversed(self._backward):
-            is_on_behalf = node.fate == "recomputed" or node.unpacks or not node.computes
+            is_on_behalf = node.fate == "recomputed" or node.hook or not node.computes
             for name in node.inputs:
                 needs[name] |= needs[node.name] if is_on_behalf else {*node.functions[-1:]} or {None}
         by_base: dict[str, set[int | None]] = defaultdict(set)
@@ -115,7 +115,7 @@ class _Requests:
         return self._joint[name].checkpoint_asks if name in self._joint else None
 
     def _of(self, tensor: Saved) -> str:
-        return self._base(tensor.node)
+        return self._base(tensor.packs or tensor.node)
 
     def _base(self, name: str) -> str:
         return self._bases.get(name, name)

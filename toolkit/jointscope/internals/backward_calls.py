@@ -15,7 +15,7 @@ from jointscope.internals.errors import is_about_donation
 from jointscope.internals.listener import Listener
 from jointscope.internals.patching import substitute
 
-_NEAREST_FRAMES = 16
+_NEAREST_FRAMES = 24
 
 
 class BackwardCalls:

@@ -1,16 +1,19 @@
 """Reports what eager autograd does with the one node that a compiled graph is to it."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 
-from jointscope.internals.backward_calls import BackwardCalls
+from jointscope.internals.backward_calls import BackwardCalls, callers
 from jointscope.internals.checkpoints import Checkpoints, is_checkpoints
+from jointscope.internals.fx_meta import storage_of
 from jointscope.internals.listener import Listener
 from jointscope.internals.patching import observe_reads, substitute
 
@@ -26,6 +29,7 @@ class _Observer:
         self._calls = BackwardCalls(stack, listener)
         self._checkpoints = Checkpoints(stack, listener, self._calls)
         self._calls.on_unusual, self._sees_backward = self._see_backward, False
+        self._hooked: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
     def saver(self, original: Callable[..., None]) -> Callable[..., None]:
         def save(ctx: Any, *tensors: Tensor) -> None:
@@ -40,6 +44,11 @@ class _Observer:
             return
         if is_checkpoints(pack):
             self._checkpoints.graphs_under.get(pack, []).append(graph)
+            return
+        self._see_backward()
+        layouts = [(storage_of(each), _strides(each)) for each in tensors]
+        self._hooked[ctx] = pack, callers(sys._getframe()), layouts
+        self._listener.hooks_ran(graph, pack, self._hooked[ctx][1], None)
 
     def _see_backward(self) -> None:
         """A plain step has no need of this seam."""
@@ -50,6 +59,8 @@ class _Observer:
     def _unpacked(self, ctx: Any, tensors: tuple[Tensor, ...]) -> None:
         if (graph := _graph_of(ctx)) is None:
             return
+        if ctx in self._hooked:
+            self._compare(graph, tensors, *self._hooked[ctx])
         calls = self._calls
         calls.graph = graph
         if calls.is_partial and torch._C._current_graph_task_id() >= 0:
@@ -58,6 +69,23 @@ class _Observer:
                 self._listener.partly_differentiated(
                     graph, calls.stack, sum(wanted), len(wanted), calls.retains
                 )
+
+    def _compare(
+        self, graph: int, tensors: Sequence[Tensor], pack: Any, stack: Any, layouts: list[Any]
+    ) -> None:
+        pairs = list(zip(tensors, layouts, strict=True))
+        self._listener.hooks_ran(graph, pack, stack, any(storage_of(each) != old[0] for each, old in pairs))
+        for position, (tensor, (_, expected)) in enumerate(pairs):
+            got = _strides(tensor)
+            if any(
+                size > 1 and one != other
+                for size, one, other in zip(tensor.shape, expected, got, strict=False)
+            ):
+                self._listener.hooks_restrided(graph, pack, stack, position, (expected, got))
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.stride() if tensor.layout == torch.strided and tensor.numel() else ()
 
 
 def _graph_of(ctx: Any) -> int | None:

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import CodeType
 from typing import Any
 
 from torch import fx
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._guards import CompileContext
 
@@ -22,18 +23,34 @@ def current_compile_id() -> str:
     return str(CompileContext.current_compile_id())
 
 
+def current_frame() -> FrameStart:
+    translator = InstructionTranslator.current_tx()
+    return _frame(current_compile_id(), translator.f_code, translator.f_globals, translator.f_locals)
+
+
+def _frame(
+    compile_id: str, code: CodeType, global_names: dict[str, Any], local_names: dict[str, Any]
+) -> FrameStart:
+    variables = {name: global_names[name] for name in code.co_names if name in global_names} | local_names
+    return FrameStart(compile_id, code, calls.frame_name(code), variables, calls.calling_modules())
+
+
+def graph_inputs(module: fx.GraphModule, examples: list[Any]) -> dict[str, GraphInput]:
+    return {
+        node.name: GraphInput(node.meta["grapharg"].source.name, value)
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
+        if "grapharg" in node.meta and node.meta["grapharg"].source
+    }
+
+
 def observe(stack: ExitStack, listener: Listener) -> None:
     # Dynamo starts over with a new OutputGraph after a break, and the old one's calls are void.
     function_calls: dict[str, list[tuple[OutputGraph, FunctionCall]]] = {}
 
     def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        code, compile_id = given["code"], str(given["compile_id"])
-        variables = {name: given["globals"][name] for name in code.co_names if name in given["globals"]}
-        variables |= given["locals"]
-        listener.frame_started(
-            FrameStart(compile_id, code, calls.frame_name(code), variables, calls.calling_modules())
-        )
+        compile_id = str(given["compile_id"])
+        listener.frame_started(_frame(compile_id, given["code"], given["globals"], given["locals"]))
         rewritten = None
         try:
             result = original(*args, **kwargs)
@@ -69,15 +86,10 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     def call_backend(
         original: Callable[..., Any], output: OutputGraph, module: fx.GraphModule, examples: list[Any]
     ) -> Any:
-        inputs = {
-            node.name: GraphInput(node.meta["grapharg"].source.name, value)
-            for node, value in zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
-            if "grapharg" in node.meta and node.meta["grapharg"].source
-        }
         functions = [call for owner, call in function_calls.get(current_compile_id(), ()) if owner is output]
         for call in functions:
             call.inlined[:] = [node for node in call.inlined if not node._erased]
-        graph = DynamoGraph(module, backend_name(output), inputs, functions)
+        graph = DynamoGraph(module, backend_name(output), graph_inputs(module, examples), functions)
         listener.traced(current_compile_id(), graph)
         return original(output, module, examples)
 

@@ -29,7 +29,7 @@ _ARITHMETIC = (
 _ASSIGNMENTS = {"setitem", *(f"i{op}" for op in _ARITHMETIC)}
 _METADATA_ONLY = {"requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_BLOCKING = {"item", "_local_scalar_dense", "tolist", "nonzero"}
+READING_VALUES = {"item", "_local_scalar_dense", "tolist", "nonzero"}
 # These run their first body once, where they stand.
 _WRAPPERS = ("autograd_function_apply", "tag_activation_checkpoint", "wrap")
 
@@ -164,7 +164,7 @@ def read_by(node: fx.Node) -> list[fx.Node]:
 
 def blocks_host(node: fx.Node) -> bool:
     """Whether the host waits for the node's stream, because it needs a value from the device."""
-    if short_name(node) in _BLOCKING:
+    if short_name(node) in READING_VALUES:
         return True
     return copies_to_host(node) and not (node.kwargs.get("non_blocking") or True in node.args[2:3])
 
@@ -194,6 +194,10 @@ def is_random(node: fx.Node) -> bool:
 def is_heavy(node: fx.Node) -> bool:
     """A matrix product, a convolution or attention: a kernel of its own, which nothing fuses with."""
     return getattr(node.target, "overloadpacket", None) in flop_registry
+
+
+def is_reduction(node: fx.Node) -> bool:
+    return torch.Tag.reduction in getattr(node.target, "tags", ()) or "softmax" in short_name(node)
 
 
 def is_builtin(node: fx.Node) -> bool:

@@ -20,6 +20,11 @@ class FrameStart:
     variables: dict[str, Any]
     calling_modules: list[nn.Module]  # outermost first
 
+    @property
+    def module(self) -> Any:
+        """The one whose method this is, or else the one that called it."""
+        return self.variables.get("self", self.calling_modules[-1] if self.calling_modules else None)
+
 
 @dataclass(frozen=True)
 class GraphBreak:
@@ -185,6 +190,14 @@ class Listener(Protocol):
     def partly_differentiated(
         self, graph: int, stack: Sequence[FrameSummary], wanted: int, computed: int, retains: bool
     ) -> None: ...
+
+    def hooks_ran(self, graph: int, pack: Any, stack: Sequence[FrameSummary], changed: bool | None) -> None:
+        """Around a compiled graph. Once they have unpacked, `changed` is whether a tensor is another one."""
+
+    def hooks_restrided(
+        self, graph: int, pack: Any, stack: Sequence[FrameSummary], position: int, strides: Sequence[Any]
+    ) -> None:
+        """`strides` are those of the saved tensor, and those that it came back with."""
 
     def autograd_refused(
         self, kind: Literal["donated", "nested"], graph: int | None, stack: Sequence[FrameSummary]

@@ -116,10 +116,6 @@ def slot(node: fx.Node) -> int:
     return 3 if effects.is_number(node) else 2
 
 
-def forget_version_check(meta: dict[str, Any]) -> None:
-    meta.pop(_UNCHECKED_VERSION, None)
-
-
 def describe_saved(saved: Sequence[fx.Node]) -> list[Any]:
     kinds = descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsNoVcCheckAOTOutput
     return [kinds[slot(node) == 1](at) for at, node in enumerate(saved)]

@@ -1,6 +1,6 @@
 """What eager autograd did around the compiled graphs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from jointscope.model.source import Source
@@ -59,3 +59,25 @@ class Refusal:
     kind: Literal["donated", "nested"]
     region: str
     source: Source | None
+
+
+@dataclass(frozen=True)
+class HooksAround:
+    """Python hooks were set when a compiled region saved its tensors. Backward tells whether they matter."""
+
+    hook: str
+    source: Source | None
+    region: str
+    changes_tensors: bool | None = None
+
+
+@dataclass(frozen=True)
+class Restrided:
+    """Hooks gave the saved tensor at `position` back with other strides."""
+
+    hook: str
+    source: Source | None
+    region: str
+    position: int
+    expected: tuple[int, ...] = field(compare=False)
+    got: tuple[int, ...] = field(compare=False)

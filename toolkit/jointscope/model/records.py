@@ -68,6 +68,15 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Hook:
+    """The hook that a node comes from, and the saved tensor that it works on."""
+
+    side: Literal["pack", "unpack"]
+    name: str
+    tensor: str
+
+
+@dataclass(frozen=True)
 class Node:
     """One node of a graph. docs/reference.md explains each field."""
 
@@ -96,7 +105,7 @@ class Node:
     is_view: bool = False
     checkpoint: int | None = None
     checkpoint_asks: Literal["save", "recompute"] | None = None
-    unpacks: str | None = None
+    hook: Hook | None = None
 
     @property
     def computes(self) -> bool:
@@ -189,6 +198,8 @@ class Saved:
     reason: str
     shares: str | None = None
     asked: str | None = None
+    packs: str | None = None
+    is_output: bool = False
 
 
 @dataclass(frozen=True)

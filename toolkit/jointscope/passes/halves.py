@@ -1,5 +1,6 @@
 """A forward and a backward graph, and what the one hands to the other."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +32,7 @@ class Halves:
         if node not in self.crossing:
             with self.backward.graph.inserting_before():
                 placeholder = self.crossing[node] = self.backward.graph.placeholder(node.name)
-            placeholder.name, placeholder.meta = node.name, node.meta
+            placeholder.meta = node.meta
         return self.crossing[node]
 
     def replace(self, node: fx.Node, substitute: fx.Node) -> None:
@@ -41,21 +42,32 @@ class Halves:
         self.backward.graph.erase_node(placeholder)
 
     def emit(
-        self, before: fx.Node, like: fx.Node, role: str, op: Any, *args: Any, value: Any = None, **kwargs: Any
+        self,
+        before: fx.Node,
+        like: fx.Node,
+        role: str,
+        op: Any,
+        /,
+        *args: Any,
+        value: Any = None,
+        **kwargs: Any,
     ) -> fx.Node:
         """Adds an op to the graph of `before`. It is named and placed after the node `like`."""
-        name = stem = f"{like.name}_{role}"
-        number = 0
-        while name in self._names:
-            name = f"{stem}_{(number := number + 1)}"
-        self._names.add(name)
         with before.graph.inserting_before(before):
-            node = before.graph.create_node("call_function", op, args, kwargs, name)
+            node = before.graph.create_node("call_function", op, args, kwargs, self._fresh_name(like, role))
         if value is None:
             given: Any = fx.node.map_arg((args, kwargs), fx_meta.value_of)
             with partitions.fake_mode():
                 value = op(*given[0], **given[1])
         node.meta = {key: like.meta[key] for key in _PLACE if key in like.meta} | {"val": value}
+        return node
+
+    def constant(self, before: fx.Node, like: fx.Node, tensor: Tensor, value: Tensor) -> fx.Node:
+        name = self._fresh_name(like, "constant")
+        (self.forward if before.graph is self.forward.graph else self.backward).register_buffer(name, tensor)
+        with before.graph.inserting_before(before):
+            node = before.graph.get_attr(name)
+        node.meta["val"] = value
         return node
 
     def layout_of(self, node: fx.Node) -> list[list[Any]]:
@@ -109,6 +121,17 @@ class Halves:
     def first_reader(self, node: fx.Node) -> fx.Node:
         return min(self.crossing[node].users, default=self.backward.graph.output_node())
 
+    def _fresh_name(self, like: fx.Node, role: str) -> str:
+        """New to both graphs, since the records tell by its name that a node is in both."""
+        stem = f"{like.name}_{role}"
+        name = next(
+            each
+            for number in itertools.count()
+            if (each := stem + f"_{number}" * bool(number)) not in self._names
+        )
+        self._names.add(name)
+        return name
+
     def drop_unread(self) -> None:
         for node, placeholder in list(self.crossing.items()):
             if not placeholder.users:
@@ -123,8 +146,14 @@ class Halves:
         # A size that is a sum or a product of symbols must come after those.
         saved = sorted(self.crossing, key=lambda node: (partitions.slot(node), node not in symbols, node))
         for node in reversed(_numbers_first(saved)):
+            self.crossing[node].name = self.crossing[node].target = node.name
             if (first := next(iter(backward.nodes))) is not self.crossing[node]:
                 first.prepend(self.crossing[node])
+        taken = set()
+        for node in backward.nodes:  # a value may now be saved, and also be computed again
+            if node.name in taken:
+                node.name = self._fresh_name(node, "again")
+            taken.add(node.name)
         output = forward.output_node()
         output.args = ((*self.outputs, *saved),)
         described = output.meta.get("desc") or [None] * len(self.outputs)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from jointscope.internals.listener import Checkpointed
-from jointscope.model.autograd import BackwardCall, Checkpoint, PartialBackward, Refusal
+from jointscope.model.autograd import BackwardCall, Checkpoint
 from jointscope.record.sources import user_source
 
 _MAX_OPEN = 1_000
@@ -15,7 +15,7 @@ class AutogradLog:
     """`compile_id` is of a graph by AOTAutograd's number for it."""
 
     def __init__(self, compile_id: Callable[[int], str]) -> None:
-        self.facts: dict[PartialBackward | Refusal, None] = {}
+        self.facts: dict[object, None] = {}
         self._compile_id = compile_id
         self._open: list[Checkpointed] = []
         self._closed: Counter[Checkpoint] = Counter()

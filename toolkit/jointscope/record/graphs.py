@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jointscope.internals import effects, fx_meta, partitions, streams, triton_kernels
+from jointscope.internals import effects, fx_meta, partitions, saved_hooks, streams, triton_kernels
 from jointscope.internals.listener import DynamoGraph
 from jointscope.model.records import (
     CALLER,
     Constant,
     Graph,
+    Hook,
     Kernel,
     Node,
     NodeKind,
@@ -170,6 +171,7 @@ class Copier:
                     is_view=effects.is_view(node),
                     checkpoint=partitions.checkpoint_of(node),
                     checkpoint_asks=partitions.checkpoint_asks(node),
+                    hook=Hook(*mark) if (mark := saved_hooks.mark_of(node)) else None,
                 )
             )
         return tuple(records)

@@ -60,11 +60,14 @@ class Lowering:
                     node = replace(node, kind="saved", label=twin.label, stream_rule=None, eager_stream=None)
                 elif in_backward and twin.phase == "forward" and node.kind == "op":
                     return replace(node, fate="recomputed")
+            elif node.hook and (packed := joint.get(node.hook.tensor)):
+                node = replace(node, module=packed.module, source=packed.source, origin=packed.origin)
             return replace(node, fate="saved") if node.name in kept else node
 
         self.forward = mapped(first, lambda node: settle(node, False))
         self.backward = mapped(second, lambda node: settle(node, True))
         fates = {node.name: node.fate for node in self.backward.nodes}
+        fates |= {node.hook.tensor: "saved" for node in first.nodes if node.hook}
         self.joint = mapped(self.joint, lambda node: replace(node, fate=fates.get(node.name)))
         self.saved = saved.saved_by_partition(forward, count, self.forward, self.backward, self.joint)
         self.recomputed = saved.recomputed_by_partition(backward, self.backward, self.joint)

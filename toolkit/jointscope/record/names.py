@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from jointscope.internals.calls import uncompiled
+from jointscope.internals.listener import FrameStart
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Names:
             module = uncompiled(value)
             if all(root() is not module for root, _ in self._roots):
                 self._roots.append((weakref.ref(module), prefix))
+
+    def learn_frame(self, frame: FrameStart, target: Any = None) -> None:
+        for module in (*frame.calling_modules, target):
+            self.learn(module)
+        for name, value in frame.variables.items():
+            self.learn(value, "" if name == "self" else name)
 
     def by_id(self) -> dict[int, Name]:
         names: dict[int, Name] = {}

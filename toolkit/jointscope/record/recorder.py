@@ -22,7 +22,7 @@ from jointscope.internals.listener import (
     KernelAccess,
     Tally,
 )
-from jointscope.model.autograd import PartialBackward, Refusal
+from jointscope.model.autograd import HooksAround, PartialBackward, Refusal, Restrided
 from jointscope.model.cudagraphs import Skip
 from jointscope.model.frames import Break, Failure, Frame
 from jointscope.model.records import Phase, Schedule, Source
@@ -36,7 +36,14 @@ from jointscope.record.graphs import Copier
 from jointscope.record.lowering import Lowering
 from jointscope.record.names import Names
 from jointscope.record.places import Places
-from jointscope.record.sources import breaks_on_purpose, class_text, definition, user_source
+from jointscope.record.sources import (
+    breaks_on_purpose,
+    class_text,
+    definition,
+    hook_name,
+    hook_source,
+    user_source,
+)
 
 
 class Recorder:
@@ -104,17 +111,13 @@ class Recorder:
     def frame_started(self, frame: FrameStart) -> None:
         self._catch_up()
         entry, target = self._entry, self._target()
-        for module in (*frame.calling_modules, target):
-            self._names.learn(module)
-        for name, value in frame.variables.items():
-            self._names.learn(value, "" if name == "self" else name)
+        self._names.learn_frame(frame, target)
         is_wrapper = calls.is_shared_wrapper(frame.code)
         if entry.source and (is_wrapper or frame.code is entry.code):
             described = Frame(entry.name, entry.source)
         else:
             described = Frame(frame.name, definition(frame.code))
-        module = frame.variables.get("self", frame.calling_modules[-1] if frame.calling_modules else None)
-        draft = self._by_id[frame.compile_id] = Draft(frame.compile_id, described, id(module))
+        draft = self._by_id[frame.compile_id] = Draft(frame.compile_id, described, id(frame.module))
         draft.shares_frame = is_wrapper and target not in history.wrapped_before
         if is_wrapper and target is not None:
             history.wrapped_before[target] = None
@@ -284,6 +287,17 @@ class Recorder:
         self, kind: Literal["donated", "nested"], graph: int | None, stack: Sequence[FrameSummary]
     ) -> None:
         self.autograd.facts[Refusal(kind, self._compile_id(graph), user_source(stack))] = None
+
+    def hooks_ran(self, graph: int, pack: Any, stack: Sequence[FrameSummary], changed: bool | None) -> None:
+        source = hook_source(pack) or user_source(stack)
+        self.autograd.facts[HooksAround(hook_name(pack), source, self._compile_id(graph), changed)] = None
+
+    def hooks_restrided(
+        self, graph: int, pack: Any, stack: Sequence[FrameSummary], position: int, strides: Sequence[Any]
+    ) -> None:
+        source = hook_source(pack) or user_source(stack)
+        fact = Restrided(hook_name(pack), source, self._compile_id(graph), position, *strides)
+        self.autograd.facts[fact] = None
 
     def _compile_id(self, graph: int | None) -> str:
         drafts = (draft for draft in self.drafts if any(each.number == graph for each in draft.lowerings))

@@ -20,19 +20,25 @@ def saved_by_partition(
     returned: Any = module.graph.output_node().args[0]
     readers = {name: node for node in reversed(backward.nodes) for name in node.inputs}
 
-    asked = by_name(joint)
+    asked, records = by_name(joint), by_name(forward)
 
     def reason(node: fx.Node) -> str:
         reader = readers.get(node.name)
-        while reader and reader.is_view and reader.name in readers:
+        while reader and (reader.is_view or reader.hook) and reader.name in readers:
             reader = readers[reader.name]
         if reader is None or not reader.computes:
             return "backward returns it" if reader else "kept for backward"
         verb = "recomputes" if reader.fate == "recomputed" else "reads it in"
         use = f"backward {verb} {reader.name}" + (" from it" if reader.fate == "recomputed" else "")
+        if hook := records[node.name].hook:
+            return f"{hook.name} made it from {hook.tensor}; {use}"
         return "; ".join(filter(None, (use, _why_not_recomputed(node, asked, reader))))
 
-    return describe(returned[len(returned) - count :], by_name(forward), reason)
+    split = len(returned) - count
+    outputs = {effects.base_of(node) for node in returned[:split] if isinstance(node, fx.Node)}
+    shared = {node.name for node in returned[split:] if effects.base_of(node) in outputs}
+    found = describe(returned[split:], records, reason)
+    return tuple(replace(each, is_output=each.node in shared) for each in found)
 
 
 def _why_not_recomputed(node: fx.Node, joint: dict[str, Node], reader: Node) -> str | None:
@@ -112,6 +118,7 @@ def describe(
                 source=record.source,
                 reason=reason(node),
                 shares=holders.get(storage),
+                packs=record.hook.tensor if record.hook else None,
             )
         )
         holders.setdefault(storage, node.name)

@@ -10,6 +10,7 @@ import torch
 
 from jointscope.internals import errors, seams, support
 from jointscope.internals.listener import Listener
+from jointscope.model.autograd import Restrided
 from jointscope.model.frames import Frame
 from jointscope.model.records import Run, Source
 from jointscope.record import history
@@ -44,6 +45,8 @@ class Session:
             self.recorder.tree.read_overwritten(made_by, traceback.extract_tb(error.__traceback__))
             return
         if not errors.involves_compiler(error) or errors.has_own_finding(error):
+            return
+        if isinstance(error, AssertionError) and Restrided in map(type, self.recorder.autograd.facts):
             return
         failure = errors.describe_failure(error)
         frames = [draft.frame for draft in self.recorder.drafts]

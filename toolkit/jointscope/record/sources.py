@@ -32,7 +32,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 def user_source(stack: Sequence[FrameSummary]) -> Source | None:
     """The innermost line outside torch, jointscope and the standard library."""
-    frame = next((frame for frame in reversed(stack) if _is_users(frame.filename)), None)
+    frame = next((frame for frame in reversed(stack) if is_users(frame.filename)), None)
     return source_at(frame.filename, frame.lineno or 0, frame.name) if frame is not None else None
 
 
@@ -40,7 +40,7 @@ def breaks_on_purpose(stack: Sequence[FrameSummary], explanation: str) -> str | 
     """The part of torch, below the user's line, that runs some of itself eagerly by design."""
     if "`Optimizer." in explanation:  # Dynamo stops at the door of zero_grad, so no frame shows it
         return "the optimizer"
-    below = itertools.takewhile(lambda frame: not _is_users(frame.filename), reversed(stack))
+    below = itertools.takewhile(lambda frame: not is_users(frame.filename), reversed(stack))
     files = [explanation, *(frame.filename for frame in below)]
     return next(
         (name for folder, name in _PARTLY_EAGER.items() if any(folder in file for file in files)), None
@@ -55,6 +55,16 @@ def definition(code: CodeType) -> Source:
     return source_at(code.co_filename, below_decorators, code.co_name)
 
 
+def hook_source(hook: Any) -> Source | None:
+    code = getattr(getattr(hook, "func", hook), "__code__", None)
+    return definition(code) if code and is_users(code.co_filename) else None
+
+
+def hook_name(hook: Any) -> str:
+    name = getattr(getattr(hook, "func", hook), "__name__", type(hook).__name__).lstrip("_")
+    return f"{name} ({source})" if (source := hook_source(hook)) else name
+
+
 def last_return(function: Any) -> Source | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
@@ -67,7 +77,7 @@ def last_return(function: Any) -> Source | None:
 def lines_that_move_tensors(stack: Sequence[FrameSummary]) -> tuple[Source, ...]:
     """Lines of the user's running functions that give a tensor new storage."""
     found: dict[Source, None] = {}
-    for frame in [frame for frame in stack if _is_users(frame.filename)][-_NEAREST_FRAMES:]:
+    for frame in [frame for frame in stack if is_users(frame.filename)][-_NEAREST_FRAMES:]:
         lines = linecache.getlines(frame.filename)
         at = frame.lineno or 0
         # From the call, out to the top-level statement that holds it.
@@ -88,7 +98,7 @@ def class_text(function: type) -> str:
     parts = [f"class {function.__name__}({', '.join(base.__name__ for base in function.__bases__)}):"]
     for name in ("forward", "setup_context", "backward"):
         code = getattr(inspect.unwrap(getattr(function, name)), "__code__", None)
-        if code and _is_users(code.co_filename):
+        if code and is_users(code.co_filename):
             with contextlib.suppress(OSError):  # defined by exec, or in a plain interpreter
                 parts.append(textwrap.indent(textwrap.dedent(inspect.getsource(code)), "    "))
     return "\n".join(parts)
@@ -98,7 +108,7 @@ def source_at(file: str, line: int, function: str) -> Source:
     return Source(_cell_name(file) or file, line, function, linecache.getline(file, line).strip())
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     is_generated = file.startswith(("<eval_with_key>", "<frozen")) or "torchinductor" in file
     return not (file.startswith(_FRAMEWORK) or is_standard or is_generated)

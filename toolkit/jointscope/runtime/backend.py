@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from jointscope.analysis.happens_before import races
-from jointscope.internals import backends, blas, partitions, streams
+from jointscope.internals import backends, blas, partitions, saved_hooks, streams, transfers
 from jointscope.internals.backends import Announce, Boxed, Codegen
 from jointscope.internals.partitions import Partitioner
 from jointscope.internals.streams import Stream
@@ -17,6 +17,7 @@ from jointscope.passes.ordered import PartitionError
 from jointscope.passes.stream_code import StreamError
 from jointscope.runtime import boundary
 from jointscope.runtime.executor import Executor
+from jointscope.runtime.saved import Hooks
 
 
 @dataclass(frozen=True)
@@ -27,30 +28,38 @@ class Backend:
     streams: Literal["annotated", "auto"] | None
     settings: dict[str, Any] = field(hash=False)
     partition: Partitioner | None = None
+    saved: Any = field(default=None, hash=False)
 
     @property
     def __name__(self) -> str:
         return self.name
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
+        hooks = Hooks(self.saved, self.name, module, inputs)
+        with saved_hooks.set_aside():  # torch would inline those that are graphs, a second time
+            compiled = self._with_streams(module, inputs, hooks)
+        return hooks.guard(compiled)
+
+    def _with_streams(self, module: fx.GraphModule, inputs: list[Any], hooks: Hooks) -> Any:
+        def compile_on(frame: _Frame) -> Any:
+            partition = functools.partial(_checked, self.partition or partitions.torchs_own(self.name))
+            cut = functools.partial(hooks.cut, partition)
+            return backends.compile_with(
+                self.name, module, inputs, self.settings, frame.on_joint, frame.lower, cut
+            )
+
         if streams.uses_streams(module):
             Announce.took_over(self.streams is not None)
             outside = stream_code.strip(module, keep_streams=self.streams is not None)
             frame = _Frame(outside.device, boundary.bind(outside), spreads=False)
-            return boundary.within(outside, frame.bound, self._compile(frame, module, inputs))
+            return boundary.within(outside, frame.bound, compile_on(frame))
         device = stream_code.device_of(module)
         if self.streams == "auto" and device.type == "cuda":
             Announce.took_over(True)
-            return self._compile(_Frame(device, {}, spreads=True), module, inputs)
-        if self.partition:
-            return self._compile(_Frame(device, {}, spreads=False), module, inputs)
+            return compile_on(_Frame(device, {}, spreads=True))
+        if self.partition or hooks.are_inlined:
+            return compile_on(_Frame(device, {}, spreads=False))
         return backends.compile_plainly(self.name, module, inputs, self.settings)
-
-    def _compile(self, frame: "_Frame", module: fx.GraphModule, inputs: list[Any]) -> Any:
-        partition = functools.partial(_checked, self.partition or partitions.torchs_own(self.name))
-        return backends.compile_with(
-            self.name, module, inputs, self.settings, frame.on_joint, frame.lower, partition
-        )
 
 
 def _checked(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
@@ -89,7 +98,8 @@ class _Frame:
         if not assign.side_streams(module.graph):
             if self.bound:
                 Announce.scheduled(module, phase)
-            return codegen.whole()
+            with transfers.order_kept(module.graph):
+                return codegen.whole()
         if part := stream_code.unsafe_part(module):
             raise StreamError(
                 f"js.compile cannot run this graph on several streams, because {part}. Move that out of the "

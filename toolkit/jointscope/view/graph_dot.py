@@ -16,6 +16,8 @@ _SHAPES: dict[str, Style] = {
     "gradient accumulation": {"shape": "box", "style": "filled", "peripheries": "2"},
     "event or wait": {"shape": "box", "style": "diagonals,filled", "margin": "0.16,0.04"},
     "Triton kernel": {"shape": "component", "style": "filled", "penwidth": "1.6"},
+    "pack hook": {"shape": "invhouse", "style": "filled", "penwidth": "1.6", "margin": "0.02"},
+    "unpack hook": {"shape": "house", "style": "filled", "penwidth": "1.6", "margin": "0.02"},
     "input": {"shape": "box", "style": "rounded,filled,dotted"},
     "output": {"shape": "underline", "style": "filled"},
     "saved: same number, same tensor": {"shape": "cds", "style": "filled", "margin": "0.14,0.1"},
@@ -175,6 +177,8 @@ def _is_bookkeeping(node: Node) -> bool:
 def _shape(node: Node) -> str:
     if node.launch:
         return "Triton kernel"
+    if node.hook and node.computes:
+        return f"{node.hook.side} hook"
     special = {"accumulation": "gradient accumulation", "sync": "event or wait"}
     if node.kind == "op":
         return _RECOMPUTED if node.fate == "recomputed" and node.phase == "backward" else f"{node.phase} op"
@@ -186,10 +190,12 @@ def _label(node: Node) -> str:
     if not node.computes:
         role = "incoming gradient" if node.kind == "tangent" else node.label or node.name
         return dot.label(role, tensor)
+    if node.hook:
+        return dot.label(f"{node.hook.side} {node.hook.tensor}", f"{_short_op(node)} · {tensor}")
     heading = node.launch.name if node.launch else node.name
     if node.kind == "sync":
         heading = node.op.removeprefix("streams.").removesuffix(".default")
-    op = node.op.split(".")[1] if node.op.startswith(("aten.", "prims.")) else node.op
+    op = _short_op(node)
     renamed = node.kind == "op" and not node.launch and not node.name.startswith(op.strip("_"))
     return dot.label(
         f"Σ {heading}" if node.kind == "accumulation" else heading,
@@ -201,12 +207,17 @@ def _label(node: Node) -> str:
     )
 
 
+def _short_op(node: Node) -> str:
+    return node.op.split(".")[1] if node.op.startswith(("aten.", "prims.", "jointscope.")) else node.op
+
+
 def _tooltip(node: Node) -> str:
     size = byte_size(node.nbytes) if node.nbytes is not None else ""
     return dot.tooltip(
         f"{node.name} = {node.op}",
         f"{tensor_type(node.dtype, node.shape)} {size}".strip(),
         node.label or node.module or "",
+        node.hook.name if node.hook else "",
         f"{node.source}: {node.source.text}" if node.source else "",
         *(f"in {kernel}" for kernel in node.kernels),
     )

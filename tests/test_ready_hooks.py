@@ -1,0 +1,92 @@
+"""js.hooks."""
+
+import pytest
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+import jointscope as js
+from real_models import gpt2
+from test_hooks import chain, chain_arguments, gradients
+
+# Each one's share of float32's bytes, and the relative error of a round trip.
+LOSSY = {"bf16": (0.5, 0.004), "fp8": (0.27, 0.04), "int8": (0.27, 0.01)}
+
+
+def error(got, expected):
+    got, expected = (torch.cat([each.flatten().float() for each in side]) for side in (got, expected))
+    return ((got - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("name", LOSSY)
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+@pytest.mark.parametrize("shape", [(), (5,), (3, 130), (2, 3, 7, 7)])
+def test_a_round_trip_is_close_at_any_scale(name, size, shape):
+    pack, unpack = getattr(js.hooks, name)
+    x = torch.randn(shape)
+    assert error([unpack(pack(x * size)) / size], [x]) < LOSSY[name][1]
+
+
+@pytest.mark.parametrize("name", [*LOSSY, "offload"])
+def test_what_cannot_shrink_comes_back_exactly(name, device):
+    pack, unpack = getattr(js.hooks, name)
+    for x in (torch.zeros(4, 70), torch.empty(0, 3), torch.arange(1000), torch.rand(9) > 0.5):
+        torch.testing.assert_close(unpack(pack(x.to(device))), x.to(device), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", LOSSY)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_in_the_graphs_they_hold_less_and_keep_the_gradients_close(name, dynamic, backend, device):
+    if (device, backend, dynamic) == ("cpu", "inductor", False):
+        pytest.skip("the dynamic one covers it")
+    x, *weights = chain_arguments(device)[:3]
+    share, bound = LOSSY[name]
+    step = js.compile(chain, backend=backend, saved=getattr(js.hooks, name), dynamic=dynamic)
+    for rows in (2048, 301) if dynamic else (2048,):
+        args = x[:rows].clone(), *weights
+        assert 0 < error(gradients(step, *args), gradients(chain, *args)) < 2 * bound
+    held = [
+        js.capture(each, (x, *weights), backend=backend).regions[0].activation_bytes for each in (step, chain)
+    ]
+    assert held[0] <= share * held[1]
+
+
+@pytest.mark.parametrize("partition", ["min-cut", "ordered"])
+def test_lossy_hooks_spare_a_transformers_statistics(partition):
+    model, args, _ = gpt2("cpu", layers=1, width=64, batch=2, length=16)
+    step = js.compile(model.eval().transformer, backend="aot_eager", saved=js.hooks.fp8, partition=partition)
+    (region,) = js.capture(step, args).regions
+    exact = [
+        each
+        for each in region.saved
+        if each.kind == "activation" and not each.packs and each.dtype == "float32"
+    ]
+    assert {each.shape for each in exact if not each.is_output} == {(2, 16, 1), (2, 1, 16)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("first", [[], ["fp8"]])
+def test_offload_changes_no_gradient_and_holds_nothing_on_the_gpu(first, dynamic, backend):
+    args, earlier = chain_arguments("cuda"), [getattr(js.hooks, name) for name in first]
+    step = js.compile(chain, backend=backend, saved=[*earlier, js.hooks.offload], dynamic=dynamic)
+    expected = gradients(js.compile(chain, backend=backend, saved=earlier, dynamic=dynamic), *args)
+    side = js.hooks.transfers._side_stream(args[0].device)
+    for late in (side, torch.cuda.current_stream(), side):
+        with torch.cuda.stream(late):
+            torch.cuda._sleep(50_000_000)
+        before = torch.cuda.memory_allocated()
+        loss = step(*args)
+        assert torch.cuda.memory_allocated() - before < args[0].nbytes / 8
+        assert error(torch.autograd.grad(loss, args[1:]), expected) < (1e-2 if first else 1e-6)
+        args[0].neg_()  # so that a stale copy is a wrong one
+        expected = gradients(js.compile(chain, backend=backend, saved=earlier, dynamic=dynamic), *args)
+
+
+@pytest.mark.gpu
+def test_offload_works_in_eager_and_before_a_hook_on_the_host():
+    args = chain_arguments("cuda")
+    with saved_tensors_hooks(*js.hooks.offload):
+        eager = gradients(chain, *args)
+    step = js.compile(chain, backend="aot_eager", saved=[js.hooks.offload, (torch.neg, torch.neg)])
+    assert error(eager, gradients(chain, *args)) == 0
+    assert error(gradients(step, *args), eager) < 1e-6

@@ -1,0 +1,68 @@
+"""Operators that copy between a GPU and pinned memory."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, fx
+from torch._inductor import config as inductor_config
+
+_library = torch.library.Library("jointscope", "FRAGMENT")
+_finished: dict[int, tuple[torch.device, torch.Event]] = {}  # by the address of the copy
+
+
+def _empty(source: Tensor, device: torch.device) -> Tensor:
+    return torch.empty_like(source, device=device, pin_memory=device.type == "cpu")
+
+
+def _move(source: Tensor, device: torch.device) -> Tensor:
+    return _empty(source, device).copy_(source, non_blocking=device.type != "cpu")
+
+
+def _start(source: Tensor, device: torch.device) -> Tensor:
+    gpu = source.device if source.is_cuda else device
+    copy, side = _empty(source, device), _side_stream(gpu)
+    side.wait_stream(torch.cuda.current_stream(gpu))
+    with torch.cuda.stream(side):
+        copy.copy_(source, non_blocking=True)
+    _finished[copy.data_ptr()] = gpu, side.record_event()
+    return copy
+
+
+def _finish(copy: Tensor, source: Tensor) -> Tensor:
+    """It takes `source` so that nothing reuses that memory until the copy has been made."""
+    if under_way := _finished.pop(copy.data_ptr(), None):
+        torch.cuda.current_stream(under_way[0]).wait_event(under_way[1])
+    return copy.detach()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _like(source: Tensor, device: torch.device) -> Tensor:
+    return torch.empty_like(source, device=device)
+
+
+for _schema, _real, _fake in (
+    ("move(Tensor source, Device device) -> Tensor", _move, _like),
+    ("start_move(Tensor source, Device device) -> Tensor", _start, _like),
+    ("finish_move(Tensor(a) copy, Tensor source) -> Tensor(a)", _finish, lambda copy, source: copy.detach()),
+):
+    _name = _library.define(_schema)
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"jointscope::{_name}", _fake, lib=_library)
+
+move = torch.ops.jointscope.move.default
+start_move = torch.ops.jointscope.start_move.default
+finish_move = torch.ops.jointscope.finish_move.default
+
+
+@contextmanager
+def order_kept(graph: fx.Graph) -> Iterator[None]:
+    """To lower the peak, Inductor would finish each move as soon as it has started."""
+    has_moves = graph.find_nodes(op="call_function", target=start_move)
+    with inductor_config.patch({"reorder_for_peak_memory": False} if has_moves else {}):
+        yield

@@ -1,0 +1,197 @@
+"""Moves saved-tensor hooks into the graphs: pack after a value's last use, and unpack before its next."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+
+from jointscope.internals import effects, fx_meta, saved_hooks
+from jointscope.internals.saved_hooks import Pair
+from jointscope.passes.halves import Halves
+from jointscope.record.nests import tensors_in
+from jointscope.record.places import line_of
+from jointscope.record.sources import hook_name
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+_lossy: list[Any] = []
+
+
+class HookError(RuntimeError):
+    """A pair of hooks that cannot be put into the graphs."""
+
+
+def lossy(pack: Hook) -> Hook:
+    """Such a pack is kept from statistics, which are small, and which backward needs exactly."""
+    _lossy.append(pack)
+    return pack
+
+
+def activations(halves: Halves) -> list[fx.Node]:
+    """The saved tensors that a pair is for, unless a policy says otherwise."""
+    held_anyway = {effects.base_of(node) for node in halves.outputs if isinstance(node, fx.Node)}
+    return [
+        node
+        for base, views in halves.by_storage().items()
+        if base.op == "call_function" and base not in held_anyway
+        for node in views
+        if fx_meta.value_of(node).is_floating_point() or fx_meta.value_of(node).is_complex()
+    ]
+
+
+def inline(halves: Halves, chosen: Mapping[fx.Node, Sequence[Pair]], backend: str) -> None:
+    """A HookError from the first of a tensor's pairs leaves graphs that are as good as they were."""
+    trips = []
+    for base, views in list(halves.by_storage().items()):
+        pairs = next((chosen[view] for view in views if chosen.get(view)), ())
+        pairs = [pair for pair in pairs if not (pair[0] in _lossy and _is_statistic(base))]
+        if pairs and all(_can_be_replaced(halves, view) for view in views):
+            node = _one_for_all(halves, base, views)
+            trips.append((_RoundTrip.of(pairs[0], node, node.name, backend), pairs[1:]))
+    for trip, later in trips:  # grows, since each later pair gets the tensors that the one before made
+        for packed in trip.splice(halves):
+            if later:
+                trips.append((_RoundTrip.of(later[0], packed, trip.tensor, backend), later[1:]))
+
+
+def _can_be_replaced(halves: Halves, node: fx.Node) -> bool:
+    placeholder = halves.crossing[node]
+    is_written = any(placeholder in effects.written_by(user) for user in placeholder.users)
+    return fx_meta.value_of(node).layout == torch.strided and not is_written
+
+
+def _one_for_all(halves: Halves, base: fx.Node, views: list[fx.Node]) -> fx.Node:
+    """The tensor that owns the memory, unless backward reads only one part of it."""
+    (first, *others), tensor = views, fx_meta.value_of(views[0])
+    is_part = _elements(first) < _elements(base) and 0 not in map(fx_meta.size_hint, tensor.stride())
+    reads_around = any(effects.short_name(user) == "as_strided" for user in halves.crossing[first].users)
+    if is_part and not (others or reads_around):
+        return first
+    halves.save_base(base, views)
+    return base
+
+
+def _is_statistic(node: fx.Node) -> bool:
+    """A mean, a variance or attention's log-sum-exp, or what is made from one element by element."""
+    while node.op == "call_function":
+        maker = effects.maker_of(node)
+        largest = max(maker.all_input_nodes, key=_elements, default=None)
+        if largest is None:
+            return False
+        if _elements(largest) != _elements(node):
+            is_by_product = maker is not node and bool(node.args[1]) and not effects.is_view(node)
+            return _elements(largest) > _elements(node) and (is_by_product or effects.is_reduction(maker))
+        if effects.is_heavy(maker):
+            return False
+        node = largest
+    return False
+
+
+def _elements(node: fx.Node) -> int:
+    tensors = fx_meta.tensors_in(fx_meta.value_of(node))
+    return max((math.prod(map(fx_meta.size_hint, tensor.shape)) for tensor in tensors), default=0)
+
+
+@dataclass(frozen=True)
+class _RoundTrip:
+    """`unpack(pack(node))`, traced. `tensor` is the name that it had before any hook."""
+
+    node: fx.Node
+    tensor: str
+    hook: str
+    module: fx.GraphModule
+    packing: set[fx.Node]
+
+    @classmethod
+    def of(cls, pair: Pair, node: fx.Node, tensor: str, backend: str) -> "_RoundTrip":
+        value, name = fx_meta.value_of(node), hook_name(pair[0])
+        about = (
+            f"The hooks {name} and {hook_name(pair[1])} cannot take {tensor} ({_told(value)}{line_of(node)})"
+        )
+        try:
+            module, packing = saved_hooks.trace_round_trip(pair, value, backend, tensors_in)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise HookError(
+                f"{about}: tracing them failed with {type(error).__name__}: {cause}. Write them with tensor "
+                "operations alone, without .item(), .numpy(), addresses or files."
+            ) from error
+        back = fx_meta.value_of(module.graph.output_node().all_input_nodes[0])
+        if (back.shape, back.dtype, back.device) != (value.shape, value.dtype, value.device):
+            raise HookError(
+                f"{about}: it comes back as {_told(back)}. Have pack return its shape, dtype and device too, "
+                "and have unpack restore them."
+            )
+        return cls(node, tensor, name, module, packing)
+
+    def splice(self, halves: Halves) -> list[fx.Node]:
+        """Returns the tensors that are saved in the place of `node`."""
+        node, graph = self.node, self.module.graph
+        places = {"pack": _last_use(node).next, "unpack": halves.first_reader(node)}
+        while places["pack"].op == "placeholder":
+            places["pack"] = places["pack"].next
+        old = halves.crossing.pop(node)
+        early: dict[fx.Node, fx.Node] = {graph.find_nodes(op="placeholder")[0]: node}
+        late: dict[fx.Node, fx.Node] = {}
+        handed_over: dict[fx.Node, None] = {}
+
+        def in_backward(traced: fx.Node) -> fx.Node:
+            if traced in late:
+                return late[traced]
+            handed_over[early[traced]] = None
+            return halves.receive(early[traced])
+
+        for traced in graph.nodes:
+            sources = traced.all_input_nodes
+            is_size = effects.is_number(traced) and all(source in early for source in sources)
+            if traced.op in ("placeholder", "output"):
+                continue
+            if traced in self.packing or is_size or (effects.is_selection(traced) and sources[0] in early):
+                early[traced] = self._copy(halves, traced, "pack", places["pack"], early.__getitem__)
+            else:
+                late[traced] = self._copy(halves, traced, "unpack", places["unpack"], in_backward)
+        unpacked = in_backward(graph.output_node().all_input_nodes[0])
+        if fx_meta.value_of(unpacked).stride() != fx_meta.value_of(node).stride():
+            empty = halves.empty_like(node, places["unpack"])
+            unpacked = halves.emit(
+                places["unpack"], node, "restrided", torch.ops.aten.copy.default, empty, unpacked
+            )
+            for each in (empty, unpacked):
+                saved_hooks.mark(each, "unpack", self.hook, self.tensor)
+        old.replace_all_uses_with(unpacked)
+        halves.backward.graph.erase_node(old)
+        return [each for each in handed_over if isinstance(fx_meta.value_of(each), Tensor)]
+
+    def _copy(
+        self,
+        halves: Halves,
+        traced: fx.Node,
+        side: str,
+        before: fx.Node,
+        source: Callable[[fx.Node], fx.Node],
+    ) -> fx.Node:
+        role, value = f"{side}_{effects.short_name(traced).strip('_')}", fx_meta.value_of(traced)
+        if traced.op == "get_attr":
+            return halves.constant(before, self.node, getattr(self.module, str(traced.target)), value)
+        call: Any = fx.node.map_arg((traced.args, traced.kwargs), source)
+        copy = halves.emit(before, self.node, role, traced.target, *call[0], value=value, **call[1])
+        saved_hooks.mark(copy, side, self.hook, self.tensor)
+        return copy
+
+
+def _last_use(node: fx.Node) -> fx.Node:
+    """Of its memory, through any view."""
+    uses = [effects.base_of(node)]
+    for each in uses:
+        if each is uses[0] or effects.is_view(each):
+            uses += (user for user in each.users if user.op != "output" and user not in uses)
+    last = max(node, *(each for each in uses if not effects.is_view(each)))
+    while effects.is_selection(last.next):
+        last = last.next
+    return last
+
+
+def _told(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device}"

@@ -1,0 +1,35 @@
+"""Makes the `Saved` records of the frame that is being compiled, whether or not anything is recording."""
+
+from typing import Any
+
+from torch import fx
+
+from jointscope.internals import dynamo
+from jointscope.internals.listener import DynamoGraph
+from jointscope.model.records import Saved
+from jointscope.record.graphs import Copier
+from jointscope.record.lowering import Lowering
+from jointscope.record.names import Names
+from jointscope.record.places import Places
+from jointscope.record.sources import definition
+
+
+class Describer:
+    def __init__(self, module: fx.GraphModule, inputs: list[Any]) -> None:
+        frame, known = dynamo.current_frame(), Names()
+        known.learn_frame(frame)
+        names, given = known.by_id(), dynamo.graph_inputs(module, inputs)
+        owner = names.get(id(frame.module))
+        places = Places(names, owner.text if owner else None, definition(frame.code))
+        self._copier = Copier(DynamoGraph(module, "", given, []), names, places)
+        self._lowering = Lowering([each.expression for each in given.values()])
+
+    def learn_joint(self, joint: fx.GraphModule) -> None:
+        self._lowering.joint = self._copier.aot("joint graph", joint, self._lowering.expressions, None)
+
+    def saved(
+        self, forward: fx.GraphModule, backward: fx.GraphModule, output_count: int
+    ) -> tuple[Saved, ...]:
+        returned: Any = forward.graph.output_node().args[0]
+        self._lowering.partition(self._copier, forward, backward, len(returned) - output_count)
+        return self._lowering.saved

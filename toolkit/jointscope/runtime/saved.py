@@ -1,0 +1,88 @@
+"""Decides which hooks one frame's saved tensors get, and keeps a graph from outliving those."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from jointscope.internals import saved_hooks
+from jointscope.internals.saved_hooks import Pair
+from jointscope.passes import assign, hooks, overlap
+from jointscope.passes.halves import Halves
+from jointscope.passes.hooks import HookError
+from jointscope.record.describer import Describer
+from jointscope.runtime.fingerprint import fingerprint
+
+
+def as_pairs(given: Any, what: str) -> list[Pair]:
+    pairs = given if isinstance(given, list) else [] if given is None else [given]
+    for pair in pairs:
+        if not (isinstance(pair, tuple) and len(pair) == 2 and all(map(callable, pair))):
+            raise TypeError(
+                f"{what} a tuple (pack, unpack) of two functions, a list of such tuples, or None, "
+                f"not {given!r:.80}. js.hooks has some."
+            )
+    return pairs
+
+
+class Hooks:
+    """`given` is js.compile's `saved`. It counts as the innermost pair."""
+
+    def __init__(self, given: Any, backend: str, module: fx.GraphModule, inputs: list[Any]) -> None:
+        self._given, self._backend = given, backend
+        self.are_inlined = self._current() is not None
+        self._before = fingerprint(self._current())
+        self._pairs = [] if callable(given) else as_pairs(self._current(), "saved must be")
+        self._describer = Describer(module, inputs) if callable(given) else None
+
+    def cut(self, partition: Callable[..., Any], joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        if self._describer:
+            self._describer.learn_joint(joint)
+        forward, backward = partition(joint, inputs, **options)
+        if not self.are_inlined:
+            return forward, backward
+        halves = Halves(forward, backward, options["num_fwd_outputs"])
+        try:
+            hooks.inline(halves, self._choose(halves), self._backend)
+        except HookError as error:
+            if self._given is not None:
+                raise
+            # Such a program runs under torch.compile, and so it must here.
+            warnings.warn(f"{error} Until then they run around the graphs.", stacklevel=1)
+            self.are_inlined = False
+        if not assign.side_streams(forward.graph):
+            overlap.overlap_moves(halves)
+        return halves.finish()
+
+    def guard(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+        """Once the frame is compiled. Returns what is to be called in the place of `compiled`."""
+        given, after = self._given, fingerprint(self._current())
+        had_none = self._current() is None
+        # What tracing changed is the hooks' own scratch, such as a count of their calls.
+        scratch = {path for path in self._before if self._before[path] != after.get(path)}
+        expected = fingerprint(self._current(), scratch)
+
+        def is_unchanged() -> bool:
+            hooks = given if given is not None else saved_hooks.around()
+            return had_none if hooks is None else fingerprint(hooks, scratch) == expected
+
+        def call(*args: Any) -> Sequence[Any]:
+            with saved_hooks.set_aside():
+                return compiled(*args)
+
+        saved_hooks.recompile_unless(is_unchanged, "the saved-tensor hooks are the same")
+        return call if self.are_inlined else compiled
+
+    def _current(self) -> Any:
+        return self._given if self._given is not None else saved_hooks.around()
+
+    def _choose(self, halves: Halves) -> dict[fx.Node, list[Pair]]:
+        if self._describer is None:
+            return dict.fromkeys(hooks.activations(halves), self._pairs)
+        nodes = {node.name: node for node in halves.crossing}
+        records = self._describer.saved(halves.forward, halves.backward, len(halves.outputs))
+        return {
+            nodes[each.node]: as_pairs(self._given(each), f"For {each.name}, the policy must return")
+            for each in records
+        }
