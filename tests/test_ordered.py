@@ -277,3 +277,12 @@ def test_a_bad_partition_says_what_is_wrong():
         js.compile(torch.sin, partition="mincut")
     with pytest.raises(Exception, match=r"returned None\. Return two fx\.GraphModules"):
         js.compile(lambda x: x.sin(), backend="aot_eager", partition=lambda *args, **kwargs: None)(leaf(2))
+
+
+def test_inductors_cache_of_graphs_stays_in_use():
+    x, counts = leaf(4), torch._dynamo.utils.counters["inductor"]
+    for _ in range(2):
+        torch.compiler.reset()
+        hits = counts["fxgraph_cache_hit"]
+        js.compile(torch.sin, partition="ordered")(x)
+    assert counts["fxgraph_cache_hit"] == hits + 1

@@ -2,11 +2,9 @@
 
 import statistics
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import jointscope as js
@@ -16,15 +14,8 @@ MIB = 2**20
 
 
 def variants(model):
-    """Each is a model, and what to call it under."""
-    return {
-        "eager": (model, nullcontext),
-        "Inductor": (torch.compile(model), nullcontext),
-        "Inductor, fp8 around it": (torch.compile(model), lambda: saved_tensors_hooks(*js.hooks.fp8)),
-        "fp8": (js.compile(model, saved=js.hooks.fp8), nullcontext),
-        "int8": (js.compile(model, saved=js.hooks.int8), nullcontext),
-        "offload": (js.compile(model, saved=js.hooks.offload), nullcontext),
-    }
+    hooked = {name: js.compile(model, saved=getattr(js.hooks, name)) for name in ("fp8", "int8", "offload")}
+    return {"eager": model, "Inductor": torch.compile(model), **hooked}
 
 
 def relative_error(got, expected):
@@ -53,17 +44,16 @@ def main(only):
     # The mean square of a layer norm's output hardly depends on its input, and its gradient is mostly noise.
     weights = torch.randn(*tokens.shape, model.config.n_embd, device="cuda", dtype=torch.bfloat16)
 
-    def stepper(forward, context):
+    def stepper(forward):
         def step(after_forward=lambda: None):
             model.zero_grad()
-            with context():
-                output = forward(tokens).last_hidden_state
+            output = forward(tokens).last_hidden_state
             after_forward()
             output.backward(weights)
 
         return step
 
-    steps = {name: stepper(*each) for name, each in variants(model).items() if not only or name in only}
+    steps = {name: stepper(each) for name, each in variants(model).items() if not only or name in only}
     for step in [*steps.values()] * 2:
         step()
     times, rows = interleaved(steps), {}

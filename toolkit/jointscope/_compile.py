@@ -59,6 +59,8 @@ def compile(
             '(as mode="max-autotune-no-cudagraphs" does), and wrap the whole step in js.graphed.'
         )
     cut = partition if callable(partition) else ordered_partition if partition == "ordered" else None
+    in_options = settings.pop("custom_partitioner_fn", None)  # it would take the place of our passes
+    cut = cut or in_options
     return torch.compile(fn, backend=Backend(backend, streams, settings, cut, saved), **torch_compile_options)
 
 

@@ -135,7 +135,9 @@ def compile_with(
 
     def inner(graph: fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
         kind: Any = "backward" if options.get("is_backward") else "forward" if is_training else "inference"
-        compiled: Any = lower(graph, kind, Codegen(backend, graph, examples, options))
+        # Inductor pickles its settings for the key of a cache that is right for any partition.
+        with inductor_config.patch(custom_partitioner_fn=None):
+            compiled: Any = lower(graph, kind, Codegen(backend, graph, examples, options))
         compiled._boxed_call = True
         return compiled
 

@@ -34,7 +34,7 @@ class ForInductor(CustomPartitionerFn):
         return self._partition(joint, inputs, **options)
 
     def uuid(self) -> str:
-        return "jointscope"  # the only cache in use is keyed on the graphs that come out
+        return "jointscope"  # no cache is in use while this is set
 
 
 def torchs_own(backend: str) -> Partitioner:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -74,7 +75,7 @@ def managers() -> list[Any]:
 
 def may_fall_back(manager: Any) -> bool:
     return any(
-        _mutated_copies(vars(wrapped)) or nears_limit(manager, function_id)
+        _mutated_copies(wrapped) or nears_limit(manager, function_id)
         for function_id, wrapped in manager.ids_to_funcs.items()
     )
 
@@ -86,11 +87,13 @@ def nears_limit(manager: Any, function_id: Any) -> bool:
 
 
 def mutates_copied_input(add_function: Any, args: Any, kwargs: Any) -> bool:
-    return bool(_mutated_copies(inspect.signature(add_function).bind(*args, **kwargs).arguments))
+    return bool(
+        _mutated_copies(SimpleNamespace(**inspect.signature(add_function).bind(*args, **kwargs).arguments))
+    )
 
 
-def _mutated_copies(function: dict[str, Any]) -> list[int]:
-    return [at for at in function["mutated_input_idxs"] if at not in function["static_input_idxs"]]
+def _mutated_copies(function: Any) -> list[int]:
+    return [at for at in function.mutated_input_idxs if at not in function.static_input_idxs]
 
 
 def fallback(manager: Any, function_id: Any, described: Graphed) -> GraphCall:
@@ -98,7 +101,7 @@ def fallback(manager: Any, function_id: Any, described: Graphed) -> GraphCall:
     if function_id not in manager.warned_mutation:
         return GraphCall(described, "fallback", "it hit torch's limit on recordings")
     return GraphCall(
-        described, "fallback", mutated=[placeholder(wrapped, at) for at in _mutated_copies(vars(wrapped))]
+        described, "fallback", mutated=[placeholder(wrapped, at) for at in _mutated_copies(wrapped)]
     )
 
 
