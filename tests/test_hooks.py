@@ -346,3 +346,66 @@ def test_what_is_no_pair_is_refused(saved):
         js.compile(squared, saved=saved)
     with pytest.raises(Exception, match="the policy must return"):
         factor(js.compile(squared, backend="aot_eager", saved=lambda record: saved))
+
+
+class Settings:
+    number = 2
+
+
+def scaled_by(settings, x):
+    return x * settings.number
+
+
+def test_a_change_is_noticed_through_classes_and_helpers_and_an_unread_one_is_not(monkeypatch):
+    class Trainer:
+        def pack(self, x):
+            return self.scaled(x.data)
+
+        def scaled(self, x):
+            return scaled_by(Settings, x)
+
+    trainer, step, seen = Trainer(), js.compile(squared, backend="aot_eager"), []
+    with js.watch() as run:
+        for trainer.step, number in enumerate((2, 2, 2, 3)):
+            monkeypatch.setattr(Settings, "number", number)
+            monkeypatch.setitem(globals(), "data", object())
+            seen.append(factor(step, saved_tensors_hooks(trainer.pack, lambda x: x)))
+    assert (seen, len(run.regions)) == ([2, 2, 2, 3], 2)
+
+
+def test_equal_hooks_share_a_graph_between_calls_of_js_compile():
+    def compiled(number):
+        return js.compile(squared, backend="aot_eager", saved=(lambda x: x * number, lambda x: x))
+
+    with js.watch() as run:
+        assert [factor(compiled(number)) for number in (2, 2, 3, 2)] == [2, 2, 3, 2]
+    assert len(run.regions) == 2
+
+
+def test_an_activation_has_a_history_for_a_hook_to_tell_it_by():
+    hooks = saved_tensors_hooks(lambda x: x * 3 if x.requires_grad and not x.is_leaf else x, lambda x: x)
+    assert factor(js.compile(squared, backend="aot_eager"), hooks) == factor(squared, hooks) == 3
+
+
+@pytest.mark.filterwarnings("ignore:The hooks")
+@pytest.mark.parametrize("touch", [lambda x: x, lambda x: x.detach().numpy()], ids=["traced", "not traced"])
+def test_hooks_that_only_look_on_see_every_step_of_one_graph(touch):
+    sizes, step = [], js.compile(squared, backend="aot_eager")
+
+    def pack(x):
+        touch(x)
+        sizes.append(x.nbytes)
+        return x
+
+    with js.watch() as run:
+        counts = [factor(step, saved_tensors_hooks(pack, lambda x: x)) and len(sizes) for _ in range(3)]
+    assert (counts[2] - counts[1], len(run.regions), codes(run)) == (2, 1, [])
+
+
+def test_an_input_whose_storage_is_addressed_is_not_packed():
+    def fn(x, w):
+        return (x[2:] @ w).sin().sum() + (x.as_strided((2, 8), (8, 1), 48) @ w).sin().sum()
+
+    args = torch.randn(20, 8)[5:13], leaf(8, 8)
+    step = js.compile(fn, backend="aot_eager", saved=lambda saved: DOUBLED)
+    torch.testing.assert_close(gradients(step, *args), gradients(fn, *args))

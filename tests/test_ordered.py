@@ -280,9 +280,9 @@ def test_a_bad_partition_says_what_is_wrong():
 
 
 def test_inductors_cache_of_graphs_stays_in_use():
-    x, counts = leaf(4), torch._dynamo.utils.counters["inductor"]
+    hits = []
     for _ in range(2):
         torch.compiler.reset()
-        hits = counts["fxgraph_cache_hit"]
-        js.compile(torch.sin, partition="ordered")(x)
-    assert counts["fxgraph_cache_hit"] == hits + 1
+        js.compile(torch.sin, partition="ordered")(leaf(4))
+        hits.append(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+    assert hits[1] == hits[0] + 1

@@ -1,10 +1,14 @@
 """js.hooks."""
 
+import math
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.autograd.graph import saved_tensors_hooks
 
 import jointscope as js
+from programs import leaf
 from real_models import gpt2
 from test_hooks import chain, chain_arguments, gradients
 
@@ -51,7 +55,7 @@ def test_in_the_graphs_they_hold_less_and_keep_the_gradients_close(name, dynamic
 
 
 @pytest.mark.parametrize("partition", ["min-cut", "ordered"])
-def test_lossy_hooks_spare_a_transformers_statistics(partition):
+def test_lossy_hooks_spare_a_transformers_statistics_and_mask(partition):
     model, args, _ = gpt2("cpu", layers=1, width=64, batch=2, length=16)
     step = js.compile(model.eval().transformer, backend="aot_eager", saved=js.hooks.fp8, partition=partition)
     (region,) = js.capture(step, args).regions
@@ -60,7 +64,7 @@ def test_lossy_hooks_spare_a_transformers_statistics(partition):
         for each in region.saved
         if each.kind == "activation" and not each.packs and each.dtype == "float32"
     ]
-    assert {each.shape for each in exact if not each.is_output} == {(2, 16, 1), (2, 1, 16)}
+    assert {each.shape for each in exact if not each.is_output} == {(2, 16, 1), (2, 1, 16), (2, 1, 16, 16)}
 
 
 @pytest.mark.gpu
@@ -90,3 +94,36 @@ def test_offload_works_in_eager_and_before_a_hook_on_the_host():
     step = js.compile(chain, backend="aot_eager", saved=[js.hooks.offload, (torch.neg, torch.neg)])
     assert error(eager, gradients(chain, *args)) == 0
     assert error(gradients(step, *args), eager) < 1e-6
+
+
+def attention(x, w):
+    query = (x @ w)[None, None]
+    return F.scaled_dot_product_attention(query, query, query, attn_mask=causal(x)).square().sum()
+
+
+def causal(x):
+    return torch.ones(len(x), len(x), dtype=torch.bool).tril()
+
+
+MASKED = {
+    "attention": attention,
+    "cross-entropy": lambda x, w: F.cross_entropy(
+        (x @ w).masked_fill(~causal(x), -math.inf), torch.arange(8)
+    ),
+    "a finite mask": lambda x, w: (x @ w).masked_fill(~causal(x), -1e9).log_softmax(1).diag().sum(),
+    "sizes from data": lambda x, w: (x[x[:, 0] > 0] @ w).sin().sum(),
+}
+
+
+@pytest.mark.parametrize("program", MASKED)
+def test_masks_do_not_spoil_the_gradients(program):
+    args = leaf(8, 8), (leaf(8, 8) / 4).detach().requires_grad_()
+    step = js.compile(MASKED[program], backend="aot_eager", saved=js.hooks.fp8, fullgraph=True)
+    assert error(gradients(step, *args), gradients(MASKED[program], *args)) < 0.1
+
+
+@pytest.mark.parametrize("name", LOSSY)
+def test_minus_infinity_comes_back_and_spoils_no_neighbour(name):
+    pack, unpack = getattr(js.hooks, name)
+    x = torch.randn(8, 8).masked_fill(~causal(range(8)), -math.inf)
+    torch.testing.assert_close(unpack(pack(x)), x, rtol=0.07, atol=0.02)

@@ -2,6 +2,8 @@
 
 import argparse
 import copy
+import itertools
+import operator
 import statistics
 import sys
 import time
@@ -65,16 +67,18 @@ def watching():
     def trees(fn):
         return torch.compile(fn, mode="reduce-overhead")
 
-    x, parameters = torch.ones(8, device="cuda"), []
+    x = torch.ones(8, device="cuda")
+    first, *others = (torch.nn.Parameter(x.clone()) for _ in range(6))
     infer, loss = trees(lambda x: x.sin()), trees(lambda p: p.sin().sum())
+    branches = itertools.cycle(others)
 
     def marked():
         torch.compiler.cudagraph_mark_step_begin()
         infer(x)
 
-    def training():
-        parameters[-1].grad = None
-        loss(parameters[-1]).backward()
+    def train(parameter):
+        parameter.grad = None
+        loss(parameter).backward()
 
     def microseconds(step, calls):
         start = time.perf_counter()
@@ -85,28 +89,20 @@ def watching():
     loops = {
         "inference": (lambda: infer(x), 1),
         "marked steps": (marked, 1),
-        "training": (training, 2),
-        "accumulating": (lambda: loss(parameters[-1]).backward(), 2),
+        "training": (lambda: train(first), 2),
+        "training with accumulation": (lambda: loss(first).backward(), 2),
+        "training in a tree of six branches": (lambda: train(next(branches)), 2),
     }
     for name, (step, replays) in loops.items():
-        plain, added = [], []
-        for _ in range(40):
-            # Gradients are checked only in recordings that the block saw, so each makes a new branch.
-            parameters.append(torch.nn.Parameter(x.clone()))
-            parameters[-1].grad = torch.zeros_like(x)
-            times = []
-            for context in (js.watch, nullcontext):
-                # Handing backward to another thread varies by more than what is measured here.
-                with context(), torch.autograd.set_multithreading_enabled(False):
-                    microseconds(step, 20)
-                    times.append(microseconds(step, 100) / replays)
-            plain.append(times[1])
-            added.append(times[0] - times[1])
-        print(
-            f"  {name}: a replay takes {statistics.median(plain):.1f} µs, "
-            f"and {statistics.median(added):.1f} µs more under watch",
-            flush=True,
-        )
+        first.grad, times = torch.zeros_like(x), {js.watch: [], nullcontext: []}
+        for context in [js.watch, nullcontext, nullcontext, js.watch] * 20:
+            # Handing backward to another thread varies by more than what is measured here.
+            with context(), torch.autograd.set_multithreading_enabled(False):
+                microseconds(step, 30)
+                times[context].append(microseconds(step, 200 // replays) / replays)
+        added = statistics.median(map(operator.sub, *times.values()))
+        plain = statistics.median(times[nullcontext])
+        print(f"  {name}: a replay takes {plain:.1f} µs, and {added:.1f} µs more under watch", flush=True)
     with js.watch() as run:
         microseconds(lambda: infer(x), 90_000)
         tracemalloc.start()

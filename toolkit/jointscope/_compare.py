@@ -27,7 +27,10 @@ class Comparison(Shown):
             )
             for label, memory in self._memories.items()
         ]
-        peaks = Table(f"{self.best} has the lowest peak", ("", "saved", "peak", "measured"), rows)
+        lowest = byte_size(self._memories[self.best].peak_bytes)
+        tied = [row[0] for row in rows if row[2] == lowest]
+        title = f"{' and '.join(tied)} {'has' if len(tied) == 1 else 'share'} the lowest peak"
+        peaks = Table(title, ("", "saved", "peak", "measured"), rows)
         self._tables = peaks, side_by_side(regions)
 
     def __repr__(self) -> str:

@@ -34,6 +34,7 @@ def compile(
 
     from jointscope.internals import backends, calls, support
     from jointscope.runtime.backend import Backend
+    from jointscope.runtime.fingerprint import Alike
     from jointscope.runtime.saved import as_pairs
 
     support.require_supported_torch()
@@ -61,7 +62,9 @@ def compile(
     cut = partition if callable(partition) else ordered_partition if partition == "ordered" else None
     in_options = settings.pop("custom_partitioner_fn", None)  # it would take the place of our passes
     cut = cut or in_options
-    return torch.compile(fn, backend=Backend(backend, streams, settings, cut, saved), **torch_compile_options)
+    return torch.compile(
+        fn, backend=Backend(backend, streams, settings, cut, Alike(saved)), **torch_compile_options
+    )
 
 
 def ordered_partition(

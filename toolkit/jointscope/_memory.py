@@ -8,6 +8,10 @@ from jointscope.model.text import byte_size
 from jointscope.view.picture import Picture
 
 _CLOSE = 1.1
+_UNCOUNTED = (
+    " The timeline leaves out kernels' workspaces, the loss and other code outside the region, the bodies of "
+    "cond and its like, and sizes that depend on data."
+)
 
 
 class Memory:
@@ -45,7 +49,7 @@ class Memory:
         if self.measured_bytes is not None:
             text += f" The whole step measured {byte_size(self.measured_bytes)}."
         if (self.measured_bytes or 0) > _CLOSE * self.peak_bytes:
-            text += " The rest is outside this timeline: kernels' workspaces, the loss, or other code."
+            text += _UNCOUNTED
         return text + " Inductor's fusion is not counted, so this is an upper estimate." * self._is_estimate
 
 

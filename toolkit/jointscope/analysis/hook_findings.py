@@ -8,7 +8,10 @@ from jointscope.model.records import Finding, Run
 
 
 def hook_findings(run: Run, facts: Sequence[object]) -> Iterator[Finding]:
-    uses = [fact for fact in facts if isinstance(fact, HooksAround)]
+    trivial = {region.compile_id for region in run.regions} - {
+        region.compile_id for region in run.regions if region.activation_bytes
+    }
+    uses = [fact for fact in facts if isinstance(fact, HooksAround) and fact.region not in trivial]
     # Hooks that hand back the very tensor only look on, and would save nothing in the graphs either.
     onlookers = {(use.hook, use.region) for use in uses if use.changes_tensors is False}
     onlookers -= {(use.hook, use.region) for use in uses if use.changes_tensors}

@@ -49,15 +49,22 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     # Both of torch's wrappers, the one that turns Dynamo on and the one that turns it off around a
     # compiled graph, look this function up at every call. So it also reaches existing wrappers.
     def make(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        is_torchs = not hasattr(original, "__wrapped__")
+
         def choose_callback(callback: Any) -> Any:
             if type(callback) is Tally:
                 callback.count += 1
-                return original(None)
-            if callback in entries:
+                callback = None
+            elif callback in entries:
                 entries[callback].latest = next(clock)
             else:
                 learn(callback, sys._getframe(1))
-            return original(callback)
+            stance = eval_frame._stance  # under the default one, torch's own returns its argument
+            return (
+                callback
+                if is_torchs and stance.stance == "default" and not stance.backend
+                else original(callback)
+            )
 
         return choose_callback
 

@@ -22,13 +22,14 @@ from jointscope.internals.patching import substitute, wrap
 _QUEUE_LENGTH = 1000
 # A loop that adds to a `.grad` in the pool does so again and again.
 _GRADIENTS_A_CHECK = 7
+# For a backward's recording, those whose gradients it goes on to make.
+_leaves: weakref.WeakKeyDictionary[Any, Leaves] = weakref.WeakKeyDictionary()
 
 
 @dataclass(slots=True)
 class _Replay:
     served: tuple[Served, Served]  # by whether the user has just marked a new step
     node: weakref.ref[Any]
-    leaves: Leaves = ()
     turns: Iterator[Leaf] | None = None  # a replay has time to look at one
 
 
@@ -101,8 +102,8 @@ class _Observer:
             call = replace(
                 served.call, kind="record", differences=differences, stack=traceback.extract_stack()
             )
-            known.leaves = self._report(call, served.at_root, seconds)
-            known.turns = itertools.cycle(known.leaves) if known.leaves else None
+            if leaves := self._report(call, served.at_root, seconds):
+                _leaves[manager.current_node], known.turns = leaves, itertools.cycle(leaves)
 
         self._safely(self._prepare, manager, function_id, inputs)
         differences = self._safely(tree_nodes.differences, manager, function_id, inputs)
@@ -154,7 +155,10 @@ class _Observer:
     def _replayed(self, manager: Any, node: Any, seconds: float) -> None:
         known = self._replays.get(id(node)) or self._adopt(manager, None)
         self._serve(known.served[False], seconds)
-        self._overwrites.replayed(known.served[False].at_root, known.leaves)
+        if (leaves := _leaves.get(node, ())) and not known.turns:  # an earlier block saw it recorded
+            known.turns = itertools.cycle(leaves)
+            self._overwrites.pool = tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
+        self._overwrites.replayed(known.served[False].at_root, leaves)
         if not self._overwrites.stale:
             self._plain[id(node)] = known
 

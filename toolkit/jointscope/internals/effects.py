@@ -72,6 +72,12 @@ def _written(node: fx.Node) -> Iterator[Any]:
     yield call.get("out")
 
 
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    schema = getattr(node.target, "_schema", None)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    return dict(zip(names, node.args, strict=False)) | node.kwargs
+
+
 def written_arguments(op: Any, args: Any, kwargs: Any) -> Iterator[Any]:
     for at, argument in enumerate(op._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:

@@ -1,4 +1,4 @@
-"""Reads what the compiler leaves on FX nodes. Nothing here may add a guard on a dynamic size."""
+"""Reads what the compiler leaves on FX nodes. Reading must add no guard on a dynamic size."""
 
 import operator
 import re
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd import descriptors
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 
@@ -34,6 +35,11 @@ def size_hint(size: int | torch.SymInt) -> int:
     """A dynamic size as it was when the frame was compiled, or 0 if it is ragged or depends on the data."""
     hint = getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
     return hint if isinstance(hint, int) else 0
+
+
+def holds_or_unknown(condition: Any) -> bool:
+    """For a condition on sizes, which may depend on data. This one does guard."""
+    return guard_or_true(condition)
 
 
 def storage_bytes(tensor: Tensor) -> int:

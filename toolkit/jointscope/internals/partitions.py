@@ -71,11 +71,10 @@ def must_run(node: fx.Node) -> bool:
 
 
 def draws_random_numbers(node: fx.Node) -> bool:
-    if not effects.is_random(node):
-        return False
-    names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return "dropout_p" not in names or bool(given.get("dropout_p"))  # attention has the tag in any case
+    is_attention = "attention" in effects.short_name(node)  # it has the tag with or without dropout
+    return effects.is_random(node) and (
+        not is_attention or bool(effects.named_arguments(node).get("dropout_p"))
+    )
 
 
 def cannot_be_replayed(node: fx.Node) -> bool:

@@ -66,6 +66,15 @@ def trace_round_trip(
 
     What crosses between those and the rest is what pack returned, in whatever it was wrapped.
     """
+    try:  # hooks tell an activation from a parameter by its history
+        return _trace(pair, value, backend, tensors_in, with_history=value.is_floating_point())
+    except AssertionError:  # and subclasses may refuse one part with a history and one without
+        return _trace(pair, value, backend, tensors_in, with_history=False)
+
+
+def _trace(
+    pair: Pair, value: Tensor, backend: str, tensors_in: Callable[[Any], Iterable[Tensor]], with_history: bool
+) -> tuple[fx.GraphModule, set[fx.Node]]:
     packing: set[fx.Node] = set()
 
     def settled(tensor: Any) -> Any:
@@ -78,6 +87,9 @@ def trace_round_trip(
         tracer: Any = proxy_tensor.get_proxy_mode()
         with FunctionalTensorMode():
             tensor = FunctionalTensor.to_functional(given)
+            if with_history:
+                with torch.enable_grad():
+                    tensor = torch.ops.aten.alias(tensor.requires_grad_())
             packed = pair[0](tensor)
             for each in tensors_in(packed):
                 settled(each)
@@ -90,7 +102,7 @@ def trace_round_trip(
             return settled(unpacked)
 
     mode = partitions.fake_mode()
-    with ExitStack() as stack, mode, enable_python_dispatcher():
+    with ExitStack() as stack, mode, torch.no_grad(), enable_python_dispatcher():
         assign(stack, mode, "allow_non_fake_inputs", True)  # a tensor that a hook reads becomes a constant
         if mode.shape_env:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
@@ -99,6 +111,10 @@ def trace_round_trip(
             module = proxy_tensor.make_fx(round_trip, decompositions)(value.detach())
         except (DataDependentOutputException, GuardOnDataDependentSymNode) as error:
             raise ValueError(_NO_VALUES) from error
+    (given,) = module.graph.find_nodes(op="placeholder")
+    for alias in module.graph.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
+        if alias.args[0] is given:
+            alias.replace_all_uses_with(given)
     module.graph.eliminate_dead_code()
     for node in module.graph.nodes:
         if node.op == "call_function" and effects.short_name(node) in effects.READING_VALUES:

@@ -1,6 +1,5 @@
 """Moves saved-tensor hooks into the graphs: pack after a value's last use, and unpack before its next."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from torch import Tensor, fx
 from jointscope.internals import effects, fx_meta, saved_hooks
 from jointscope.internals.saved_hooks import Pair
 from jointscope.passes.halves import Halves
+from jointscope.passes.precision import elements, must_be_exact
 from jointscope.record.nests import tensors_in
 from jointscope.record.places import line_of
 from jointscope.record.sources import hook_name
@@ -24,7 +24,7 @@ class HookError(RuntimeError):
 
 
 def lossy(pack: Hook) -> Hook:
-    """Such a pack is kept from statistics, which are small, and which backward needs exactly."""
+    """Such a pack is kept from the tensors that backward needs exactly."""
     _lossy.append(pack)
     return pack
 
@@ -41,19 +41,32 @@ def activations(halves: Halves) -> list[fx.Node]:
     ]
 
 
-def inline(halves: Halves, chosen: Mapping[fx.Node, Sequence[Pair]], backend: str) -> None:
-    """A HookError from the first of a tensor's pairs leaves graphs that are as good as they were."""
+def inline(halves: Halves, chosen: Mapping[fx.Node, Sequence[Pair]], backend: str) -> bool:
+    """Returns False if the hooks only looked on. A HookError from a first pair leaves the graphs usable."""
     trips = []
+    # That op addresses a whole storage, of which an unpacked tensor has only its own part.
+    reads_around = any(
+        effects.short_name(node).startswith("as_strided")
+        for module in (halves.forward, halves.backward)
+        for node in module.graph.nodes
+    )
     for base, views in list(halves.by_storage().items()):
         pairs = next((chosen[view] for view in views if chosen.get(view)), ())
-        pairs = [pair for pair in pairs if not (pair[0] in _lossy and _is_statistic(base))]
+        if any(pair[0] in _lossy for pair in pairs) and must_be_exact(base, map(halves.crossing.get, views)):
+            pairs = [pair for pair in pairs if pair[0] not in _lossy]
+        if reads_around and base.op != "call_function":
+            continue
         if pairs and all(_can_be_replaced(halves, view) for view in views):
-            node = _one_for_all(halves, base, views)
-            trips.append((_RoundTrip.of(pairs[0], node, node.name, backend), pairs[1:]))
+            if reads_around or not _is_one_part(views, base):
+                halves.save_base(base, views)
+                views = [base]
+            trips.append((_RoundTrip.of(pairs[0], views[0], views[0].name, backend), pairs[1:]))
     for trip, later in trips:  # grows, since each later pair gets the tensors that the one before made
         for packed in trip.splice(halves):
             if later:
                 trips.append((_RoundTrip.of(later[0], packed, trip.tensor, backend), later[1:]))
+    ops = (node for trip, _ in trips for node in trip.module.graph.nodes if node.op == "call_function")
+    return not trips or any(effects.short_name(node) not in ("alias", "detach") for node in ops)
 
 
 def _can_be_replaced(halves: Halves, node: fx.Node) -> bool:
@@ -62,36 +75,10 @@ def _can_be_replaced(halves: Halves, node: fx.Node) -> bool:
     return fx_meta.value_of(node).layout == torch.strided and not is_written
 
 
-def _one_for_all(halves: Halves, base: fx.Node, views: list[fx.Node]) -> fx.Node:
-    """The tensor that owns the memory, unless backward reads only one part of it."""
-    (first, *others), tensor = views, fx_meta.value_of(views[0])
-    is_part = _elements(first) < _elements(base) and 0 not in map(fx_meta.size_hint, tensor.stride())
-    reads_around = any(effects.short_name(user) == "as_strided" for user in halves.crossing[first].users)
-    if is_part and not (others or reads_around):
-        return first
-    halves.save_base(base, views)
-    return base
-
-
-def _is_statistic(node: fx.Node) -> bool:
-    """A mean, a variance or attention's log-sum-exp, or what is made from one element by element."""
-    while node.op == "call_function":
-        maker = effects.maker_of(node)
-        largest = max(maker.all_input_nodes, key=_elements, default=None)
-        if largest is None:
-            return False
-        if _elements(largest) != _elements(node):
-            is_by_product = maker is not node and bool(node.args[1]) and not effects.is_view(node)
-            return _elements(largest) > _elements(node) and (is_by_product or effects.is_reduction(maker))
-        if effects.is_heavy(maker):
-            return False
-        node = largest
-    return False
-
-
-def _elements(node: fx.Node) -> int:
-    tensors = fx_meta.tensors_in(fx_meta.value_of(node))
-    return max((math.prod(map(fx_meta.size_hint, tensor.shape)) for tensor in tensors), default=0)
+def _is_one_part(views: list[fx.Node], base: fx.Node) -> bool:
+    """Whether backward reads one view alone, which is smaller than its base and repeats no element."""
+    strides = map(fx_meta.size_hint, fx_meta.value_of(views[0]).stride())
+    return len(views) == 1 and elements(views[0]) < elements(base) and 0 not in strides
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from jointscope.passes.ordered import PartitionError
 from jointscope.passes.stream_code import StreamError
 from jointscope.runtime import boundary
 from jointscope.runtime.executor import Executor
+from jointscope.runtime.fingerprint import Alike
 from jointscope.runtime.saved import Hooks
 
 
@@ -28,14 +29,14 @@ class Backend:
     streams: Literal["annotated", "auto"] | None
     settings: dict[str, Any] = field(hash=False)
     partition: Partitioner | None = None
-    saved: Any = field(default=None, hash=False)
+    saved: Alike = field(default_factory=lambda: Alike(None), hash=False)
 
     @property
     def __name__(self) -> str:
         return self.name
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
-        hooks = Hooks(self.saved, self.name, module, inputs)
+        hooks = Hooks(self.saved.value, self.name, module, inputs)
         with saved_hooks.set_aside():  # torch would inline those that are graphs, a second time
             compiled = self._with_streams(module, inputs, hooks)
         return hooks.guard(compiled)

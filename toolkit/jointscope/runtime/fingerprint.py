@@ -1,8 +1,9 @@
 """What a hook's behaviour depends on, so that equal hooks share a graph and a changed one gets its own."""
 
+import dis
 import functools
-from collections.abc import Iterable
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Collection
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch import Tensor, fx
 from jointscope.internals import autograd
 from jointscope.record.sources import is_users
 
-Fingerprint = dict[tuple[Any, ...], Any]
+Path = tuple[Any, ...]
 
-_DEPTH, _WIDTH = 6, 64
+_DEPTH, _WIDTH = 10, 256
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, CodeType)
 
 
@@ -27,42 +28,87 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def fingerprint(root: Any, ignored: Iterable[tuple[Any, ...]] = ()) -> Fingerprint:
+class Alike:
+    """Equal to another whose hooks would do the same."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Alike):
+            return False
+        return other.value is self.value or fingerprint(other.value) == fingerprint(self.value)
+
+
+def attributes_named(root: Any) -> set[str]:
+    """Those that the code behind `root` mentions. It cannot depend on an object's others."""
+    names = {"__call__", "forward"}
+    while True:
+        values = (each[1] for each in fingerprint(root, (), names).values())
+        codes = (value for value in values if isinstance(value, CodeType) and is_users(value.co_filename))
+        if not (more := {name for code in codes for name in _names(code)[1]} - names):
+            return names
+        names |= more
+
+
+def fingerprint(root: Any, ignored: Collection[Path] = (), names: set[str] | None = None) -> dict[Path, Any]:
     """Each value that `root` leads to, by its path."""
-    found: Fingerprint = {}
-    pending: list[tuple[tuple[Any, ...], Any]] = [((), root)]
+    names = names or attributes_named(root)
+    found: dict[Path, Any] = {}
+    first_paths: dict[int, Path] = {}
+    pending: list[tuple[Path, Any]] = [((), root)]
     for path, value in pending:
         if path in ignored:
             continue
-        parts = _parts(value) if len(path) < _DEPTH else None
         if isinstance(value, _PLAIN):
             found[path] = type(value), repr(value) if isinstance(value, float) else value
-        elif parts is None or len(parts) > _WIDTH:
+        elif first_paths.setdefault(id(value), path) is not path:
+            found[path] = None, first_paths[id(value)]
+        elif len(path) == _DEPTH or (parts := _parts(value, names)) is None or len(parts) > _WIDTH:
             found[path] = _Same(value), autograd.version_of(value) if isinstance(value, Tensor) else None
         else:
-            found[path] = type(value), list(parts)
+            found[path] = _Same(value if isinstance(value, type | ModuleType) else type(value)), list(parts)
             pending += (((*path, key), part) for key, part in parts.items())
     return found
 
 
-def _parts(value: Any) -> dict[Any, Any] | None:
+def _parts(value: Any, names: set[str]) -> dict[Any, Any] | None:
     if isinstance(value, FunctionType):
         code = value.__code__
         parts = {"<code>": code, "<defaults>": value.__defaults__, "<keywords>": value.__kwdefaults__}
         parts |= dict(zip(code.co_freevars, map(_contents, value.__closure__ or ()), strict=True))
-        names = _global_names(code) if is_users(code.co_filename) else ()
-        return parts | {name: value.__globals__[name] for name in names if name in value.__globals__}
-    if isinstance(value, MethodType):
-        return {"<function>": value.__func__, "<self>": value.__self__}
+        used = _names(code)[0] if is_users(code.co_filename) else ()
+        return parts | {name: value.__globals__[name] for name in used if name in value.__globals__}
+    if isinstance(value, MethodType | staticmethod | classmethod | property):
+        return {name: getattr(value, name, None) for name in ("__func__", "__self__", "fget")}
     if isinstance(value, functools.partial):
         return {"<function>": value.func, "<arguments>": value.args, **value.keywords}
     if isinstance(value, list | tuple | dict):
         return dict(value.items() if isinstance(value, dict) else enumerate(value))
-    if isinstance(value, Tensor | ModuleType | type | fx.GraphModule) or not hasattr(value, "__dict__"):
+    if isinstance(value, ModuleType):
+        is_ours = is_users(getattr(value, "__file__", None) or "<cell>")
+        return _named(value, [vars(value)], names) if is_ours else None
+    if isinstance(value, type):
+        return _named(None, list(map(vars, value.__mro__)), names)
+    is_opaque = not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
+    if (
+        is_opaque
+        or isinstance(value, Tensor | fx.GraphModule)
+        or type(value).__module__.startswith("torch._")
+    ):
         return None
-    if isinstance(value, torch.nn.Module):  # a whole model would take too long
-        return {"<self>": id(value)} | {name: each for name, each in vars(value).items() if name[0] != "_"}
-    return None if callable(value) and type(value).__module__.startswith("torch") else vars(value)
+    own = (
+        autograd.state_tables(value)
+        if isinstance(value, torch.nn.Module)
+        else [getattr(value, "__dict__", {})]
+    )
+    return _named(value, [*own, *map(vars, type(value).__mro__)], names)
+
+
+def _named(owner: Any, tables: list[Any], names: set[str]) -> dict[str, Any]:
+    found = {name: table[name] for table in reversed(tables) for name in sorted(table.keys() & names)}
+    slots = (name for name, each in found.items() if isinstance(each, MemberDescriptorType))
+    return found | {name: getattr(owner, name, None) for name in slots}
 
 
 def _contents(cell: Any) -> Any:
@@ -72,7 +118,14 @@ def _contents(cell: Any) -> Any:
         return None
 
 
-@functools.lru_cache
-def _global_names(code: CodeType) -> list[str]:
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each))
-    return [*code.co_names, *inner]
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> tuple[list[str], list[str]]:
+    """The globals and the attributes that it reads."""
+    read = [(each.opname, each.argval) for each in dis.get_instructions(code)]
+    found = (
+        [name for op, name in read if op == "LOAD_GLOBAL"],
+        [name for op, name in read if op in ("LOAD_ATTR", "LOAD_METHOD")],
+    )
+    for inner in (_names(each) for each in code.co_consts if isinstance(each, CodeType)):
+        found = found[0] + inner[0], found[1] + inner[1]
+    return found

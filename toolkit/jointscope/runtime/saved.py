@@ -12,7 +12,7 @@ from jointscope.passes import assign, hooks, overlap
 from jointscope.passes.halves import Halves
 from jointscope.passes.hooks import HookError
 from jointscope.record.describer import Describer
-from jointscope.runtime.fingerprint import fingerprint
+from jointscope.runtime.fingerprint import attributes_named, fingerprint
 
 
 def as_pairs(given: Any, what: str) -> list[Pair]:
@@ -32,7 +32,9 @@ class Hooks:
     def __init__(self, given: Any, backend: str, module: fx.GraphModule, inputs: list[Any]) -> None:
         self._given, self._backend = given, backend
         self.are_inlined = self._current() is not None
-        self._before = fingerprint(self._current())
+        self._names = attributes_named(self._current())
+        self._before = fingerprint(self._current(), (), self._names)
+        self._cannot_be_traced = False
         self._pairs = [] if callable(given) else as_pairs(self._current(), "saved must be")
         self._describer = Describer(module, inputs) if callable(given) else None
 
@@ -44,28 +46,32 @@ class Hooks:
             return forward, backward
         halves = Halves(forward, backward, options["num_fwd_outputs"])
         try:
-            hooks.inline(halves, self._choose(halves), self._backend)
+            does_something = hooks.inline(halves, self._choose(halves), self._backend)
+            # Hooks that only look on, as a profiler's do, go on seeing every step.
+            self.are_inlined = does_something or self._given is not None
         except HookError as error:
             if self._given is not None:
                 raise
             # Such a program runs under torch.compile, and so it must here.
             warnings.warn(f"{error} Until then they run around the graphs.", stacklevel=1)
-            self.are_inlined = False
+            self.are_inlined, self._cannot_be_traced = False, True
         if not assign.side_streams(forward.graph):
             overlap.overlap_moves(halves)
         return halves.finish()
 
     def guard(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         """Once the frame is compiled. Returns what is to be called in the place of `compiled`."""
-        given, after = self._given, fingerprint(self._current())
-        had_none = self._current() is None
+        given, names, current = self._given, self._names, self._current()
+        after = fingerprint(current, (), names)
         # What tracing changed is the hooks' own scratch, such as a count of their calls.
-        scratch = {path for path in self._before if self._before[path] != after.get(path)}
-        expected = fingerprint(self._current(), scratch)
+        ignored = {path for path in self._before if self._before[path] != after.get(path)}
+        if self._cannot_be_traced:  # they run as Python, and so may read what they like
+            ignored |= {path for path in after if len(path) == 2 and path[1] != "<code>"}
+        expected = None if current is None else fingerprint(current, ignored, names)
 
         def is_unchanged() -> bool:
             hooks = given if given is not None else saved_hooks.around()
-            return had_none if hooks is None else fingerprint(hooks, scratch) == expected
+            return expected == (None if hooks is None else fingerprint(hooks, ignored, names))
 
         def call(*args: Any) -> Sequence[Any]:
             with saved_hooks.set_aside():

@@ -90,4 +90,4 @@ def _draw_alive(axes: Axes, timeline: Timeline) -> None:
 def _label(group: list[Held]) -> str:
     node = group[0].node
     tensor = tensor_type(node.dtype, node.shape) or node.name
-    return f"{f'{len(group)} × ' * (len(group) > 1)}{tensor} {node.source or ''}"
+    return f"{f'{len(group)} × ' * (len(group) > 1)}{tensor}{f' at {node.source}' * bool(node.source)}"

@@ -82,6 +82,7 @@ def checkpoint_table(checkpoints: Sequence[Checkpoint]) -> Table:
 
 def _row(each: Saved, fate: str) -> tuple[str, ...]:
     size = f"held anyway ({each.kind})" if each.kind != "activation" else byte_size(each.nbytes)
+    size += ", and an output" * (each.is_output and each.kind == "activation")
     return (
         each.name,
         tensor_type(each.dtype, each.shape),

@@ -1,0 +1,51 @@
+"""Finds the saved tensors that lossy compression would ruin a gradient for."""
+
+import math
+from collections.abc import Iterable
+
+from torch import fx
+
+from jointscope.internals import effects, fx_meta
+
+_SHIFTS = {"add", "sub", "where", "masked_fill", "convert_element_type", "_to_copy", "clone"}
+
+
+def must_be_exact(base: fx.Node, in_backward: Iterable[fx.Node | None]) -> bool:
+    return _is_statistic(base) or any(map(_is_exponentiated, filter(None, in_backward)))
+
+
+def elements(node: fx.Node) -> int:
+    tensors = fx_meta.tensors_in(fx_meta.value_of(node))
+    return max((math.prod(map(fx_meta.size_hint, tensor.shape)) for tensor in tensors), default=0)
+
+
+def _is_statistic(node: fx.Node) -> bool:
+    """A mean, a variance or attention's log-sum-exp, or what is made from one element by element."""
+    while node.op == "call_function":
+        maker = effects.maker_of(node)
+        largest = max(maker.all_input_nodes, key=elements, default=None)
+        if largest is None:
+            return False
+        if elements(largest) != elements(node):
+            is_by_product = maker is not node and bool(node.args[1]) and not effects.is_view(node)
+            return elements(largest) > elements(node) and (is_by_product or effects.is_reduction(maker))
+        if effects.is_heavy(maker):
+            return False
+        node = largest
+    return False
+
+
+def _is_exponentiated(placeholder: fx.Node) -> bool:
+    """Logits, log-probabilities and attention's mask: an error in one multiplies a probability."""
+    reached = [placeholder]
+    for node in reached:
+        for user in node.users:
+            name, given = effects.short_name(user), effects.named_arguments(user)
+            if node in (given.get("attn_bias"), given.get("attn_mask")):
+                return True
+            if name in ("exp", "_softmax", "_safe_softmax", "logsumexp") or "log_softmax" in name:
+                return True
+            is_scaled = name in ("mul", "div") and len(user.all_input_nodes) == 1 and user.args[1] is not node
+            if (name in _SHIFTS or is_scaled or effects.is_view(user)) and user not in reached:
+                reached.append(user)
+    return False
