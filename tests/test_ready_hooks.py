@@ -23,7 +23,7 @@ def error(got, expected):
 
 @pytest.mark.parametrize("name", LOSSY)
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
-@pytest.mark.parametrize("shape", [(), (5,), (3, 130), (2, 3, 7, 7)])
+@pytest.mark.parametrize("shape", [(), (5,), (3, 130), (2, 1280), (2, 3, 7, 7)])
 def test_a_round_trip_is_close_at_any_scale(name, size, shape):
     pack, unpack = getattr(js.hooks, name)
     x = torch.randn(shape)
@@ -127,3 +127,11 @@ def test_minus_infinity_comes_back_and_spoils_no_neighbour(name):
     pack, unpack = getattr(js.hooks, name)
     x = torch.randn(8, 8).masked_fill(~causal(range(8)), -math.inf)
     torch.testing.assert_close(unpack(pack(x)), x, rtol=0.07, atol=0.02)
+
+
+@pytest.mark.gpu
+def test_offload_gives_a_transformer_the_same_gradients(backend):
+    model, args, kwargs = gpt2("cuda", layers=1, width=64, batch=2, length=16)
+    steps = (js.compile(model.eval(), backend=backend, saved=saved) for saved in (js.hooks.offload, None))
+    got, expected = (torch.autograd.grad(step(*args, **kwargs).loss, [*model.parameters()]) for step in steps)
+    assert error(got, expected) < 1e-6

@@ -88,10 +88,11 @@ def watching():
 
     loops = {
         "inference": (lambda: infer(x), 1),
-        "marked steps": (marked, 1),
         "training": (lambda: train(first), 2),
         "training with accumulation": (lambda: loss(first).backward(), 2),
         "training in a tree of six branches": (lambda: train(next(branches)), 2),
+        # Last, since torch begins no step of its own accord once one has been marked.
+        "marked steps": (marked, 1),
     }
     for name, (step, replays) in loops.items():
         first.grad, times = torch.zeros_like(x), {js.watch: [], nullcontext: []}
@@ -104,9 +105,9 @@ def watching():
         plain = statistics.median(times[nullcontext])
         print(f"  {name}: a replay takes {plain:.1f} µs, and {added:.1f} µs more under watch", flush=True)
     with js.watch() as run:
-        microseconds(lambda: infer(x), 90_000)
+        microseconds(marked, 90_000)
         tracemalloc.start()
-        microseconds(lambda: infer(x), 10_000)
+        microseconds(marked, 10_000)
         grown = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
     print(

@@ -15,7 +15,7 @@ MIB = 2**20
 
 def variants(model):
     hooked = {name: js.compile(model, saved=getattr(js.hooks, name)) for name in ("fp8", "int8", "offload")}
-    return {"eager": model, "Inductor": torch.compile(model), **hooked}
+    return {"eager": model, "Inductor": (plain := torch.compile(model)), "Inductor again": plain, **hooked}
 
 
 def relative_error(got, expected):

@@ -7,7 +7,7 @@ from jointscope._graphs import Region
 from jointscope._memory import picture
 from jointscope._run import Run, largest_region
 from jointscope.model.text import byte_size
-from jointscope.view.saved_tables import side_by_side
+from jointscope.view.saved_tables import saved_size, side_by_side
 from jointscope.view.shown import Shown
 from jointscope.view.table import Table
 
@@ -21,7 +21,7 @@ class Comparison(Shown):
         rows = [
             (
                 label,
-                byte_size(regions[label].activation_bytes),
+                saved_size(regions[label]),
                 byte_size(memory.peak_bytes),
                 "-" if memory.measured_bytes is None else byte_size(memory.measured_bytes),
             )

@@ -14,6 +14,7 @@ __all__ = ["bf16", "fp8", "int8", "offload"]
 
 _FP8 = torch.float8_e4m3fn
 _BLOCK = 64  # elements that share a scale, at the least
+_LONGEST_ROW, _PIECE = 1024, 256
 _MASKED = -128  # stands for minus infinity in int8, as NaN does in fp8
 
 
@@ -31,20 +32,21 @@ def _unpack_bf16(packed: Any) -> Tensor:
 def _pack_fp8(x: Tensor) -> Any:
     if not _can_shrink(x):
         return x
-    # A scale for each row needs no second pass over the tensor, so Inductor can fuse all of this.
-    count = next(
-        (n for n in range(1, x.dim()) if holds_or_unknown(math.prod(x.shape[-n:]) >= _BLOCK)), x.dim()
-    )
-    scale = _scale(x, list(range(-count, 0)), torch.finfo(_FP8).max)
-    return (x * scale.reciprocal()).masked_fill(x == -math.inf, math.nan).to(_FP8), scale, x.dtype
+    # With a scale for each short row, one pass over the tensor does it, and Inductor can fuse all of this.
+    is_long = isinstance(width := x.shape[-1], int) and width > _LONGEST_ROW and width % _PIECE == 0
+    rows = x.unflatten(-1, (-1, _PIECE)) if is_long else x
+    counts = (n for n in range(1, rows.dim()) if holds_or_unknown(math.prod(rows.shape[-n:]) >= _BLOCK))
+    scale = _scale(rows, list(range(-next(counts, rows.dim()), 0)), torch.finfo(_FP8).max)
+    small = (rows * scale.reciprocal()).masked_fill(rows == -math.inf, math.nan).to(_FP8)
+    return small, scale, x.dtype, x.shape
 
 
 def _unpack_fp8(packed: Any) -> Tensor:
     if isinstance(packed, Tensor):
         return packed
-    small, scale, dtype = packed
+    small, scale, dtype, shape = packed
     wide = small.float()
-    return (wide.masked_fill(wide.isnan(), -math.inf) * scale).to(dtype)  # type: ignore[no-any-return]
+    return (wide.masked_fill(wide.isnan(), -math.inf) * scale).to(dtype).view(shape)  # type: ignore[no-any-return]
 
 
 @lossy

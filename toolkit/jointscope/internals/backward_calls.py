@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
 
 from jointscope.internals.errors import is_about_donation
 from jointscope.internals.listener import Listener
@@ -23,6 +24,7 @@ class BackwardCalls:
 
     def __init__(self, stack: ExitStack, listener: Listener) -> None:
         self.number = 0
+        self.are_followed = False  # plain ones too
         self.retains = self.is_partial = False
         self.graph: int | None = None  # the compiled graph that it reached last
         self.on_unusual: Callable[[], None] = lambda: None
@@ -39,11 +41,12 @@ class BackwardCalls:
         def run(
             outputs: Any, gradients: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any
         ) -> Any:
-            if self._frame:
+            if not (retain or inputs or self.are_followed) or self._frame or CompileContext.try_get():
                 return original(outputs, gradients, retain, create, inputs, *args, **kwargs)
             self._frame, self.retains, self.is_partial = sys._getframe(), retain, bool(inputs)
             self.number += 1
             if retain or inputs:
+                self.are_followed = True
                 self.on_unusual()
             try:
                 return original(outputs, gradients, retain, create, inputs, *args, **kwargs)

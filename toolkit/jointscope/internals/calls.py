@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._dynamo import convert_frame, eval_frame
 
 from jointscope.internals.listener import Listener, Tally
@@ -20,7 +21,8 @@ _RESUME_PREFIX = "torch_dynamo_resume_in_"
 _observers: list[ExitStack] = []
 
 
-def observe(stack: ExitStack, listener: Listener) -> None:
+def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) -> None:
+    """`on_hooks` is called before a graph that runs under saved-tensor hooks."""
     # This runs in every warm step, so the listener hears of each thing once, and gets a tally of the rest.
     entries: dict[Any, Tally] = {}
     callers: dict[Any, Tally] = {}
@@ -40,8 +42,11 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             if context not in callers:
                 callers[context], code = Tally(), wrapper.f_back.f_code
                 if code in convert_frame.output_codes and context.msg == "do not trace Dynamo-compiled graph":
+                    callers[context].is_of_graph = True
                     listener.ran(code, callers[context])
             callers[context].count += 1
+            if _top_saved_tensors_default_hooks(False):
+                on_hooks()
             # The wrapper will hand us its tally in place of None, which is quicker than reading frames.
             if _observers == [planted]:
                 assign(planted, context, "callback", callers[context])
@@ -55,6 +60,8 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             if type(callback) is Tally:
                 callback.count += 1
                 callback = None
+                if callback.is_of_graph and _top_saved_tensors_default_hooks(False):
+                    on_hooks()
             elif callback in entries:
                 entries[callback].latest = next(clock)
             else:

@@ -84,7 +84,7 @@ class Checkpoints:
         named = getattr(named, "_orig_mod", named)
         name = getattr(named, "__name__", type(named).__name__)
         region = Checkpointed(name, callers(sys._getframe()), reentrant, weakref.ref(owner))
-        self._regions[owner] = region
+        self._regions[owner], self._calls.are_followed = region, True
         self._listener.checkpointed(region)
         return region
 

@@ -15,29 +15,28 @@ from jointscope.internals.backward_calls import BackwardCalls, callers
 from jointscope.internals.checkpoints import Checkpoints, is_checkpoints
 from jointscope.internals.fx_meta import storage_of
 from jointscope.internals.listener import Listener
-from jointscope.internals.patching import observe_reads, substitute
+from jointscope.internals.patching import observe_reads, wrap
 
 
-def observe(stack: ExitStack, listener: Listener) -> None:
-    observer = _Observer(stack.enter_context(ExitStack()), listener)
-    substitute(stack, FunctionCtx, "save_for_backward", observer.saver)
+class Observer:
+    """A plain step has no need of its seams, so each goes in when something calls for it."""
 
-
-class _Observer:
     def __init__(self, stack: ExitStack, listener: Listener) -> None:
-        self._stack, self._listener = stack, listener
+        self._stack, self._listener = stack.enter_context(ExitStack()), listener
         self._calls = BackwardCalls(stack, listener)
         self._checkpoints = Checkpoints(stack, listener, self._calls)
-        self._calls.on_unusual, self._sees_backward = self._see_backward, False
+        self._calls.on_unusual, self._sees_backward, self._sees_saving = self._see_backward, False, False
         self._hooked: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
-    def saver(self, original: Callable[..., None]) -> Callable[..., None]:
-        def save(ctx: Any, *tensors: Tensor) -> None:
+    def see_saving(self) -> None:
+        def save(original: Callable[..., None], ctx: Any, *tensors: Tensor) -> None:
             original(ctx, *tensors)
             if hooks := _top_saved_tensors_default_hooks(False):
                 self._saving(ctx, tensors, hooks[0])
 
-        return save
+        if not self._sees_saving:
+            self._sees_saving = True
+            wrap(self._stack, FunctionCtx, "save_for_backward", save)
 
     def _saving(self, ctx: Any, tensors: tuple[Tensor, ...], pack: Any) -> None:
         if (graph := _graph_of(ctx)) is None or not tensors:
@@ -51,7 +50,6 @@ class _Observer:
         self._listener.hooks_ran(graph, pack, self._hooked[ctx][1], None)
 
     def _see_backward(self) -> None:
-        """A plain step has no need of this seam."""
         if not self._sees_backward:
             self._sees_backward = True
             observe_reads(self._stack, BackwardCFunction, "saved_tensors", self._unpacked)

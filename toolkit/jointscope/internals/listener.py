@@ -93,6 +93,7 @@ class Tally:
 
     count: int = 0
     latest: int = 0
+    is_of_graph: bool = False
 
 
 @dataclass

@@ -23,8 +23,8 @@ from jointscope.internals.support import require_supported_torch
 
 def observe(stack: ExitStack, listener: Listener) -> None:
     require_supported_torch()
+    calls.observe(stack, listener, on_hooks=compiled_nodes.Observer(stack, listener).see_saving)
     for seam in (
-        calls,
         dynamo,
         aot,
         inductor,
@@ -35,7 +35,6 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         accumulation,
         lifetimes,
         backends,
-        compiled_nodes,
     ):
         seam.observe(stack, listener)
     interpreter.allow_cpu_kernels(stack, listener.note)

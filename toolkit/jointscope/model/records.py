@@ -200,6 +200,7 @@ class Saved:
     asked: str | None = None
     packs: str | None = None
     is_output: bool = False
+    on_host: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,13 @@ def saved_by_partition(
     split = len(returned) - count
     outputs = {effects.base_of(node) for node in returned[:split] if isinstance(node, fx.Node)}
     shared = {node.name for node in returned[split:] if effects.base_of(node) in outputs}
+    on_cpu = {
+        node.name: all(each.is_cpu for each in fx_meta.tensors_in(fx_meta.value_of(node)))
+        for node in module.graph.nodes
+    }
+    on_host = set() if all(on_cpu.values()) else set(filter(on_cpu.get, on_cpu))
     found = describe(returned[split:], records, reason)
-    return tuple(replace(each, is_output=each.node in shared) for each in found)
+    return tuple(replace(each, is_output=each.node in shared, on_host=each.node in on_host) for each in found)
 
 
 def _why_not_recomputed(node: fx.Node, joint: dict[str, Node], reader: Node) -> str | None:

@@ -16,12 +16,19 @@ _KEYS: dict[str, Callable[[Saved], str]] = {
 }
 
 
+def saved_size(region: Region) -> str:
+    on_host = _bytes(each for each in region.saved if each.on_host and each.kind == "activation")
+    return byte_size(region.activation_bytes - on_host) + f" (+ {byte_size(on_host)} on the host)" * bool(
+        on_host
+    )
+
+
 def saved_table(region: Region, by: Grouping) -> Table:
     if by != "tensor" and by not in _KEYS:
         raise ValueError(f'by must be "tensor", "module" or "line", not {by!r}.')
     kept = [each for each in region.saved if each.kind == "activation"]
     title = (
-        f"{region.name} saves {byte_size(region.activation_bytes)} in {count(len(kept), 'activation')}, "
+        f"{region.name} saves {saved_size(region)} in {count(len(kept), 'activation')}, "
         f"and recomputes {count(len(region.recomputed), 'tensor')}."
     )
     if by == "tensor":
@@ -82,6 +89,7 @@ def checkpoint_table(checkpoints: Sequence[Checkpoint]) -> Table:
 
 def _row(each: Saved, fate: str) -> tuple[str, ...]:
     size = f"held anyway ({each.kind})" if each.kind != "activation" else byte_size(each.nbytes)
+    size += " on the host" * each.on_host
     size += ", and an output" * (each.is_output and each.kind == "activation")
     return (
         each.name,

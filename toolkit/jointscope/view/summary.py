@@ -7,6 +7,7 @@ from html import escape
 from jointscope.model.records import Finding, Region, Run
 from jointscope.model.text import byte_size, count
 from jointscope.view import markup
+from jointscope.view.saved_tables import saved_size
 from jointscope.view.table import aligned
 
 _COLUMNS = (
@@ -53,7 +54,7 @@ def _headline(run: Run) -> str:
 def _row(region: Region) -> tuple[str, ...]:
     graphs = (region.forward or region.dynamo, region.backward)
     ops = (f"{sum(node.computes for node in graph.nodes):,}" if graph else "-" for graph in graphs)
-    crossing = (byte_size(region.activation_bytes), count(len(region.recomputed), "tensor"))
+    crossing = (saved_size(region), count(len(region.recomputed), "tensor"))
     return (
         region.compile_id,
         region.name,
