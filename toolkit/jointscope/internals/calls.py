@@ -59,9 +59,9 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
         def choose_callback(callback: Any) -> Any:
             if type(callback) is Tally:
                 callback.count += 1
-                callback = None
                 if callback.is_of_graph and _top_saved_tensors_default_hooks(False):
                     on_hooks()
+                callback = None
             elif callback in entries:
                 entries[callback].latest = next(clock)
             else:
