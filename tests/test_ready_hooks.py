@@ -111,6 +111,8 @@ MASKED = {
         (x @ w).masked_fill(~causal(x), -math.inf), torch.arange(8)
     ),
     "a finite mask": lambda x, w: (x @ w).masked_fill(~causal(x), -1e9).log_softmax(1).diag().sum(),
+    "a masked maximum": lambda x, w: (x @ w).masked_fill(~causal(x), -math.inf).amax(1).sum(),
+    "a masked sigmoid": lambda x, w: F.softplus((x @ w).masked_fill(~causal(x), -math.inf)).sum(),
     "sizes from data": lambda x, w: (x[x[:, 0] > 0] @ w).sin().sum(),
 }
 

@@ -100,7 +100,8 @@ def watching():
             # Handing backward to another thread varies by more than what is measured here.
             with context(), torch.autograd.set_multithreading_enabled(False):
                 microseconds(step, 30)
-                times[context].append(microseconds(step, 200 // replays) / replays)
+                # Fourteen steps hold two checks of a gradient. The median leaves out the host's hiccups.
+                times[context].append(statistics.median(microseconds(step, 14) for _ in range(9)) / replays)
         added = statistics.median(map(operator.sub, *times.values()))
         plain = statistics.median(times[nullcontext])
         print(f"  {name}: a replay takes {plain:.1f} µs, and {added:.1f} µs more under watch", flush=True)

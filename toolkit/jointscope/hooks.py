@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jointscope.internals import transfers
 from jointscope.internals.fx_meta import holds_or_unknown
+from jointscope.internals.saved_hooks import is_traced
 from jointscope.passes.hooks import lossy
 
 __all__ = ["bf16", "fp8", "int8", "offload"]
@@ -36,9 +37,13 @@ def _pack_fp8(x: Tensor) -> Any:
     is_long = isinstance(width := x.shape[-1], int) and width > _LONGEST_ROW and width % _PIECE == 0
     rows = x.unflatten(-1, (-1, _PIECE)) if is_long else x
     counts = (n for n in range(1, rows.dim()) if holds_or_unknown(math.prod(rows.shape[-n:]) >= _BLOCK))
-    scale = _scale(rows, list(range(-next(counts, rows.dim()), 0)), torch.finfo(_FP8).max)
-    small = (rows * scale.reciprocal()).masked_fill(rows == -math.inf, math.nan).to(_FP8)
-    return small, scale, x.dtype, x.shape
+    # Compiled code keeps masks away from lossy hooks, and would pay for this at every element.
+    has_masks = not is_traced(x)
+    finite = rows.masked_fill(rows == -math.inf, 0) if has_masks else rows
+    scale = _scale(finite, list(range(-next(counts, rows.dim()), 0)), torch.finfo(_FP8).max)
+    small = rows * scale.reciprocal()
+    small = small.masked_fill(rows == -math.inf, math.nan) if has_masks else small
+    return small.to(_FP8), scale, x.dtype, x.shape
 
 
 def _unpack_fp8(packed: Any) -> Tensor:
@@ -46,7 +51,8 @@ def _unpack_fp8(packed: Any) -> Tensor:
         return packed
     small, scale, dtype, shape = packed
     wide = small.float()
-    return (wide.masked_fill(wide.isnan(), -math.inf) * scale).to(dtype).view(shape)  # type: ignore[no-any-return]
+    wide = wide if is_traced(wide) else wide.masked_fill(wide.isnan(), -math.inf)
+    return (wide * scale).to(dtype).view(shape)  # type: ignore[no-any-return]
 
 
 @lossy
@@ -55,7 +61,7 @@ def _pack_int8(x: Tensor) -> Any:
         return x
     count = (x.numel() + _BLOCK - 1) // _BLOCK
     blocks = torch.nn.functional.pad(x.flatten(), (0, count * _BLOCK - x.numel())).view(count, _BLOCK)
-    scale = _scale(blocks, [1], torch.iinfo(torch.int8).max)
+    scale = _scale(blocks.masked_fill(blocks == -math.inf, 0), [1], torch.iinfo(torch.int8).max)
     return (blocks * scale.reciprocal()).round().clamp_min(_MASKED).to(torch.int8), scale, x.dtype, x.shape
 
 
@@ -80,8 +86,8 @@ def _can_shrink(x: Tensor) -> bool:
 
 
 def _scale(x: Tensor, dimensions: list[int], largest: float) -> Tensor:
-    """What brings the greatest finite magnitude to `largest`."""
-    greatest = x.masked_fill(x == -math.inf, 0).abs().amax(dimensions, keepdim=True)
+    """What brings the greatest magnitude to `largest`."""
+    greatest = x.abs().amax(dimensions, keepdim=True)
     return (greatest.float() / largest).clamp_min(torch.finfo().tiny)
 
 

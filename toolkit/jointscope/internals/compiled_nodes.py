@@ -15,7 +15,7 @@ from jointscope.internals.backward_calls import BackwardCalls, callers
 from jointscope.internals.checkpoints import Checkpoints, is_checkpoints
 from jointscope.internals.fx_meta import storage_of
 from jointscope.internals.listener import Listener
-from jointscope.internals.patching import observe_reads, wrap
+from jointscope.internals.patching import intercept_reads, wrap
 
 
 class Observer:
@@ -52,11 +52,14 @@ class Observer:
     def _see_backward(self) -> None:
         if not self._sees_backward:
             self._sees_backward = True
-            observe_reads(self._stack, BackwardCFunction, "saved_tensors", self._unpacked)
+            intercept_reads(self._stack, BackwardCFunction, "saved_tensors", self._read)
 
-    def _unpacked(self, ctx: Any, tensors: tuple[Tensor, ...]) -> None:
-        if (graph := _graph_of(ctx)) is None:
-            return
+    def _read(self, ctx: Any, tensors: tuple[Tensor, ...], frame: object) -> tuple[Tensor, ...]:
+        if (graph := _graph_of(ctx)) is not None:
+            self._unpacked(graph, ctx, tensors)
+        return tensors
+
+    def _unpacked(self, graph: int, ctx: Any, tensors: tuple[Tensor, ...]) -> None:
         if ctx in self._hooked:
             self._compare(graph, tensors, *self._hooked[ctx])
         calls = self._calls

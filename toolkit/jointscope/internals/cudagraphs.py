@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 from torch._inductor import cudagraph_trees
 from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, MarkStepBox
+from torch._inductor.cudagraph_utils import WrappedFunction
 
 from jointscope.internals import tree_nodes
 from jointscope.internals.graph_calls import GraphCall, Queue, Recorded, Served
 from jointscope.internals.listener import Listener
 from jointscope.internals.overwrites import Leaf, Leaves, Overwrites
-from jointscope.internals.patching import substitute, wrap
+from jointscope.internals.patching import intercept_reads, substitute, wrap
 
 _QUEUE_LENGTH = 1000
 # A loop that adds to a `.grad` in the pool does so again and again.
@@ -34,20 +36,18 @@ class _Replay:
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
-    observer = _Observer(stack.enter_context(ExitStack()), listener)
+    observer = _Observer(listener)
     substitute(stack, CUDAGraphTreeManager, "execute_node", observer.replayer)
     wrap(stack, CUDAGraphTreeManager, "run_eager", observer.warm_up)
     wrap(stack, CUDAGraphTreeManager, "record_function", observer.record)
     wrap(stack, CUDAGraphTreeManager, "dealloc_current_path_weakrefs", observer.invalidate)
     wrap(stack, cudagraph_trees, "remove_unaligned_input_idxs", observer.drop_unaligned)
-    wrap(stack, CUDAGraphTreeManager, "add_function", observer.add_function)
-    if any(map(tree_nodes.may_fall_back, tree_nodes.managers())):
-        observer.expect_fallbacks()
+    intercept_reads(stack, WrappedFunction, "model", observer.look_out_for_fallback)
 
 
 class _Observer:
-    def __init__(self, stack: ExitStack, listener: Listener) -> None:
-        self._stack, self._listener = stack, listener
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
         self._overwrites = Overwrites(listener)
         self._replays: dict[int, _Replay] = {}  # by the id of the recording
         self._functions: weakref.WeakKeyDictionary[Any, tree_nodes.Functions] = weakref.WeakKeyDictionary()
@@ -57,7 +57,7 @@ class _Observer:
         self._listener.queue_cudagraph_calls(queue := Queue())
         self._queue = queue
         self._marks, self._gradients_seen = MarkStepBox.mark_step_counter, 0
-        self._was_served = self._expects_fallbacks = self._is_broken = False
+        self._is_broken = False
 
     def replayer(self, original: Callable[..., Any]) -> Callable[..., Any]:
         plain, calls, seconds = self._plain, self._queue.calls, self._queue.seconds
@@ -72,7 +72,7 @@ class _Observer:
                 return outputs
             calls.append(known.served[self._marks != MarkStepBox.mark_step_counter])
             seconds.append(perf_counter() - start)
-            self._marks, self._was_served = MarkStepBox.mark_step_counter, True
+            self._marks = MarkStepBox.mark_step_counter
             if known.turns and getattr((leaf := next(known.turns))[2](), "grad", None) is not None:
                 if not self._gradients_seen % _GRADIENTS_A_CHECK:
                     self._safely(self._overwrites.check_gradients, [leaf])
@@ -107,24 +107,10 @@ class _Observer:
 
         self._safely(self._prepare, manager, function_id, inputs)
         differences = self._safely(tree_nodes.differences, manager, function_id, inputs)
-        if self._safely(tree_nodes.nears_limit, manager, function_id):
-            self.expect_fallbacks()
         start = perf_counter()
         outputs = original(manager, inputs, function_id)
         self._safely(report, perf_counter() - start)
         return outputs
-
-    def add_function(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._safely(tree_nodes.mutates_copied_input, original, args, kwargs):
-            self.expect_fallbacks()
-        return original(*args, **kwargs)
-
-    def expect_fallbacks(self) -> None:
-        """Only the dispatcher sees those. It runs twice for a replay, so it is left alone until needed."""
-        if not self._expects_fallbacks:
-            self._expects_fallbacks = True
-            # Not `run`: each function bound that method when it was added.
-            substitute(self._stack, CUDAGraphTreeManager, "_run", self._dispatcher)
 
     def invalidate(self, original: Callable[..., None], manager: Any) -> None:
         self._plain.clear()
@@ -136,15 +122,19 @@ class _Observer:
         self._unaligned = {at for at in set(static) - set(aligned) if not isinstance(inputs[at], int)}
         return aligned
 
-    def _dispatcher(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def dispatch(manager: Any, inputs: list[Any], function_id: Any) -> Any:
-            self._was_served, start = False, perf_counter()
-            outputs = original(manager, inputs, function_id)
-            if not self._was_served:
-                self._safely(self._fell_back, manager, function_id, perf_counter() - start)
+    def look_out_for_fallback(self, wrapped: Any, model: Callable[..., Any], reader: FrameType) -> Any:
+        """The dispatcher takes a function's own code only to run it without a graph."""
+        if reader.f_code.co_qualname != "CUDAGraphTreeManager._run":
+            return model
+        manager = reader.f_locals["self"]
+
+        def fall_back(inputs: list[Any]) -> Any:
+            start = perf_counter()
+            outputs = model(inputs)
+            self._safely(self._fell_back, manager, wrapped.id, perf_counter() - start)
             return outputs
 
-        return dispatch
+        return fall_back
 
     def _fell_back(self, manager: Any, function_id: Any, seconds: float) -> None:
         function = self._function(manager, function_id, [])
@@ -169,7 +159,6 @@ class _Observer:
     def _serve(self, served: Served, seconds: float) -> None:
         # torch.compiler.reset sets the counter back, and that begins a step too.
         is_marked, self._marks = self._marks != MarkStepBox.mark_step_counter, MarkStepBox.mark_step_counter
-        self._was_served = True
         self._listener.cudagraph_called(replace(served, is_marked=True) if is_marked else served, seconds)
 
     def _safely(self, read: Callable[..., Any], *args: Any) -> Any:

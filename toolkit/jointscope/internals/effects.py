@@ -202,6 +202,12 @@ def is_heavy(node: fx.Node) -> bool:
     return getattr(node.target, "overloadpacket", None) in flop_registry
 
 
+def is_pointwise(node: fx.Node) -> bool:
+    return (
+        torch.Tag.pointwise in getattr(node.target, "tags", ()) or short_name(node) == "convert_element_type"
+    )
+
+
 def is_reduction(node: fx.Node) -> bool:
     return torch.Tag.reduction in getattr(node.target, "tags", ()) or "softmax" in short_name(node)
 

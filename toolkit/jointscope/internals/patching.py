@@ -1,8 +1,10 @@
 """Wraps an attribute of torch for as long as an ExitStack is open."""
 
 import functools
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -13,7 +15,8 @@ from jointscope.internals.support import UnsupportedTorch
 
 _NEVER_COMPILE = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 _retired: WeakSet[Any] = WeakSet()
-_readers: dict[tuple[type, str], list[Callable[[Any, Any], None]]] = {}
+Reader = Callable[[Any, Any, FrameType], Any]
+_intercepted: dict[tuple[type, str], tuple[Any, bool, list[Reader]]] = {}
 
 
 def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -65,20 +68,27 @@ def assign(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
-def observe_reads(stack: ExitStack, owner: type, name: str, seen: Callable[[Any, Any], None]) -> None:
-    """Calls `seen(instance, value)` when a property that `owner` inherits is read."""
+def intercept_reads(stack: ExitStack, owner: type, name: str, reader: Reader) -> None:
+    """A read of a slot or property of `owner` gives `reader(instance, value, the frame that reads)`."""
+    key, descriptor = (owner, name), getattr(owner, name, None)
+    if not hasattr(descriptor, "__set__"):
+        raise UnsupportedTorch(f"it has no slot {owner.__name__}.{name}")
 
     def read(instance: Any) -> Any:
-        value = getattr(super(owner, instance), name)
-        for each in _readers[owner, name]:
-            each(instance, value)
+        value = _intercepted[key][0].__get__(instance)
+        for each in _intercepted[key][2]:
+            value = each(instance, value, sys._getframe(1))
         return value
 
     def undo() -> None:
-        _readers[owner, name].remove(seen)
-        if not _readers[owner, name]:
-            delattr(owner, name)
+        original, is_own, readers = _intercepted[key]
+        readers.remove(reader)
+        if not readers:
+            del _intercepted[key]
+            setattr(owner, name, original) if is_own else delattr(owner, name)
 
-    _readers.setdefault((owner, name), []).append(seen)
-    setattr(owner, name, property(read))
+    if key not in _intercepted:
+        _intercepted[key] = descriptor, name in vars(owner), []
+        setattr(owner, name, property(read, descriptor.__set__))  # type: ignore[union-attr]
+    _intercepted[key][2].append(reader)
     stack.callback(undo)

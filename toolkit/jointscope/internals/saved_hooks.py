@@ -122,6 +122,10 @@ def _trace(
     return module, packing
 
 
+def is_traced(tensor: Tensor) -> bool:
+    return isinstance(tensor, FunctionalTensor)
+
+
 def mark(node: fx.Node, side: str, hook: str, tensor: str) -> None:
     node.meta[_MARK] = side, hook, tensor
 

@@ -1,4 +1,4 @@
-"""Operators that copy between a GPU and pinned memory."""
+"""Our operators: copies between a GPU and pinned memory, and a barrier."""
 
 import functools
 from collections.abc import Iterator
@@ -49,6 +49,7 @@ def _like(source: Tensor, device: torch.device) -> Tensor:
 for _schema, _real, _fake in (
     ("move(Tensor source, Device device) -> Tensor", _move, _like),
     ("start_move(Tensor source, Device device) -> Tensor", _start, _like),
+    ("barrier(Tensor(a) tensor) -> Tensor(a)", Tensor.detach, Tensor.detach),
     ("finish_move(Tensor(a) copy, Tensor source) -> Tensor(a)", _finish, lambda copy, source: copy.detach()),
 ):
     _name = _library.define(_schema)
@@ -57,6 +58,7 @@ for _schema, _real, _fake in (
 
 move = torch.ops.jointscope.move.default
 start_move = torch.ops.jointscope.start_move.default
+barrier = torch.ops.jointscope.barrier.default  # Inductor fuses nothing across it
 finish_move = torch.ops.jointscope.finish_move.default
 
 

@@ -1,22 +1,17 @@
 """Reads the cudagraph tree manager's functions and recordings. Its own check would consume the inputs."""
 
-import inspect
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._inductor import config, cudagraph_trees
+from torch._inductor import config
 from torch._inductor.cudagraph_trees import UnaliasedStorage, is_live
 
 from jointscope.internals.graph_calls import Difference, GraphCall, Graphed, Input
-
-# Below the lowest of torch's default limits, which is 5.
-_FEW_RECORDINGS = 3
 
 
 @dataclass
@@ -68,41 +63,12 @@ def why_warm_up(manager: Any, function_id: Any) -> str:
     return "an earlier call of this step was a warm-up, and its outputs are still alive"
 
 
-def managers() -> list[Any]:
-    containers = getattr(cudagraph_trees.local, "tree_manager_containers", {})
-    return [container.tree_manager for container in containers.values() if container.tree_manager]
-
-
-def may_fall_back(manager: Any) -> bool:
-    return any(
-        _mutated_copies(wrapped) or nears_limit(manager, function_id)
-        for function_id, wrapped in manager.ids_to_funcs.items()
-    )
-
-
-def nears_limit(manager: Any, function_id: Any) -> bool:
-    """Torch stops recording a function that it has recorded too often at one place."""
-    most = max((counts.get(function_id, 0) for counts in manager.num_rerecord.values()), default=0)
-    return bool(most >= min(_FEW_RECORDINGS, config.triton.cudagraph_unexpected_rerecord_limit))
-
-
-def mutates_copied_input(add_function: Any, args: Any, kwargs: Any) -> bool:
-    return bool(
-        _mutated_copies(SimpleNamespace(**inspect.signature(add_function).bind(*args, **kwargs).arguments))
-    )
-
-
-def _mutated_copies(function: Any) -> list[int]:
-    return [at for at in function.mutated_input_idxs if at not in function.static_input_idxs]
-
-
 def fallback(manager: Any, function_id: Any, described: Graphed) -> GraphCall:
     wrapped = manager.ids_to_funcs[function_id]
+    mutated = [at for at in wrapped.mutated_input_idxs if at not in wrapped.static_input_idxs]
     if function_id not in manager.warned_mutation:
         return GraphCall(described, "fallback", "it hit torch's limit on recordings")
-    return GraphCall(
-        described, "fallback", mutated=[placeholder(wrapped, at) for at in _mutated_copies(wrapped)]
-    )
+    return GraphCall(described, "fallback", mutated=[placeholder(wrapped, at) for at in mutated])
 
 
 def differences(manager: Any, function_id: Any, inputs: Sequence[Any]) -> dict[Difference, int]:

@@ -1,5 +1,6 @@
 """Moves saved-tensor hooks into the graphs: pack after a value's last use, and unpack before its next."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
-from jointscope.internals import effects, fx_meta, saved_hooks
+from jointscope.internals import effects, fx_meta, saved_hooks, transfers
 from jointscope.internals.saved_hooks import Pair
 from jointscope.passes.halves import Halves
 from jointscope.passes.precision import elements, must_be_exact
@@ -16,6 +17,7 @@ from jointscope.record.places import line_of
 from jointscope.record.sources import hook_name
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
+_TRANSCENDENTAL, _FUSED_OPS = {"tanh", "erf", "exp", "log", "sigmoid", "sin", "cos"}, 16
 _lossy: list[Any] = []
 
 
@@ -90,6 +92,7 @@ class _RoundTrip:
     hook: str
     module: fx.GraphModule
     packing: set[fx.Node]
+    stands_apart: bool
 
     @classmethod
     def of(cls, pair: Pair, node: fx.Node, tensor: str, backend: str) -> "_RoundTrip":
@@ -111,7 +114,11 @@ class _RoundTrip:
                 f"{about}: it comes back as {_told(back)}. Have pack return its shape, dtype and device too, "
                 "and have unpack restore them."
             )
-        return cls(node, tensor, name, module, packing)
+        # Fused into a reduction, GPT-2's GELU takes twice as long as the two kernels apart.
+        stands_apart = (
+            backend == "inductor" and any(map(effects.is_reduction, packing)) and _is_slow_to_compute(node)
+        )
+        return cls(node, tensor, name, module, packing, stands_apart)
 
     def splice(self, halves: Halves) -> list[fx.Node]:
         """Returns the tensors that are saved in the place of `node`."""
@@ -120,7 +127,11 @@ class _RoundTrip:
         while places["pack"].op == "placeholder":
             places["pack"] = places["pack"].next
         old = halves.crossing.pop(node)
-        early: dict[fx.Node, fx.Node] = {graph.find_nodes(op="placeholder")[0]: node}
+        given = node
+        if self.stands_apart:
+            given = halves.emit(places["pack"], node, "barrier", transfers.barrier, node)
+            saved_hooks.mark(given, "pack", self.hook, self.tensor)
+        early: dict[fx.Node, fx.Node] = {graph.find_nodes(op="placeholder")[0]: given}
         late: dict[fx.Node, fx.Node] = {}
         handed_over: dict[fx.Node, None] = {}
 
@@ -166,6 +177,15 @@ class _RoundTrip:
         copy = halves.emit(before, self.node, role, traced.target, *call[0], value=value, **call[1])
         saved_hooks.mark(copy, side, self.hook, self.tensor)
         return copy
+
+
+def _is_slow_to_compute(node: fx.Node) -> bool:
+    """Whether the elementwise ops that make it include a transcendental one."""
+    fused = [node]
+    for each in itertools.islice(fused, _FUSED_OPS):
+        if effects.is_pointwise(each):
+            fused += (source for source in each.all_input_nodes if source not in fused)
+    return any(effects.short_name(each) in _TRANSCENDENTAL for each in fused)
 
 
 def _last_use(node: fx.Node) -> fx.Node:

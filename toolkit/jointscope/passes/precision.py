@@ -1,5 +1,6 @@
 """Finds the saved tensors that lossy compression would ruin a gradient for."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -7,11 +8,14 @@ from torch import fx
 
 from jointscope.internals import effects, fx_meta
 
+_NEARBY = 16  # ops; a residual stream is a chain of sums back to the first layer
 _SHIFTS = {"add", "sub", "where", "masked_fill", "convert_element_type", "_to_copy", "clone"}
 
 
 def must_be_exact(base: fx.Node, in_backward: Iterable[fx.Node | None]) -> bool:
-    return _is_statistic(base) or any(map(_is_exponentiated, filter(None, in_backward)))
+    return (
+        _is_statistic(base) or _may_be_masked(base) or any(map(_is_read_sharply, filter(None, in_backward)))
+    )
 
 
 def elements(node: fx.Node) -> int:
@@ -35,15 +39,26 @@ def _is_statistic(node: fx.Node) -> bool:
     return False
 
 
-def _is_exponentiated(placeholder: fx.Node) -> bool:
-    """Logits, log-probabilities and attention's mask: an error in one multiplies a probability."""
+def _may_be_masked(node: fx.Node) -> bool:
+    """Whether minus infinity is written into it, or into what it is a shifted copy of."""
+    reached = [node]
+    for each in itertools.islice(reached, _NEARBY):
+        if any(isinstance(argument, float) and math.isinf(argument) for argument in each.args):
+            return True
+        if effects.short_name(each) in _SHIFTS or effects.is_view(each):
+            reached += (source for source in each.all_input_nodes if source not in reached)
+    return False
+
+
+def _is_read_sharply(placeholder: fx.Node) -> bool:
+    """Logits, log-probabilities and attention's mask: an error in one multiplies a probability. And ties."""
     reached = [placeholder]
     for node in reached:
         for user in node.users:
             name, given = effects.short_name(user), effects.named_arguments(user)
             if node in (given.get("attn_bias"), given.get("attn_mask")):
                 return True
-            if name in ("exp", "_softmax", "_safe_softmax", "logsumexp") or "log_softmax" in name:
+            if name in ("exp", "_softmax", "_safe_softmax", "logsumexp", "eq") or "log_softmax" in name:
                 return True
             is_scaled = name in ("mul", "div") and len(user.all_input_nodes) == 1 and user.args[1] is not node
             if (name in _SHIFTS or is_scaled or effects.is_view(user)) and user not in reached:
