@@ -123,12 +123,19 @@ class Frugal(torch.autograd.Function):
         return inner @ w.t(), x.t() @ inner
 
 
+def merging(joint, inputs, **options):
+    """Computes the product once, as torch 2.11 does of its own accord."""
+    first, second, *_ = joint.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    second.replace_all_uses_with(first)
+    return js.ordered_partition(joint, inputs, **options)
+
+
 def test_a_function_whose_thrift_the_graph_undoes_is_reported(backend):
     def fn(x, w):
         return Frugal.apply(x, w)
 
     args = leaf(64, 4), leaf(4, 256)
-    run = js.capture(fn, args, backend=backend)
+    run = js.capture(js.compile(fn, backend=backend, partition=merging), args)
     found = finding(run, "saved-overridden")
     assert (found.severity, found.function, found.source.text) == (
         "warning",
@@ -143,10 +150,20 @@ def test_a_function_whose_thrift_the_graph_undoes_is_reported(backend):
     assert {each.asked for each in mended.regions[0].saved} == {"Frugal: save"}
 
 
-def test_a_saved_tensor_that_is_recomputed_is_only_noted():
+def test_what_is_recomputed_from_an_input_is_in_the_table_alone():
     run = js.capture(lambda x: Swish.apply(x + 1), (leaf(8),), backend="aot_eager")
-    assert finding(run, "saved-overridden").severity == "info"
+    assert codes(run) == []
     assert [each.asked for each in run.regions[0].recomputed if each.name == "add"] == ["Swish: save"]
+
+
+def test_another_tensor_of_the_same_size_is_only_noted():
+    run = js.capture(lambda x, w: Swish.apply(x @ w + 1), (leaf(8, 8), leaf(8, 8)), backend="aot_eager")
+    found = finding(run, "saved-overridden")
+    assert (found.severity, "keeps mm" in found.message, "recomputes add" in found.message) == (
+        "info",
+        True,
+        True,
+    )
 
 
 def test_what_a_later_op_saves_is_not_held_against_a_function():

@@ -31,6 +31,7 @@ def op_names(graph):
 
 
 def agrees_with_eager(seed, backend, device="cpu"):
+    torch.compiler.reset()
     program, text = random_program(seed)
     is_dynamic = seed % 4 == 0
     compiled = js.compile(program, backend=backend, partition="ordered", dynamic=is_dynamic, fullgraph=True)

@@ -60,11 +60,15 @@ class _Requests:
             dropped = [
                 again[name] for name in sorted(asked) if name in again and not self._checkpoint_asks(name)
             ]
-            if any(map(self._checkpoint_asks, asked)) or not (extra or dropped):
+            # Recomputing alone is what min-cut is for, and the table shows it.
+            if any(map(self._checkpoint_asks, asked)) or not extra:
                 continue
-            said = [f"keeps {_listed(extra)}, which {function.name} does not save"] * bool(extra)
+            said = [f"keeps {_listed(extra)}, which {function.name} does not save"]
             said += [f"recomputes {_listed(dropped)}, which {function.name} saves"] * bool(dropped)
             more = sum(each.nbytes for each in extra) - sum(each.nbytes for each in dropped)
+            # An input may be an activation of the code before, which is then free to go.
+            let_go = (self._joint[name] for name in asked - set(map(self._of, self._region.saved)))
+            more -= sum(node.nbytes or 0 for node in let_go if node.kind == "input")
             message = f"The graph {', and '.join(said)}." + f" That holds {byte_size(more)} more." * (
                 more > 0
             )
