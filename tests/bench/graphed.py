@@ -96,12 +96,12 @@ def watching():
     }
     for name, (step, replays) in loops.items():
         first.grad, times = torch.zeros_like(x), {js.watch: [], nullcontext: []}
-        for context in [js.watch, nullcontext, nullcontext, js.watch] * 20:
+        for context in [js.watch, nullcontext, nullcontext, js.watch] * 30:
             # Handing backward to another thread varies by more than what is measured here.
             with context(), torch.autograd.set_multithreading_enabled(False):
                 microseconds(step, 30)
-                # Fourteen steps hold two checks of a gradient. The median leaves out the host's hiccups.
-                times[context].append(statistics.median(microseconds(step, 14) for _ in range(9)) / replays)
+                # One step in 31 checks a gradient. The median leaves out the host's hiccups.
+                times[context].append(statistics.median(microseconds(step, 31) for _ in range(3)) / replays)
         added = statistics.median(map(operator.sub, *times.values()))
         plain = statistics.median(times[nullcontext])
         print(f"  {name}: a replay takes {plain:.1f} µs, and {added:.1f} µs more under watch", flush=True)

@@ -22,12 +22,15 @@ def relative_error(got, expected):
     return ((got - expected).norm() / expected.norm()).item()
 
 
-def overlap_with_copies(step):
-    """The time of the copies in each direction, and the share of kernel time that has a copy beside it."""
+def on_the_gpu(step):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
-    events = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+    return [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def overlap_with_copies(events):
+    """The time of the copies in each direction, and the share of kernel time that has a copy beside it."""
     copies = {way: [each.time_range for each in events if way in each.name] for way in ("DtoH", "HtoD")}
     kernels = [each.time_range for each in events if not each.name.startswith(("Memcpy", "Memset"))]
     beside = sum(
@@ -85,8 +88,12 @@ def main(only):
             f"peak {figures[2]:5.0f} MiB ({shares[2]:.0%}), gradient {' and '.join(errors)}",
             flush=True,
         )
+    profiles = {name: on_the_gpu(step) for name, step in steps.items()}
+    for name, events in profiles.items():
+        busy = sum(each.time_range.elapsed_us() for each in events if not each.name.startswith("Memcpy"))
+        print(f"{name:24} {busy / 1000:6.2f} ms in kernels")
     if "offload" in steps:
-        copies, share = overlap_with_copies(steps["offload"])
+        copies, share = overlap_with_copies(profiles["offload"])
         print(
             f"offload copies for {copies['DtoH']:.1f} ms out and {copies['HtoD']:.1f} ms in; "
             f"{share:.0%} of kernel time has a copy beside it"

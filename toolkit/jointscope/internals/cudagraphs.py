@@ -23,7 +23,7 @@ from jointscope.internals.patching import intercept_reads, substitute, wrap
 
 _QUEUE_LENGTH = 1000
 # A loop that adds to a `.grad` in the pool does so again and again.
-_GRADIENTS_A_CHECK = 7
+_GRADIENTS_A_CHECK = 31
 # For a backward's recording, those whose gradients it goes on to make.
 _leaves: weakref.WeakKeyDictionary[Any, Leaves] = weakref.WeakKeyDictionary()
 

@@ -10,7 +10,7 @@ from jointscope.internals import saved_hooks
 from jointscope.internals.saved_hooks import Pair
 from jointscope.passes import assign, hooks, overlap
 from jointscope.passes.halves import Halves
-from jointscope.passes.hooks import HookError
+from jointscope.passes.round_trip import HookError
 from jointscope.record.describer import Describer
 from jointscope.runtime.fingerprint import attributes_named, fingerprint
 
