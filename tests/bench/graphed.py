@@ -3,6 +3,7 @@
 import argparse
 import copy
 import itertools
+import math
 import operator
 import statistics
 import sys
@@ -86,6 +87,13 @@ def watching():
             step()
         return 1e6 * (time.perf_counter() - start) / calls
 
+    def in_yardsticks(step):
+        """A shared host's speed drifts by more than is measured here, so steps take turns with eager ops."""
+        # One step in 31 checks a gradient. The median leaves out the host's hiccups.
+        times = [(microseconds(step, 1), microseconds(lambda: x.cos().sum().neg(), 1)) for _ in range(31)]
+        own, yardstick = map(statistics.median, zip(*times, strict=True))
+        return own / yardstick, yardstick
+
     loops = {
         "inference": (lambda: infer(x), 1),
         "training": (lambda: train(first), 2),
@@ -95,16 +103,21 @@ def watching():
         "marked steps": (marked, 1),
     }
     for name, (step, replays) in loops.items():
-        first.grad, times = torch.zeros_like(x), {js.watch: [], nullcontext: []}
-        for context in [js.watch, nullcontext, nullcontext, js.watch] * 30:
+        first.grad, blocks = torch.zeros_like(x), {js.watch: [], nullcontext: []}
+        for context in [js.watch, nullcontext, nullcontext, js.watch] * 60:
             # Handing backward to another thread varies by more than what is measured here.
             with context(), torch.autograd.set_multithreading_enabled(False):
-                microseconds(step, 30)
-                # One step in 31 checks a gradient. The median leaves out the host's hiccups.
-                times[context].append(statistics.median(microseconds(step, 31) for _ in range(3)) / replays)
-        added = statistics.median(map(operator.sub, *times.values()))
-        plain = statistics.median(times[nullcontext])
-        print(f"  {name}: a replay takes {plain:.1f} µs, and {added:.1f} µs more under watch", flush=True)
+                microseconds(step, 20)
+                blocks[context].append(in_yardsticks(step))
+        unit = statistics.median(yardstick for _, yardstick in blocks[nullcontext]) / replays
+        watched, plain = ([ratio * unit for ratio, _ in each] for each in blocks.values())
+        added = sorted(map(operator.sub, watched, plain))
+        low, high = (added[len(added) // 2 + sign * math.isqrt(len(added))] for sign in (-1, 1))
+        print(
+            f"  {name}: a replay takes {statistics.median(plain):.1f} µs, and "
+            f"{statistics.median(added):.1f} µs more under watch (95% interval {low:.1f} to {high:.1f})",
+            flush=True,
+        )
     with js.watch() as run:
         microseconds(marked, 90_000)
         tracemalloc.start()
