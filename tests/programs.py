@@ -26,6 +26,18 @@ class Net(nn.Module):
         return x.square().mean()
 
 
+class Cubed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return 3 * x * x * gradient
+
+
 def leaf(*shape, device="cpu"):
     return torch.randn(*shape, device=device, requires_grad=True)
 

@@ -9,7 +9,7 @@ import jointscope as js
 from jointscope.internals import fx_meta
 from jointscope.internals.streams import stream_of
 from jointscope.passes.assign import assign_backward
-from programs import leaf, ops
+from programs import Cubed, leaf, ops
 from stream_programs import random_program, twice
 
 
@@ -78,21 +78,11 @@ def test_our_assignment_equals_torchs(batch, monkeypatch):
 
 
 def test_a_functions_backward_takes_the_stream_of_its_call(device):
-    class Cube(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x**3
-
-        @staticmethod
-        def backward(ctx, grad):
-            return 3 * ctx.saved_tensors[0] ** 2 * grad
-
     side = torch.Stream(device=device)
 
     def fn(x):
         with side:
-            cubed = Cube.apply(x)
+            cubed = Cubed.apply(x)
         return cubed.sin()
 
     run = js.capture(js.compile(fn, backend="aot_eager", streams="annotated"), (leaf(4, device=device),))

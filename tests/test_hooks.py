@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
 from partition_programs import random_program, results
-from programs import Net, codes, finding, leaf, ops
+from programs import Cubed, Net, codes, finding, leaf, ops
 
 
 @dataclasses.dataclass
@@ -40,18 +40,6 @@ HOOKS = {
 }
 # With this pair the gradient tells how often it was applied.
 HALVED = (lambda x: x / 2, lambda x: x)
-
-
-class Cubed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        (x,) = ctx.saved_tensors
-        return 3 * x * x * gradient
 
 
 def both_kinds(x, w):
