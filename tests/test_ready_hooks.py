@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.autograd.graph import saved_tensors_hooks
 
 import jointscope as js
+from jointscope.internals import transfers
 from programs import leaf
 from real_models import gpt2
 from test_hooks import chain, chain_arguments, gradients
@@ -74,7 +75,7 @@ def test_offload_changes_no_gradient_and_holds_nothing_on_the_gpu(first, dynamic
     args, earlier = chain_arguments("cuda"), [getattr(js.hooks, name) for name in first]
     step = js.compile(chain, backend=backend, saved=[*earlier, js.hooks.offload], dynamic=dynamic)
     expected = gradients(js.compile(chain, backend=backend, saved=earlier, dynamic=dynamic), *args)
-    side = js.hooks.transfers._side_stream(args[0].device)
+    side = transfers._side_stream(args[0].device)
     for late in (side, torch.cuda.current_stream(), side):
         with torch.cuda.stream(late):
             torch.cuda._sleep(50_000_000)

@@ -8,7 +8,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import jointscope as js
-from workloads import gpt2, interleaved
+from workloads import as_cuda_graph, gpt2, interleaved
 
 MIB = 2**20
 
@@ -56,7 +56,8 @@ def main(only):
 
         return step
 
-    steps = {name: stepper(each) for name, each in variants(model).items() if not only or name in only}
+    models = {name: each for name, each in variants(model).items() if not only or name in only}
+    steps = {name: stepper(each) for name, each in models.items()}
     for step in [*steps.values()] * 2:
         step()
     times, rows = interleaved(steps), {}
@@ -98,6 +99,14 @@ def main(only):
             f"offload copies for {copies['DtoH']:.1f} ms out and {copies['HtoD']:.1f} ms in; "
             f"{share:.0%} of kernel time has a copy beside it"
         )
+    # A slow host cannot launch kernels as fast as they run. A replay leaves the host out.
+    replays = {
+        name: as_cuda_graph(each, lambda model: model(tokens).last_hidden_state, weights).replay
+        for name, each in models.items()
+        if name in ("Inductor", "fp8", "int8")
+    }
+    for name, each in interleaved(replays).items():
+        print(f"{name:24} {statistics.median(each) / 1000:6.2f} ms as a CUDA graph")
 
 
 if __name__ == "__main__":

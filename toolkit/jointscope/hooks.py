@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jointscope.internals import transfers
 from jointscope.internals.fx_meta import holds_or_unknown
 from jointscope.internals.saved_hooks import is_traced
 from jointscope.passes.hooks import lossy
+from jointscope.passes.overlap import OFFLOAD
 
 __all__ = ["bf16", "fp8", "int8", "offload"]
 
 _FP8 = torch.float8_e4m3fn
 _BLOCK = 64  # elements that share a scale, at the least
 _LONGEST_ROW, _PIECE = 1024, 256
+_ALL_BUT_THE_SIGN = 0x7FFFFFFF
 _MASKED = -128  # stands for minus infinity in int8, as NaN does in fp8
 
 
@@ -73,25 +74,18 @@ def _unpack_int8(packed: Any) -> Tensor:
     return wide.to(dtype).flatten()[: math.prod(shape)].view(shape)  # type: ignore[no-any-return]
 
 
-def _pack_offload(x: Tensor) -> Any:
-    return (transfers.move(x.detach(), torch.device("cpu")), x.device) if x.is_cuda else x
-
-
-def _unpack_offload(packed: Any) -> Tensor:
-    return packed if isinstance(packed, Tensor) else transfers.move(*packed)
-
-
 def _can_shrink(x: Tensor) -> bool:
     return x.is_floating_point() and x.itemsize > 1 and x.dim() > 0 and holds_or_unknown(x.numel() > 0)
 
 
 def _scale(x: Tensor, dimensions: list[int], largest: float) -> Tensor:
     """What brings the greatest magnitude to `largest`."""
-    greatest = x.abs().amax(dimensions, keepdim=True)
-    return (greatest.float() / largest).clamp_min(torch.finfo().tiny)
+    # Magnitudes have the order of their bits, and a maximum of integers need not look out for NaN.
+    greatest = (x.float().view(torch.int32) & _ALL_BUT_THE_SIGN).amax(dimensions, keepdim=True)
+    return (greatest.view(torch.float32) / largest).clamp_min(torch.finfo().tiny)
 
 
 bf16 = _pack_bf16, _unpack_bf16
 fp8 = _pack_fp8, _unpack_fp8
 int8 = _pack_int8, _unpack_int8
-offload = _pack_offload, _unpack_offload
+offload = OFFLOAD

@@ -130,6 +130,8 @@ def is_view(node: fx.Node) -> bool:
     """By its operator alone: after a pass, example values may not share the storage that real ones do."""
     if is_selection(node):
         return isinstance(node.args[0], fx.Node) and is_view(node.args[0])
+    if not node.all_input_nodes:  # the conjugate of a complex number
+        return False
     return isinstance(node.target, torch._ops.OpOverload) and (
         node.target.is_view or node.target is torch.ops.aten._unsafe_view.default
     )
@@ -179,6 +181,11 @@ def copies_to_host(node: fx.Node) -> bool:
     results = tensors_in(value_of(node))
     sources = (tensor for source in node.all_input_nodes for tensor in tensors_in(value_of(source)))
     return bool(results) and all(each.is_cpu for each in results) and any(each.is_cuda for each in sources)
+
+
+def users_op(node: fx.Node) -> str:
+    """Its name, also where torch wraps it to keep its side effects in order."""
+    return str(node.args[1]) if op_name(node) == "with_effects" else op_name(node)
 
 
 def has_hidden_effects(node: fx.Node) -> bool:

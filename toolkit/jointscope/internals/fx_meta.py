@@ -56,6 +56,11 @@ def depends_on_data(node: fx.Node) -> bool:
     return bool(node.meta.get("unbacked_bindings"))
 
 
+def has_size_from_data(node: fx.Node) -> bool:
+    sizes = (size for tensor in tensors_in(value_of(node)) for size in tensor.shape)
+    return any(isinstance(size, torch.SymInt) and not size_hint(size) for size in sizes)
+
+
 def memory_owner(node: fx.Node) -> tuple[fx.Node, object]:
     """The node that made or received the memory behind `node`'s tensor, and which of its storages it is.
 
@@ -157,7 +162,7 @@ def traced_from(node: fx.Node) -> list[tuple[int, str]]:
 
 def input_position(node: fx.Node) -> int | None:
     """Which argument of the Dynamo graph an AOT placeholder stands for."""
-    return _position(node.meta.get("desc"))
+    return position_in(node.meta.get("desc"))
 
 
 def output_labels(output: fx.Node, input_name: Callable[[int | None], str]) -> list[str | None]:
@@ -165,9 +170,9 @@ def output_labels(output: fx.Node, input_name: Callable[[int | None], str]) -> l
 
     def label(description: Any) -> str | None:
         if isinstance(description, descriptors.GradAOTOutput):
-            return f"gradient of {input_name(_position(description.grad_of))}"
+            return f"gradient of {input_name(position_in(description.grad_of))}"
         if isinstance(description, descriptors.InputMutationAOTOutput):
-            return f"new value of {input_name(_position(description.mutated_input))}"
+            return f"new value of {input_name(position_in(description.mutated_input))}"
         if isinstance(description, descriptors.SubclassGetAttrAOTOutput):
             return label(description.base)
         return f"output {description.idx}" if isinstance(description, descriptors.PlainAOTOutput) else None
@@ -177,7 +182,9 @@ def output_labels(output: fx.Node, input_name: Callable[[int | None], str]) -> l
 
 def gradient_positions(output: fx.Node) -> list[int | None]:
     """For each value that a joint graph returns, the argument of the Dynamo graph whose gradient it is."""
-    return [_position(getattr(description, "grad_of", None)) for description in output.meta.get("desc") or ()]
+    return [
+        position_in(getattr(description, "grad_of", None)) for description in output.meta.get("desc") or ()
+    ]
 
 
 def is_tangent(node: fx.Node) -> bool:
@@ -206,7 +213,7 @@ def readable_expression(expression: str) -> str:
     return re.sub(r"\b[LG]\['([^']+)'\]", r"\1", expression).replace("._orig_mod", "")
 
 
-def _position(description: Any) -> int | None:
+def position_in(description: Any) -> int | None:
     while description is not None and not isinstance(description, descriptors.PlainAOTInput):
         description = getattr(description, "base", None) or getattr(description, "base_of", None)
     return description.idx if description else None

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
+from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
 from torch._guards import detect_fake_mode
@@ -42,6 +43,10 @@ def torchs_own(backend: str) -> Partitioner:
     return configured or partitioners.min_cut_rematerialization_partition
 
 
+def budget(share: float) -> Any:
+    return functorch_config.patch(activation_memory_budget=share)
+
+
 def checkpoint_asks(node: fx.Node) -> Literal["save", "recompute"] | None:
     """What the checkpoint around a forward op wants for its result."""
     node = effects.maker_of(node)
@@ -59,6 +64,16 @@ def is_write_back(node: fx.Node) -> bool:
     """The one kind of mutation in a functional graph: an input gets its new value, after all else."""
     is_pinned = str(node.meta.get("partitioner_tag")).startswith("must_be")
     return is_pinned and bool(effects.written_by(node))
+
+
+def changed_in(forward: fx.Graph) -> set[fx.Node]:
+    """The inputs that have new values once forward is over, whether it or torch writes those back."""
+    changed = {effects.base_of(each) for node in forward.nodes for each in effects.written_by(node)}
+    mutated = [getattr(each, "mutated_input", None) for each in forward.output_node().meta.get("desc") or ()]
+    positions = {fx_meta.position_in(each) for each in mutated if each}
+    return changed | {
+        node for node in forward.find_nodes(op="placeholder") if fx_meta.input_position(node) in positions
+    }
 
 
 def is_impure(node: fx.Node) -> bool:

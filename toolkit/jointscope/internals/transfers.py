@@ -52,7 +52,9 @@ for _schema, _real, _fake in (
     ("barrier(Tensor(a) tensor) -> Tensor(a)", Tensor.detach, Tensor.detach),
     ("finish_move(Tensor(a) copy, Tensor source) -> Tensor(a)", _finish, lambda copy, source: copy.detach()),
 ):
-    _name = _library.define(_schema)
+    _name = _library.define(
+        _schema, tags=(torch.Tag.flexible_layout,)
+    )  # or Inductor would undo channels-last
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"jointscope::{_name}", _fake, lib=_library)
 

@@ -79,9 +79,7 @@ class Halves:
             return self.receive(self.emit(following, node, "size", op, node, dimension))
 
         tensor, aten = fx_meta.value_of(node), torch.ops.aten
-        following = node.next
-        while following.op == "placeholder":
-            following = following.next
+        following = after(node)
         return [
             [number(op, dimension, value) for dimension, value in enumerate(values)]
             for op, values in ((aten.sym_size.int, tensor.shape), (aten.sym_stride.int, tensor.stride()))
@@ -109,14 +107,25 @@ class Halves:
                 return self.receive(node)
             if node not in copies:
                 arguments = {source: again(source, before) for source in node.all_input_nodes}
-                with self.backward.graph.inserting_before(before):
-                    copies[node] = self.backward.graph.node_copy(node, arguments.__getitem__)
-                copies[node].name = node.name
+                copies[node] = self.repeat(node, before, arguments)
             return copies[node]
 
         copies: dict[fx.Node, fx.Node] = {}
         for view in sorted((view for view in views if view is not base), key=self.first_reader):
             self.replace(view, again(view, self.first_reader(view)))
+
+    def save_each_storage_once(self) -> None:
+        """Inductor may overwrite a saved tensor after its last use, unaware of a second view of it."""
+        for base, views in self.by_storage().items():
+            if len(views) > 1 and base.op == "call_function":
+                self.save_base(base, views)
+
+    def repeat(self, node: fx.Node, before: fx.Node, arguments: dict[fx.Node, fx.Node]) -> fx.Node:
+        """The same op in backward, under the same name."""
+        with self.backward.graph.inserting_before(before):
+            copy = self.backward.graph.node_copy(node, arguments.__getitem__)
+        copy.name = node.name
+        return copy
 
     def first_reader(self, node: fx.Node) -> fx.Node:
         return min(self.crossing[node].users, default=self.backward.graph.output_node())
@@ -163,6 +172,14 @@ class Halves:
             module.graph.lint()
             module.recompile()
         return self.forward, self.backward
+
+
+def after(node: fx.Node) -> fx.Node:
+    """The first node before which an op that reads `node` can go."""
+    following = node.next
+    while following.op == "placeholder":
+        following = following.next
+    return following
 
 
 def _numbers_first(saved: Sequence[fx.Node]) -> list[fx.Node]:

@@ -1,6 +1,6 @@
 """Moves saved-tensor hooks into the graphs, once for each storage that they are meant for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -45,7 +45,7 @@ def inline(halves: Halves, chosen: Mapping[fx.Node, Sequence[Pair]], backend: st
     )
     for base, views in list(halves.by_storage().items()):
         pairs = next((chosen[view] for view in views if chosen.get(view)), ())
-        if any(pair[0] in _lossy for pair in pairs) and must_be_exact(base, map(halves.crossing.get, views)):
+        if spares(pairs, base, map(halves.crossing.get, views)):
             pairs = [pair for pair in pairs if pair[0] not in _lossy]
         if reads_around and base.op != "call_function":
             continue
@@ -60,6 +60,23 @@ def inline(halves: Halves, chosen: Mapping[fx.Node, Sequence[Pair]], backend: st
                 trips.append((RoundTrip.of(later[0], packed, trip.tensor, backend), later[1:]))
     ops = (node for trip, _ in trips for node in trip.module.graph.nodes if node.op == "call_function")
     return not trips or any(effects.short_name(node) not in ("alias", "detach") for node in ops)
+
+
+def packed_size(node: fx.Node, pairs: Sequence[Pair], backend: str) -> int | None:
+    """The bytes that the first pair leaves on the device of forward's `node`. None if that spares nothing."""
+    tensor = fx_meta.value_of(node)
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    trip = RoundTrip.of(pairs[0], node, node.name, backend)
+    handed_over = (each for each in trip.packing if not trip.packing.issuperset(each.users))
+    parts = (part for each in handed_over for part in fx_meta.tensors_in(fx_meta.value_of(each)))
+    nbytes = sum(fx_meta.storage_bytes(part) for part in parts if part.device == tensor.device)
+    return nbytes if nbytes < fx_meta.storage_bytes(tensor) else None
+
+
+def spares(pairs: Sequence[Pair], base: fx.Node, in_backward: Iterable[fx.Node | None]) -> bool:
+    """Whether the lossy ones among `pairs` leave this tensor alone."""
+    return any(pair[0] in _lossy for pair in pairs) and must_be_exact(base, in_backward)
 
 
 def _can_be_replaced(halves: Halves, node: fx.Node) -> bool:

@@ -58,10 +58,10 @@ def _replayable(joint: fx.Graph, early: set[fx.Node]) -> set[fx.Node]:
     for node in (node for node in joint.nodes if node in early and node.op == "call_function"):
         sources, asked = node.all_input_nodes, partitions.checkpoint_asks(node)
         if asked == "recompute" and partitions.is_impure(effects.maker_of(node)):
-            op = node.args[1] if fx_meta.op_name(node) == "with_effects" else fx_meta.op_name(node)
             raise PartitionError(
-                f"{op}{line_of(node)} has a side effect, and the checkpoint around it would repeat that in "
-                "backward. Move it out of the checkpoint, or have a selective checkpoint's policy save it."
+                f"{effects.users_op(node)}{line_of(node)} has a side effect, and the checkpoint around it "
+                "would repeat that in backward. Move it out of the checkpoint, or have a selective "
+                "checkpoint's policy save it."
             )
         if effects.is_number(node):  # arithmetic on sizes is free, and Inductor takes no booleans
             if all(map(effects.is_number, sources)):
@@ -102,35 +102,32 @@ class _Cut:
         self._halves = Halves(fx.GraphModule(joint, forward), fx.GraphModule(joint, backward), len(results))
 
     def add_to_backward(self, node: fx.Node) -> None:
-        """After whatever it needs of the checkpointed ops."""
-        for each in sorted(self._missing(node.all_input_nodes)):
-            self._add(each)
+        self._replay(node.all_input_nodes)
         self._add(node)
 
     def finish(self, gradients: list[Any]) -> tuple[fx.GraphModule, fx.GraphModule]:
         halves = self._halves
-        for each in sorted(self._missing(node for node in gradients if isinstance(node, fx.Node))):
-            self._add(each)
+        self._replay(node for node in gradients if isinstance(node, fx.Node))
         self._end.args = (tuple(fx.node.map_arg(gradients, lambda node: self._read(node, None))),)
         for source, reader in self._unread:
             if all((source, each) in self._unread for each in halves.crossing[source].users):
                 reader.replace_input_with(halves.crossing[source], halves.empty_like(source, reader))
         halves.drop_unread()
-        # Inductor may overwrite a saved tensor after its last use, unaware of a second view of it.
-        for base, views in halves.by_storage().items() if self._is_functional else ():
-            if len(views) > 1 and base.op == "call_function":
-                halves.save_base(base, views)
+        if self._is_functional:
+            halves.save_each_storage_once()
         for module in (halves.forward, halves.backward):
             _free_tuples_early(module.graph)
         return halves.finish()
 
-    def _missing(self, wanted: Iterable[fx.Node]) -> set[fx.Node]:
+    def _replay(self, wanted: Iterable[fx.Node]) -> None:
+        """Adds the checkpointed ops that `wanted` takes, and that backward has not computed yet."""
         missing, pending = set(), list(wanted)
         for node in pending:
             if node in self._replayable and node not in self._in_backward and node not in missing:
                 missing.add(node)
                 pending += node.all_input_nodes
-        return missing
+        for node in sorted(missing):
+            self._add(node)
 
     def _add(self, node: fx.Node) -> None:
         if node in self._in_backward:

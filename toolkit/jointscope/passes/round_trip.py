@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from jointscope.internals import effects, fx_meta, saved_hooks, transfers
 from jointscope.internals.saved_hooks import Pair
-from jointscope.passes.halves import Halves
+from jointscope.passes.halves import Halves, after
 from jointscope.record.nests import tensors_in
 from jointscope.record.places import line_of
 from jointscope.record.sources import hook_name
@@ -62,9 +62,7 @@ class RoundTrip:
     def splice(self, halves: Halves) -> list[fx.Node]:
         """Pack follows the last use, and unpack precedes the next. Returns what is saved instead."""
         node, graph = self.node, self.module.graph
-        places = {"pack": _last_use(node).next, "unpack": halves.first_reader(node)}
-        while places["pack"].op == "placeholder":
-            places["pack"] = places["pack"].next
+        places = {"pack": after(_last_use(node)), "unpack": halves.first_reader(node)}
         old = halves.crossing.pop(node)
         given = node
         if self.stands_apart:

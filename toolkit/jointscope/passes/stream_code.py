@@ -71,8 +71,7 @@ def unsafe_part(module: fx.GraphModule) -> str | None:
         return f"it uses several devices ({', '.join(sorted(map(str, devices)))})"
     for node in module.graph.nodes:
         if effects.has_hidden_effects(node):
-            op = node.args[1] if fx_meta.op_name(node) == "with_effects" else fx_meta.op_name(node)
-            return f"{op}{line_of(node)} has effects that the graph does not show"
+            return f"{effects.users_op(node)}{line_of(node)} has effects that the graph does not show"
         if fx_meta.depends_on_data(node):
             return f"a size or number{line_of(node)} depends on the values in a tensor"
     return None

@@ -35,7 +35,7 @@ class Hooks:
         self._names = attributes_named(self._current())
         self._before = fingerprint(self._current(), (), self._names)
         self._cannot_be_traced = False
-        self._pairs = [] if callable(given) else as_pairs(self._current(), "saved must be")
+        self.pairs = [] if callable(given) else as_pairs(self._current(), "saved must be")
         self._describer = Describer(module, inputs) if callable(given) else None
 
     def cut(self, partition: Callable[..., Any], joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
@@ -85,7 +85,7 @@ class Hooks:
 
     def _choose(self, halves: Halves) -> dict[fx.Node, list[Pair]]:
         if self._describer is None:
-            return dict.fromkeys(hooks.activations(halves), self._pairs)
+            return dict.fromkeys(hooks.activations(halves), self.pairs)
         nodes = {node.name: node for node in halves.crossing}
         records = self._describer.saved(halves.forward, halves.backward, len(halves.outputs))
         return {
