@@ -103,7 +103,8 @@ def of_code(
     calls = (each for each in ast.walk(ast.parse(text)) if getattr(each, "name", None) == "call")
     if (call := next(calls, None)) is None:
         return None
-    ledger = Ledger(lowering.graph_input_names)
+    ledger, taken_out = Ledger(lowering.graph_input_names), set()
+    assigned = set(_names(call))
     for statement in _statements(call):
         if isinstance(statement, ast.Delete):
             for name in _names(statement):
@@ -117,13 +118,33 @@ def of_code(
                 continue
             is_alias = isinstance(statement.value, ast.Name) or sources[:1] == ["reinterpret_tensor"]
             aliased = buffer.get_inputs_that_alias_output()
-            if aliased or not _owns_memory(buffer):
+            if results := _results_of_call(buffer, device):  # made now, while the arguments are still alive
+                for each in results:
+                    ledger.make(each.get_name(), _origin(each, known), _nbytes(each, lowering))
+                names = {each.get_name() for each in results}
+                ledger.share(target.id, names)
+                taken_out |= names
+                for name in names - assigned:  # nothing reads it
+                    ledger.drop(name)
+            elif target.id in taken_out:
+                continue
+            elif aliased or not _owns_memory(buffer):
                 ledger.share(target.id, sources if is_alias else aliased)
             elif str(buffer.get_device()) == device:
                 for source in sources if is_alias else ():  # its memory is reused
                     ledger.drop(source)
                 ledger.make(target.id, _origin(buffer, known), _nbytes(buffer, lowering))
     return ledger
+
+
+def _results_of_call(buffer: Any, device: str) -> list[Any]:
+    """Of an op that Inductor calls as it is. Later lines take each out of what it returned."""
+    if not isinstance(buffer.layout, ir.MultiOutputLayout) or buffer.get_inputs_that_alias_output():
+        return []
+    results = (
+        each for each in fx_meta.leaves(getattr(buffer, "outputs", ())) if isinstance(each, ir.MultiOutput)
+    )
+    return [each for each in results if _owns_memory(each) and str(each.get_device()) == device]
 
 
 def _statements(block: Any) -> Iterator[ast.stmt]:
