@@ -7,6 +7,7 @@ from typing import Literal
 from jointscope.model.autograd import Checkpoint
 from jointscope.model.cudagraphs import CudaGraphs
 from jointscope.model.memory import Allocations
+from jointscope.model.plan import Plan
 from jointscope.model.source import Source
 
 Phase = Literal["forward", "backward"]
@@ -26,6 +27,7 @@ Constant = bool | int | float | str | None
 
 STAGES: tuple[Stage, ...] = ("dynamo", "joint", "forward", "backward")
 CALLER = "the caller's stream"
+_COLLECTIVES = ("_c10d_functional", "c10d_functional.", "c10d.", "_dtensor.shard_dim_alltoall")
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,11 @@ class Node:
     def computes(self) -> bool:
         """False for a graph's inputs, constants and output."""
         return self.kind in ("op", "accumulation", "sync")
+
+    @property
+    def is_collective(self) -> bool:
+        """Whether it communicates with other ranks, or waits for that."""
+        return self.op.startswith(_COLLECTIVES)
 
 
 @dataclass(frozen=True)
@@ -246,6 +253,7 @@ class Region:
     recomputed: tuple[Saved, ...] = field(default=(), repr=False)
     schedule: Schedule | None = field(default=None, repr=False)
     allocations: dict[Phase, Allocations] = field(default_factory=dict, repr=False, hash=False)
+    plan: Plan | None = field(default=None, repr=False)
 
     @property
     def code(self) -> str | None:
@@ -266,6 +274,7 @@ class Finding:
     source: Source | None
     fix: str
     function: str | None = None
+    node: str | None = field(default=None, compare=False)  # where its line does not tell which
 
     def __str__(self) -> str:
         lines = [f"{self.severity} [{self.code}] {self.message}"]

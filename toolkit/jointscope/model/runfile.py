@@ -13,7 +13,7 @@ from jointscope.model.decoding import decoder
 from jointscope.model.records import Run
 
 FORMAT = "jointscope-run"
-VERSION = 3
+VERSION = 4
 MAX_BYTES = 256 * 2**20
 
 
@@ -24,13 +24,23 @@ class RunFileError(ValueError):
 def write(run: Run, path: str | os.PathLike[str]) -> None:
     document = {"format": FORMAT, "version": VERSION, "run": run}
     text = json.dumps(document, default=_fields_unlike_defaults, separators=(",", ":"))
+    write_whole(gzip.compress(text.encode(), compresslevel=6, mtime=0), path)
+
+
+def target_of(path: str | os.PathLike[str]) -> Path:
     target = Path(path).resolve()
     if target.is_dir() or not target.parent.is_dir():
         raise OSError(f"Cannot save to {path}: give a file name in a folder that exists.")
+    return target
+
+
+def write_whole(data: bytes, path: str | os.PathLike[str]) -> None:
+    """If that fails, the old file stays."""
+    target = target_of(path)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(gzip.compress(text.encode(), compresslevel=6, mtime=0))
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)

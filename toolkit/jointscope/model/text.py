@@ -13,6 +13,12 @@ def byte_size(nbytes: float) -> str:
     return f"{nbytes:.2f} GiB"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{1e6 * seconds:.0f} µs"
+    return f"{1e3 * seconds:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
 def tensor_type(dtype: str | None, shape: Sizes | None) -> str:
     if dtype is None or shape is None:
         return ""

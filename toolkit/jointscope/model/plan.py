@@ -1,0 +1,48 @@
+"""How a region was fitted under a peak. docs/memory-plan.md explains each field."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Action = Literal["keep", "recompute", "offload", "compress"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`nodes` are those of forward that stand for one tensor, or that are run again to get it."""
+
+    action: Action
+    nodes: tuple[str, ...]
+    nbytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    limit_bytes: int
+    predicted_bytes: int
+    predicted_seconds: float
+    added_seconds: float
+    planning_seconds: float
+    compiles: int
+    choices: tuple[Choice, ...] = field(default=(), repr=False)
+    measured_bytes: int | None = None
+    measured_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Point:
+    """One step of a sweep."""
+
+    kind: Literal["budget", "peak"]
+    label: str
+    peak_bytes: int = 0
+    seconds: float = 0.0
+    failure: str | None = None
+
+
+class PeakError(RuntimeError):
+    """No plan fits under the peak that was asked for. One fits `lowest_bytes`."""
+
+    def __init__(self, message: str, lowest_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.lowest_bytes = lowest_bytes
