@@ -1,5 +1,8 @@
 """`compile`, its partitioner, and `graphed`. They import torch only when called."""
 
+import math
+import numbers
+import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,6 +17,7 @@ def compile(
     partition: Literal["min-cut", "ordered"] | Callable[..., Any] = "min-cut",
     saved: Any = None,
     streams: Literal["annotated", "auto"] | None = None,
+    peak: int | str | None = None,
     **torch_compile_options: Any,
 ) -> Callable[..., Any]:
     """`torch.compile`, with jointscope's passes in it. docs/ has a page on each.
@@ -28,6 +32,8 @@ def compile(
         streams: "annotated" runs forward and backward on the streams that the code names, with the waits
             that they need. "auto" also finds branches in code that names none. None runs all on the
             caller's stream.
+        peak: the most that a region with a backward may allocate, in bytes or as "1.2GiB". It then
+            chooses what to keep, recompute and offload. A pair given as `saved` becomes one more choice.
         torch_compile_options: `fullgraph`, `dynamic`, `mode`, `options` and the like.
     """
     import torch
@@ -62,9 +68,36 @@ def compile(
     cut = partition if callable(partition) else ordered_partition if partition == "ordered" else None
     in_options = settings.pop("custom_partitioner_fn", None)  # it would take the place of our passes
     cut = cut or in_options
+    limit = None if peak is None else bytes_in(peak)
+    conflicts = {
+        "partition=, since it chooses the partition itself": cut,
+        "a policy as saved=, since it chooses for each tensor itself; give a pair": callable(saved),
+        "streams=, since each stream has a memory pool of its own": streams,
+        "cudagraph trees, which keep a memory pool of their own": backend == "inductor"
+        and backends.uses_cuda_graphs(settings),
+    }
+    if limit and (conflict := next((text for text, given in conflicts.items() if given), None)):
+        raise ValueError(f"peak= cannot be combined with {conflict}. Leave one of them out.")
     return torch.compile(
-        fn, backend=Backend(backend, streams, settings, cut, Alike(saved)), **torch_compile_options
+        fn, backend=Backend(backend, streams, settings, cut, Alike(saved), limit), **torch_compile_options
     )
+
+
+def bytes_in(peak: int | str) -> int:
+    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*([kKMGT]i?)?B\s*", peak) if isinstance(peak, str) else None
+    nbytes: Any = peak
+    if found:
+        prefix = found[2] or " "
+        nbytes = float(found[1]) * (1024 if "i" in prefix else 1000) ** " KMGT".index(prefix[0].upper())
+    if (
+        isinstance(nbytes, bool)
+        or not isinstance(nbytes, numbers.Real)
+        or not 1024 <= float(nbytes) < math.inf
+    ):
+        raise ValueError(
+            f'peak must be a number of bytes from 1024 up, or a size such as "1.2GiB", not {peak!r:.60}.'
+        )
+    return math.ceil(float(nbytes))
 
 
 def ordered_partition(

@@ -46,7 +46,7 @@ def capture(
         loss: maps the output to a scalar. By default its `.loss`, or else the sum of the outputs
             that need a gradient.
     """
-    _check_arguments(fn, args, kwargs, steps, loss)
+    check_arguments(fn, args, kwargs, steps, loss)
     from jointscope.record.capture import capture_step
     from jointscope.record.step import Step
 
@@ -71,7 +71,8 @@ def check(
     inputs against finite differences, with odd gradient layouts, and for writes to what it saved.
     The step runs several times, and leaves everything as it was. See `run.unchecked` for the gaps.
     """
-    _check_arguments(fn, args, kwargs, None, None)
+    check_arguments(fn, args, kwargs, None, None)
+    from jointscope.record import progress
     from jointscope.record.capture import capture_step
     from jointscope.record.checks.check import Checker
     from jointscope.record.step import Step
@@ -79,7 +80,8 @@ def check(
     step = Step(fn, tuple(args), dict(kwargs or {}), None, weighted=True)
     observed = capture_step(step, {} if backend == "inductor" else {"backend": backend}, None)
     captured = _with_findings(observed, _caller())
-    checker = Checker(step, backend, captured, observed.input_names)
+    with progress.shown(lambda: "checking the gradients"):
+        checker = Checker(step, backend, captured, observed.input_names)
     listed = {function.name for region in captured.regions for function in region.functions}
     listed |= {function.name for function in captured.uncaptured}
     record = replace(
@@ -134,7 +136,7 @@ def _caller() -> records.Source | None:
     return user_source(traceback.extract_stack())
 
 
-def _check_arguments(fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:
+def check_arguments(fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:
     if isinstance(fn, type):
         raise TypeError(f"fn is the class {fn.__name__}. Pass an instance, or for a Function its .apply.")
     if not callable(fn):

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from jointscope.model.memory import Allocations
 from jointscope.model.records import Node, Phase, Region
 
 Role = Literal["saved", "output", "gradient", "recomputed", "temporary"]
@@ -47,7 +48,17 @@ def timeline(region: Region) -> Timeline | None:
         return None
     late = {node.name: node for node in region.backward.nodes} if region.backward else {}
     early = {node.name: node for node in region.forward.nodes}
-    outputs = {output.node for output in region.forward.outputs}
+    return laid_out(first, second, early, late, {output.node for output in region.forward.outputs})
+
+
+def laid_out(
+    first: Allocations,
+    second: Allocations | None,
+    early: dict[str, Node],
+    late: dict[str, Node],
+    outputs: set[str],
+) -> Timeline:
+    """`early` and `late` have the nodes of forward and of backward, of which only the tangents are needed."""
     tangents = [node for node in late.values() if node.kind == "tangent"]
     middle = len(first.blocks)
     offset = middle + len(tangents)
@@ -67,7 +78,7 @@ def timeline(region: Region) -> Timeline | None:
         else:
             blocks.append(Held(node, "saved", block.nbytes, at, freed_by_backward(*block.returned_as)))
     for at, node in enumerate(tangents, middle):
-        blocks.append(Held(node, "gradient", node.nbytes or 0, at, freed_by_backward(node.name)))
+        blocks.append(Held(node, "gradient", node.nbytes or 0, at, end))  # autograd holds it throughout
     for at, block in enumerate(second.blocks if second else (), offset):
         node = _node(late, (*block.returned_as, block.node))
         role: Role = (
@@ -82,9 +93,10 @@ def timeline(region: Region) -> Timeline | None:
         changes[each.role][each.end] -= each.nbytes
     levels = {role: list(itertools.accumulate(change[:-1])) for role, change in changes.items()}
     totals = list(map(sum, zip(*levels.values(), strict=True))) or [0]
-    fused = all(each.fused for each in region.allocations.values())
+    fused = first.fused and (second is None or second.fused)
     return Timeline(tuple(blocks), middle, levels, max(totals), totals.index(max(totals)), fused)
 
 
 def _node(nodes: dict[str, Node], names: tuple[str, ...]) -> Node:
-    return next((nodes[name] for name in names if name in nodes), Node(names[-1], "a buffer of Inductor's"))
+    found = next((nodes[name] for name in names if name in nodes), None)
+    return found or Node(names[-1], "a buffer of Inductor's")

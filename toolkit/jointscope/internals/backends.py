@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal
+from types import SimpleNamespace
+from typing import Any, Literal, cast
 
 import torch
 from torch import fx
@@ -16,10 +17,11 @@ from torch._inductor import compile_fx, scheduler
 from torch._inductor import config as inductor_config
 from torch._inductor.utils import BoxedBool
 
-from jointscope.internals import partitions
+from jointscope.internals import inductor, partitions
+from jointscope.internals.allocations import Ledger
 from jointscope.internals.dynamo import current_compile_id
 from jointscope.internals.fx_meta import value_of
-from jointscope.internals.listener import Listener
+from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.partitions import Partitioner
 from jointscope.internals.patching import wrap
 
@@ -38,9 +40,15 @@ class Announce:
     @staticmethod
     def scheduled(module: fx.GraphModule, phase: Phase) -> None: ...
 
+    @staticmethod
+    def starting_over() -> None: ...
+
+    @staticmethod
+    def planned(plan: Any) -> None: ...
+
 
 def observe(stack: ExitStack, listener: Listener) -> None:
-    for event in ("took_over", "scheduled"):
+    for event in ("took_over", "scheduled", "starting_over", "planned"):
 
         def report(original: Callable[..., None], *args: Any, event: str = event) -> None:
             getattr(listener, event)(current_compile_id(), *args)
@@ -154,6 +162,20 @@ def compile_with(
             )(module, inputs)
         stack.enter_context(inductor_config.patch(custom_partitioner_fn=partitions.ForInductor(cut)))
         return compile_fx.compile_fx(module, inputs, inner, config_patches=settings)
+
+
+def compile_both_and_read(stack: ExitStack, backend: str) -> dict[Phase, Callable[[str], Ledger | None]]:
+    """Inductor now compiles backward with forward. The result fills with readers of its allocations."""
+    readers: dict[Phase, Callable[[str], Ledger | None]] = {}
+
+    def generated(compile_id: str, code: GeneratedCode, read: Callable[[str], Ledger | None]) -> None:
+        readers["backward" if code.is_backward else "forward"] = read
+
+    inductor.observe(stack, cast(Listener, SimpleNamespace(generated=generated)))
+    stack.enter_context(functorch_config.patch(force_non_lazy_backward_lowering=backend == "inductor"))
+    # Or Inductor would hold on to a dead buffer until it needs another of that size.
+    stack.enter_context(inductor_config.patch(allow_buffer_reuse=False))
+    return readers
 
 
 def uncompiled(module: fx.GraphModule) -> Boxed:

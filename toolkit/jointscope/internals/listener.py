@@ -145,6 +145,12 @@ class Listener(Protocol):
     def took_over(self, compile_id: str, honours_streams: bool) -> None:
         """js.compile handles this frame's streams."""
 
+    def starting_over(self, compile_id: str) -> None:
+        """js.compile drops the graphs that it has made of this frame."""
+
+    def planned(self, compile_id: str, plan: Any) -> None:
+        """The record of the plan that the latest graphs follow."""
+
     def differentiated(self, compile_id: str, joint: fx.GraphModule) -> None:
         """The joint graph before any pass."""
 

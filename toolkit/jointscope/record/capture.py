@@ -8,6 +8,8 @@ import torch
 
 from jointscope.internals import calls, errors, isolation, kernel_timing, memory, profiling, streams
 from jointscope.model.records import CALLER, MeasuredKernel, Run
+from jointscope.record import progress
+from jointscope.record.measuring import measure
 from jointscope.record.recorder import Recorder
 from jointscope.record.session import Observed, Session, stream_labels
 from jointscope.record.step import Step
@@ -24,6 +26,7 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
     with ExitStack() as stack:
         isolation.isolate(stack)
         session = Session(stack)
+        stack.enter_context(progress.shown(session.recorder.activity))
         if is_compiled and options:
             session.recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
         failure = None
@@ -47,7 +50,8 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
             _time_kernels(step, session.recorder)
         observed = session.observed()
         if not failure:
-            observed = replace(observed, run=_with_measured_streams(observed.run, compiled, session.recorder))
+            run = _with_measured_streams(observed.run, compiled, session.recorder)
+            observed = replace(observed, run=_with_measured_plans(run, compiled))
     measured_there = not failure and (not observed.run.regions or observed.run.device.startswith(device))
     return replace(observed, run=replace(observed.run, peak_bytes=peak.nbytes if measured_there else None))
 
@@ -87,6 +91,20 @@ def _with_measured_streams(run: Run, step: Step, recorder: Recorder) -> Run:
         for name, stream, start, duration in measured
     )
     return replace(run, measured_kernels=tuple(kernels))
+
+
+def _with_measured_plans(run: Run, step: Step) -> Run:
+    """In warm steps, which no longer allocate the libraries' workspaces."""
+    if not any(region.plan for region in run.regions):
+        return run
+    nbytes, seconds = measure(step)
+    regions = (
+        replace(
+            region, plan=region.plan and replace(region.plan, measured_bytes=nbytes, measured_seconds=seconds)
+        )
+        for region in run.regions
+    )
+    return replace(run, regions=tuple(regions))
 
 
 def _run(step: Step, steps: int | None, session: Session) -> tuple[memory.Peak, str]:

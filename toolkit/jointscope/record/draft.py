@@ -54,6 +54,18 @@ class Draft:
         graphs = [self.dynamo, *bodies, *(lowering.joint or lowering.forward for lowering in self.lowerings)]
         return {node.launch.name for graph in graphs if graph for node in graph.nodes if node.launch}
 
+    @property
+    def activity(self) -> str:
+        """What comes after the last stage that was seen."""
+        last = self.lowerings[-1] if self.lowerings else None
+        if self.dynamo is None:
+            return "tracing your code"
+        if last is None or last.forward is None:
+            return "tracing backward" if last is None else "partitioning"
+        if self.backend != "inductor" or len(last.code) > bool(last.backward):
+            return "running the step"
+        return f"generating kernels for {'backward' if last.code else 'forward'}"
+
     def schedule_as_torch_does(self, modules: dict[Phase, fx.GraphModule]) -> None:
         """js.compile reports its graphs later, once they have their waits."""
         if self.schedule and not self.schedule.by_jointscope:
@@ -109,6 +121,7 @@ class Draft:
             recomputed=lowering.recomputed,
             schedule=self._schedule(lowering, labels),
             allocations=dict(lowering.allocations),
+            plan=lowering.plan,
         )
 
     def _finished(

@@ -9,6 +9,7 @@ from torch import fx
 from jointscope.internals.allocations import Ledger
 from jointscope.internals.listener import GeneratedCode
 from jointscope.model.memory import Allocations, Block
+from jointscope.model.plan import Plan
 from jointscope.model.records import STAGES, Command, Graph, Node, Phase, Saved, Stage
 from jointscope.record import saved
 from jointscope.record.commands import Commands
@@ -29,6 +30,7 @@ class Lowering:
     commands: dict[Phase, list[Command]] = field(default_factory=dict)
     allocations: dict[Phase, Allocations] = field(default_factory=dict)
     number: int | None = None  # AOTAutograd's
+    plan: Plan | None = None
     in_pieces: bool = False
     _names: dict[str, str | None] | None = None
     _numbering: Commands | None = None
@@ -73,10 +75,23 @@ class Lowering:
         self.recomputed = saved.recomputed_by_partition(backward, self.backward, self.joint)
 
     def count_memory(self, phase: Phase, ledger: Ledger, fused: bool = False) -> None:
-        blocks = (
-            Block(each.node, each.nbytes, each.freed, tuple(each.returned_as)) for each in ledger.blocks
+        self.allocations[phase] = allocations_of(ledger, fused)
+
+    def follow(self, plan: Plan) -> None:
+        """The plan's reasons take the place of the partitioner's."""
+
+        def explained(tensors: tuple[Saved, ...], recomputed: bool) -> tuple[Saved, ...]:
+            choices = (each for each in plan.choices if (each.action == "recompute") == recomputed)
+            reasons = {name: each.reason for each in choices for name in each.nodes}
+            return tuple(
+                replace(each, reason=reasons.get(each.packs or each.node, each.reason)) for each in tensors
+            )
+
+        self.plan, self.saved, self.recomputed = (
+            plan,
+            explained(self.saved, False),
+            explained(self.recomputed, True),
         )
-        self.allocations[phase] = Allocations(tuple(blocks), ledger.inputs_freed, fused)
 
     def likeness(self, code: GeneratedCode) -> tuple[bool, int]:
         """Greatest for the lowering whose graph `code` was generated from."""
@@ -146,6 +161,11 @@ class Lowering:
         self.commands[phase] = self._numbering.as_compiled(
             module, phase, visible, lambda node: nodes[node.name].source
         )
+
+
+def allocations_of(ledger: Ledger, fused: bool = False) -> Allocations:
+    blocks = (Block(each.node, each.nbytes, each.freed, tuple(each.returned_as)) for each in ledger.blocks)
+    return Allocations(tuple(blocks), ledger.inputs_freed, fused)
 
 
 def mapped(graph: Graph, change: Callable[[Node], Node]) -> Graph:

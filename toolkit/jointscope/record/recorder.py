@@ -25,6 +25,7 @@ from jointscope.internals.listener import (
 from jointscope.model.autograd import HooksAround, PartialBackward, Refusal, Restrided
 from jointscope.model.cudagraphs import Skip
 from jointscope.model.frames import Break, Failure, Frame
+from jointscope.model.plan import Plan
 from jointscope.model.records import Phase, Schedule, Source
 from jointscope.record import backward_streams, history
 from jointscope.record.commands import Commands
@@ -76,6 +77,9 @@ class Recorder:
         self._entered.append(
             (tally, self.entries[id(code)], weakref.ref(getattr(target, "__self__", None) or target))
         )
+
+    def activity(self) -> str:
+        return f"{self.drafts[-1].frame.name}: {self.drafts[-1].activity}" if self.drafts else "starting"
 
     def calls(self, draft: Draft) -> int:
         return sum(tally.count for tally in self.tallies.get(draft, ()))
@@ -200,6 +204,14 @@ class Recorder:
             draft.schedule = replace(
                 draft.schedule or Schedule(), by_jointscope=True, honoured=honours_streams
             )
+
+    def starting_over(self, compile_id: str) -> None:
+        if draft := self._compiling.get(compile_id):
+            del draft.lowerings[-1:]
+
+    def planned(self, compile_id: str, plan: Plan) -> None:
+        if (draft := self._compiling.get(compile_id)) and draft.lowerings:
+            draft.lowerings[-1].follow(plan)
 
     def differentiated(self, compile_id: str, joint: fx.GraphModule) -> None:
         if (draft := self._compiling.get(compile_id)) and draft.copier and draft.copier.uses_streams:

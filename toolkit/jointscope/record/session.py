@@ -115,6 +115,15 @@ class Session:
         for draft in recorder.drafts:
             if draft.dynamo and not draft.frame.failure:
                 yield from _missing_stages(draft)
+        planned = [draft for draft in recorder.drafts for each in draft.lowerings if each.plan]
+        if len(planned) > 1:
+            yield "peak= limits each region by itself. What several hold together was not checked."
+        nodes = (node for draft in planned if draft.dynamo for node in draft.dynamo.nodes)
+        if any(isinstance(size, str) for node in nodes for size in node.shape or ()):
+            yield (
+                "peak= holds for the sizes that a region was compiled with. Larger ones go over it, and "
+                "those that depend on data are not counted."
+            )
         if recorder.tree.steps.is_cut_short:
             yield f"Only the first {MAX_EVENTS:,} cudagraph events are listed. Counts cover all."
 

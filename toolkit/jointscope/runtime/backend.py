@@ -1,14 +1,16 @@
 """The backend that js.compile gives to torch.compile."""
 
 import functools
+import warnings
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Literal
 
 import torch
 from torch import fx
 
 from jointscope.analysis.happens_before import races
-from jointscope.internals import backends, blas, partitions, saved_hooks, streams, transfers
+from jointscope.internals import backends, blas, dynamo, partitions, saved_hooks, streams, transfers
 from jointscope.internals.backends import Announce, Boxed, Codegen
 from jointscope.internals.partitions import Partitioner
 from jointscope.internals.streams import Stream
@@ -18,6 +20,7 @@ from jointscope.passes.stream_code import StreamError
 from jointscope.runtime import boundary
 from jointscope.runtime.executor import Executor
 from jointscope.runtime.fingerprint import Alike
+from jointscope.runtime.planned import Planner
 from jointscope.runtime.saved import Hooks
 
 
@@ -30,6 +33,8 @@ class Backend:
     settings: dict[str, Any] = field(hash=False)
     partition: Partitioner | None = None
     saved: Alike = field(default_factory=lambda: Alike(None), hash=False)
+    peak: int | None = None
+    _planned: set[CodeType] = field(default_factory=set, compare=False)
 
     @property
     def __name__(self) -> str:
@@ -44,10 +49,20 @@ class Backend:
     def _with_streams(self, module: fx.GraphModule, inputs: list[Any], hooks: Hooks) -> Any:
         def compile_on(frame: _Frame) -> Any:
             partition = functools.partial(_checked, self.partition or partitions.torchs_own(self.name))
-            cut = functools.partial(hooks.cut, partition)
-            return backends.compile_with(
-                self.name, module, inputs, self.settings, frame.on_joint, frame.lower, cut
-            )
+
+            def once(cut: Partitioner) -> Any:
+                return backends.compile_with(
+                    self.name, module, inputs, self.settings, frame.on_joint, frame.lower, cut
+                )
+
+            if self.peak is None:
+                return once(functools.partial(hooks.cut, partition))
+            hooks.are_inlined = self.saved.value is not None  # those around the call stay around it
+            planner = Planner(self.peak, self.name, hooks.pairs if hooks.are_inlined else ())
+            compiled = planner.compile(lambda: once(functools.partial(planner.cut, partition)))
+            if planner.has_planned:
+                self._warn_of_several_regions()
+            return compiled
 
         if streams.uses_streams(module):
             Announce.took_over(self.streams is not None)
@@ -58,9 +73,19 @@ class Backend:
         if self.streams == "auto" and device.type == "cuda":
             Announce.took_over(True)
             return compile_on(_Frame(device, {}, spreads=True))
-        if self.partition or hooks.are_inlined:
+        if self.partition or hooks.are_inlined or self.peak:
             return compile_on(_Frame(device, {}, spreads=False))
         return backends.compile_plainly(self.name, module, inputs, self.settings)
+
+    def _warn_of_several_regions(self) -> None:
+        """Recompiles of a frame take turns, but two frames are alive together."""
+        self._planned.add(dynamo.current_frame().code)
+        if len(self._planned) > 1:
+            warnings.warn(
+                "This step has several regions, and peak= limits each by itself, so together they can go "
+                "over it. Remove the graph breaks, which js.capture lists, or pass each region's share.",
+                stacklevel=1,
+            )
 
 
 def _checked(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:

@@ -1,0 +1,101 @@
+"""The solver, against a replay of its answer and against trying every set of saved values."""
+
+import itertools
+import random
+
+import pytest
+
+from jointscope.passes.plan import copies, solver
+from jointscope.passes.plan.problem import Problem, Stage, Value
+
+
+def chain(seed, length, copy_seconds=None, period=None):
+    """Each value is made from the one before, and backward reads them last to first."""
+    chance = random.Random(seed)
+    kinds = [(1000 * chance.randint(1, 6), chance.uniform(1, 9) / 1000) for _ in range(period or length)]
+    values = [
+        Value(
+            size,
+            min(at + 1, length - 1),
+            0.0,
+            cost,
+            copy_seconds,
+            sources=(at - 1,) * bool(at),
+            reads=[length - 1 - at],
+        )
+        for at, (size, cost) in enumerate(itertools.islice(itertools.cycle(kinds), length))
+    ]
+    for at, value in enumerate(values):
+        value.likeness = at % (period or length)
+    return Problem(
+        values, [Stage(0.005, 0, 0, 0) for _ in values], [0] * (length + 1), [0.005] * length + [0.0]
+    )
+
+
+def replay(problem, solution):
+    """The most that a stage finds in memory. Fails if something is missing there."""
+    present, peak = set(solution.kept), 0
+    for number, (recomputed, dropped) in enumerate(zip(solution.recomputed, solution.dropped, strict=True)):
+        present |= {at for at in solution.offloaded if number in problem.values[at].reads}
+        for at in recomputed:
+            assert present >= set(problem.values[at].sources)
+            present.add(at)
+        read = {at for at, value in enumerate(problem.values) if number in value.reads}
+        assert read <= present
+        present -= set(dropped)
+        peak = max(peak, sum(problem.values[at].nbytes for at in present | read))
+    return peak
+
+
+def best_by_brute_force(problem, limit):
+    """Of the plans that recompute each value once at most."""
+    values, costs = problem.values, []
+    for kept in itertools.product((False, True), repeat=len(values)):
+        present, peak = {at for at, each in enumerate(kept) if each}, 0
+        for at in reversed(range(len(values))):
+            present.update(itertools.takewhile(lambda each: each not in present, range(at, -1, -1)))  # noqa: B023
+            peak = max(peak, sum(values[each].nbytes for each in present))
+            present.remove(at)
+        if peak <= limit:
+            costs.append(
+                sum(value.recompute_seconds for value, each in zip(values, kept, strict=True) if not each)
+            )
+    return min(costs, default=None)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_plan_is_valid_and_as_fast_as_the_best_by_brute_force(seed):
+    problem = chain(seed, 8)
+    limit = int(random.Random(seed).uniform(0.55, 0.95) * sum(value.nbytes for value in problem.values))
+    found, expected = solver.fastest(problem, limit), best_by_brute_force(problem, limit)
+    assert replay(problem, found) <= found.peak_bytes <= limit
+    spent = sum(problem.values[at].recompute_seconds for stage in found.recomputed for at in stage)
+    assert spent == pytest.approx(found.added_seconds, rel=0.02)
+    assert expected is None or spent <= 1.05 * expected + 2e-4
+
+
+def test_copies_that_hide_behind_other_work_are_preferred_and_get_their_time():
+    problem = chain(0, 12, copy_seconds=0.002)
+    limit = sum(value.nbytes for value in problem.values) * 2 // 3
+    found = solver.fastest(problem, limit)
+    assert found.offloaded
+    assert not any(found.recomputed)
+    assert replay(problem, found) <= limit
+    starts, ends = (
+        copies.starts_of_fetches(problem, found, limit),
+        copies.ends_of_copies_out(problem, found, limit),
+    )
+    assert all(starts[at] < problem.values[at].reads[0] for at in found.offloaded)
+    assert all(ends[at] > problem.values[at].last_forward + 1 for at in found.offloaded)
+
+
+def test_like_blocks_that_choose_together_give_a_valid_plan(monkeypatch):
+    monkeypatch.setattr(solver, "SECONDS", 2.0)
+    problem = chain(1, 144, period=3)
+    limit = sum(value.nbytes for value in problem.values) // 2
+    assert replay(problem, solver.fastest(problem, limit)) <= limit
+
+
+def test_nothing_fits_under_the_largest_value():
+    problem = chain(2, 6)
+    assert solver.fastest(problem, max(value.nbytes for value in problem.values) - 1) is None

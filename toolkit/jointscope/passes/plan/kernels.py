@@ -1,0 +1,89 @@
+"""A graph as the kernels that will run, and the memory that each of them finds in use."""
+
+import itertools
+from collections.abc import Collection
+
+from torch import fx
+
+from jointscope.internals import effects, fusion, fx_meta
+from jointscope.record.device_costs import Device
+
+
+class Kernels:
+    """Inductor is taken to fuse all that lies between two ops that it cannot. Or else each op is a kernel."""
+
+    def __init__(self, module: fx.GraphModule, device: Device, fuses: bool) -> None:
+        self._device, self._fuses = device, fuses
+        self._channels_last = fuses and fusion.goes_channels_last(module)
+        self.nodes: list[list[fx.Node]] = []
+        for node in module.graph.nodes:
+            if node.op in ("call_function", "output") and not (
+                effects.is_view(node) or effects.is_selection(node)
+            ):
+                if not (self.nodes and self.is_fused(node) and self.is_fused(self.nodes[-1][0])):
+                    self.nodes.append([])
+                self.nodes[-1].append(node)
+        self.place = {node: at for at, nodes in enumerate(self.nodes) for node in nodes}
+        self.reads = [
+            dict.fromkeys(effects.base_of(source) for node in nodes for source in node.all_input_nodes)
+            for nodes in self.nodes
+        ]
+        self.last_read = {tensor: at for at, tensors in enumerate(self.reads) for tensor in tensors}
+
+    def is_fused(self, node: fx.Node) -> bool:
+        return self._fuses and fusion.can_fuse(node)
+
+    def nbytes(self, tensor: fx.Node) -> int:
+        value = fx_meta.value_of(tensor)
+        is_here = getattr(value, "device", None) == self._device.which
+        return fx_meta.storage_bytes(value) if is_here else 0
+
+    def layout_copies(self) -> int:
+        """The bytes of the channels-last copies that Inductor makes of convolutions' inputs and weights."""
+        convolutions = (
+            op for op in self.place if self._channels_last and effects.short_name(op) == "convolution"
+        )
+        given = {source for op in convolutions for source in op.all_input_nodes if source.op == "placeholder"}
+        shapes = {source: list(map(fx_meta.size_hint, fx_meta.value_of(source).shape)) for source in given}
+        return sum(self.nbytes(source) for source, shape in shapes.items() if max(shape[2:], default=1) > 1)
+
+    def results(self, op: fx.Node) -> list[fx.Node]:
+        return sorted(filter(effects.is_selection, op.users)) or [op]
+
+    def is_stored(self, tensor: fx.Node) -> bool:
+        """As opposed to living only in a kernel's registers. Constants are made anew in each."""
+        op = effects.maker_of(tensor)
+        if not self.is_fused(op):
+            return True
+        last = self.last_read.get(tensor, 0)
+        return last > self.place[op] and (bool(op.all_input_nodes) or not self.is_fused(self.nodes[last][0]))
+
+    def cost(self, ops: Collection[fx.Node], written: Collection[fx.Node]) -> tuple[float, int]:
+        """The seconds and the workspace of `ops` as one kernel."""
+        heavy = next((op for op in ops if effects.is_heavy(op) and effects.is_builtin(op)), None)
+        if heavy and (measured := self._device.measure(heavy, self._channels_last)):
+            return measured
+        read = {effects.base_of(source) for op in ops for source in op.all_input_nodes}
+        outside = (tensor for tensor in read if effects.maker_of(tensor) not in ops)
+        return self._device.seconds_to_move(sum(map(self.nbytes, (*outside, *written)))), 0
+
+    def profile(self, last_read: dict[fx.Node, int]) -> tuple[list[float], list[int], list[int]]:
+        """For each kernel: its seconds, and the bytes of the graph's own tensors before it and during it."""
+        seconds, before, during, held = [], [], [], 0
+        freed: list[list[int]] = [[] for _ in self.nodes]
+        for at, ops in enumerate(self.nodes):
+            tensors = itertools.chain.from_iterable(
+                self.results(op) for op in ops if not effects.written_by(op)
+            )
+            made = [tensor for tensor in tensors if self.is_stored(tensor)]
+            sizes = list(map(self.nbytes, made))
+            time, workspace = self.cost(set(ops), made) if ops[0].op != "output" else (0.0, 0)
+            # A fused kernel writes over an input of the same size that it is the last to read.
+            reused = max({*sizes} & {*freed[at]}, default=0) if self.is_fused(ops[0]) else 0
+            seconds.append(time)
+            before.append(held)
+            during.append(held + sum(sizes) + workspace - reused)
+            for tensor, size in zip(made, sizes, strict=True):
+                freed[max(at, last_read.get(tensor, at))].append(size)
+            held += sum(sizes) - sum(freed[at])
+        return seconds, before, during

@@ -1,0 +1,137 @@
+"""A mixed-integer linear program, for HiGHS."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+import highspy
+
+Terms = list[tuple[int, float]]  # variables and their factors
+
+_GAP, _INFINITY = 0.03, highspy.kHighsInf
+# Orders of rounding. From a choice's value, and whether it takes room: its turn, and what it is rounded to.
+Rounding = Callable[[float, bool], tuple[float, float]]
+_ROUNDINGS: tuple[Rounding, ...] = (
+    lambda value, takes_room: (value - 1, 0.0) if takes_room else (1 - value, 1.0),
+    lambda value, takes_room: (1 - value, float(value > 0.3)),
+    lambda value, takes_room: (value, 0.0) if takes_room else (1 - value, 1.0),
+)
+
+
+class Program:
+    """Every variable is at least zero. Equal keys give one variable, and equal rows count once."""
+
+    def __init__(self) -> None:
+        self.costs: list[float] = []
+        self._uppers: list[float] = []
+        self._variables: dict[Hashable, int] = {}
+        self._integers: dict[int, bool] = {}
+        self._rows: dict[tuple[tuple[tuple[int, float], ...], float, float], None] = {}
+
+    def amount(self, key: Hashable, cost: float = 0.0, upper: float = _INFINITY) -> int:
+        """Each call adds its `cost`."""
+        if (variable := self._variables.setdefault(key, len(self.costs))) == len(self.costs):
+            self.costs.append(0.0)
+            self._uppers.append(upper)
+        self.costs[variable] += cost
+        return variable
+
+    def choice(self, key: Hashable, cost: float, takes_room: bool) -> int:
+        """One that `takes_room` is safer rounded down, and any other up."""
+        self._integers[variable := self.amount(key, cost, 1.0)] = takes_room
+        return variable
+
+    def require(self, terms: Terms, *, least: float = -_INFINITY, most: float = _INFINITY) -> None:
+        self._rows[_collected(terms), least, most] = None
+
+    def at_least(self, sums: list[tuple[Terms, float]], cost: float = 0.0) -> int:
+        """A variable that is no less than any of these terms, each with its constant."""
+        variable = self.amount(frozenset((_collected(terms), constant) for terms, constant in sums), cost)
+        for terms, constant in sums:
+            self.require([*terms, (variable, -1)], most=-constant)
+        return variable
+
+    def running_sums(self, changes: Iterable[Terms]) -> list[int]:
+        """A variable for the total after each of `changes`, which keeps the rows short."""
+        totals: list[int] = []
+        for terms in changes:
+            if terms or not totals:
+                total = self.amount(object())
+                self.require([*terms, *ones(totals[-1:]), (total, -1)], least=0, most=0)
+            totals.append(total)
+        return totals
+
+    def minimise(self, seconds: float, good_enough: float) -> list[float] | None:
+        """The best that it finds in about that time. It stops within 3%, or `good_enough`, of the optimum."""
+        deadline, solver, integers = time.perf_counter() + seconds, highspy.Highs(), list(self._integers)
+        for name, value in {"output_flag": False, "mip_rel_gap": _GAP, "mip_abs_gap": good_enough}.items():
+            solver.setOptionValue(name, value)
+        solver.addCols(len(self.costs), self.costs, [0.0] * len(self.costs), self._uppers, 0, [], [], [])
+        for terms, least, most in self._rows:
+            solver.addRow(
+                least, most, len(terms), [each for each, _ in terms], [factor for _, factor in terms]
+            )
+        if (bound := _run(solver)) == _INFINITY:
+            return None
+        basis, enough = solver.getBasis(), max(bound * (1 + _GAP), bound + good_enough)
+        best, least = None, _INFINITY
+        # By itself, HiGHS is slow to find a first good answer to these programs.
+        for rounding in (*_ROUNDINGS, None):
+            end = deadline + seconds * (best is None)
+            if least <= enough or time.perf_counter() > end:
+                break
+            solver.changeColsBounds(len(integers), integers, [0.0] * len(integers), [1.0] * len(integers))
+            if rounding:
+                solver.setBasis(basis)
+                cost = self._dive(solver, rounding, good_enough, end)
+            else:
+                solver.changeColsIntegrality(len(integers), integers, [1] * len(integers))
+                solver.setOptionValue("time_limit", end - time.perf_counter())
+                if best:
+                    solver.setSolution(len(best), range(len(best)), best)
+                cost = _run(solver)
+            if cost < least:
+                best, least = list(solver.getSolution().col_value), cost
+        return best
+
+    def _dive(self, solver: highspy.Highs, rounding: Rounding, good_enough: float, end: float) -> float:
+        """Rounds one choice of the relaxation after another, the other way where that is much cheaper."""
+
+        def fixed(variable: int, value: float) -> float:
+            solver.changeColBounds(variable, value, value)
+            return _run(solver)
+
+        cost = _run(solver)
+        while cost < _INFINITY and time.perf_counter() < end:
+            values = solver.getSolution().col_value
+            undecided = [
+                (*rounding(values[each], takes_room), each)
+                for each, takes_room in self._integers.items()
+                if 1e-5 < values[each] < 1 - 1e-5
+            ]
+            if not undecided:
+                return cost
+            _, value, variable = min(undecided)
+            before, cost = cost, fixed(variable, value)
+            if cost > before + max(good_enough, 0.01 * before):
+                other = fixed(variable, 1 - value)
+                cost = other if other < cost else fixed(variable, value)
+        return _INFINITY
+
+
+def _run(solver: highspy.Highs) -> float:
+    solver.run()
+    info = solver.getInfo()
+    is_feasible = info.primal_solution_status == highspy.kSolutionStatusFeasible
+    return info.objective_function_value if is_feasible else _INFINITY
+
+
+def ones(variables: Iterable[int], factor: float = 1.0) -> Terms:
+    return [(variable, factor) for variable in variables]
+
+
+def _collected(terms: Terms) -> tuple[tuple[int, float], ...]:
+    factors: dict[int, float] = defaultdict(float)
+    for variable, factor in terms:
+        factors[variable] += factor
+    return tuple(sorted((each, round(factor, 7)) for each, factor in factors.items() if abs(factor) > 1e-7))

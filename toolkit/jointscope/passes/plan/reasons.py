@@ -1,0 +1,45 @@
+"""Says why the plan does what it does with each value."""
+
+from collections.abc import Iterator
+
+from jointscope.internals import effects
+from jointscope.model.cudagraphs import listed
+from jointscope.model.plan import Choice
+from jointscope.model.text import byte_size, duration
+from jointscope.passes.plan.problem import Solution
+from jointscope.passes.plan.reading import Reading
+
+
+def choices(reading: Reading, solution: Solution, saved: set[str]) -> Iterator[Choice]:
+    """`saved` names what is saved in the end. The solver may keep a value that it never uses."""
+    values, names = reading.problem.values, [reading.results[op][0].name for op in reading.ops]
+    again = [at for stage in solution.recomputed for at in stage]
+    served: dict[int, list[str]] = {at: [] for at in range(len(values))}
+    for at in dict.fromkeys(again):
+        for source in values[at].sources:
+            served[source].append(names[at])
+    for at, value in enumerate(values):
+        results = tuple(tensor.name for tensor in reading.results[reading.ops[at]])
+        purpose = f" to recompute {listed(served[at])}" * bool(served[at])
+        cost = duration(value.recompute_seconds) if value.recompute_seconds is not None else None
+        instead = f"recomputing it would take {cost}" if cost else "it cannot be recomputed"
+        if at in solution.offloaded:
+            copy = duration(value.copy_seconds or 0.0)
+            reason = f"the plan offloads it{purpose}: a copy takes {copy} beside other work, and {instead}"
+            yield Choice("offload", results, value.nbytes, reason)
+        elif at in solution.compressed:
+            packed = f"to {byte_size(value.packed_bytes)} in {duration(value.pack_seconds or 0.0)}"
+            yield Choice("compress", results, value.nbytes, f"the plan compresses it {packed}; {instead}")
+        elif saved.intersection(results):
+            yield Choice("keep", results, value.nbytes, f"the plan keeps it{purpose}; {instead}")
+        if times := again.count(at):
+            sources = listed([names[source] for source in value.sources]) or "inputs"
+            often = f", {times} times" * (times > 1)
+            why = (
+                f"which spares {byte_size(value.nbytes)}"
+                if value.reads
+                else f"on the way to {listed(served[at])}"
+            )
+            passing = (node.name for node in reading.recipes[at] or () if not effects.is_view(node))
+            reason = f"the plan recomputes {names[at]} from {sources} in {cost}{often}, {why}"
+            yield Choice("recompute", tuple(dict.fromkeys((*results, *passing))), value.nbytes, reason)
