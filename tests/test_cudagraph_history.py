@@ -15,7 +15,7 @@ from jointscope.internals.graph_calls import GraphCall, Graphed, Recorded, Serve
 from jointscope.model.records import Run
 from jointscope.record.cudagraphs import TreeLog
 from jointscope.record.graph_steps import MAX_EVENTS
-from jointscope.view.tree_dot import folded
+from jointscope.view.tree_text import folded
 
 
 def stored(name):

@@ -1,9 +1,21 @@
 """Follows one op through the stages of a region, and cuts a graph down to a part."""
 
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from jointscope.model.records import STAGES, Graph, Node, Output, Region, Stage
+from jointscope.model.records import (
+    STAGES,
+    Finding,
+    Graph,
+    Node,
+    Output,
+    Region,
+    Source,
+    Stage,
+    fullest_graph,
+)
 
 AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
@@ -26,6 +38,37 @@ def same_op(region: Region, node: Node) -> dict[Stage, tuple[Node, ...]]:
         stage: tuple(other for other in graph.nodes if matches(stage, other)) if graph else ()
         for stage, graph in graphs.items()
     }
+
+
+def node_of(finding: Finding, regions: Sequence[Region]) -> tuple[int, Node] | None:
+    """The region, and the node of its fullest graph, that a finding is about. Or the last of its frame."""
+    words, line = set(re.findall(r"\w+", finding.message)), finding.source or Source("", 0)
+
+    def fit(node: Node, calls: set[int]) -> tuple[bool, ...]:
+        its = node.source or Source("none", 0)
+        is_on_line = (its.file, its.line) == (line.file, line.line)
+        return (
+            is_on_line,
+            not calls.isdisjoint(node.functions),
+            is_on_line and finding.code == "stream-race" and bool(node.races_with),
+            is_on_line and (node.name == finding.node if finding.node else node.name in words),
+            bool(finding.function) and f"{finding.function}.apply" in its.text,
+        )
+
+    def candidates() -> Iterator[tuple[tuple[int, ...], int, Node]]:
+        for number, region in enumerate(regions):
+            calls = {at for at, each in enumerate(region.functions) if each.name == finding.function}
+            is_named = finding.message.startswith(
+                (f"The graph of {region.name} breaks", f"{region.name} was")
+            )
+            turn = number if finding.code == "recompile" else -number
+            for at, node in enumerate(fullest_graph(region).nodes):
+                if node.computes and (any(score := fit(node, calls)) or is_named):
+                    order = node.phase == "forward", not node.is_view, -at if any(score) else at
+                    yield (*score, is_named, turn, *order), number, node
+
+    best = max(candidates(), key=lambda each: each[0], default=None)
+    return best and best[1:]
 
 
 def within_module(graph: AnyGraph, module: str) -> AnyGraph:

@@ -72,7 +72,9 @@ def _race_finding(run: Run, region: Region, group: list[Race]) -> Finding:
         more = f"; and {len(waits) - _MAX_LISTED:,} more" if waits[_MAX_LISTED:] else ""
         message += f" Also missing are waits of {'; of '.join(waits[:_MAX_LISTED])}{more}."
     source = race.later.source or race.earlier.source or region.source
-    return Finding("stream-race", severity, message, source, _fix(race))
+    return Finding(
+        "stream-race", severity, message, source, _fix(race), node=race.later.node or race.earlier.node
+    )
 
 
 def _story(region: Region, race: Race) -> str:

@@ -1,11 +1,12 @@
 """The ways to colour a graph."""
 
-import re
+import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from jointscope.model.records import CALLER, Node
+from jointscope.analysis.folding import like_modules
+from jointscope.model.records import CALLER, Command, MeasuredKernel, Node
 from jointscope.model.text import byte_size
 
 Colouring = Literal["stream", "phase", "saved", "bytes", "module"]
@@ -46,6 +47,13 @@ def colours(colouring: str, nodes: Sequence[Node]) -> Colours:
     return Colours({entry: fill for entry, fill in chosen.legend.items() if entry in used}, chosen.entry_of)
 
 
+def lane_fills(commands: Sequence[Command], kernels: Sequence[MeasuredKernel]) -> dict[str, str]:
+    """For each stream, the caller's first, the colour that it has in graphs."""
+    planned = {command.stream for command in commands if command.stream and command.action == "run"}
+    names = sorted((planned | {kernel.stream for kernel in kernels}) - {CALLER})
+    return {CALLER: NEUTRAL} | dict.fromkeys(names, OVERFLOW) | dict(zip(names, CATEGORIES, strict=False))
+
+
 def _by_stream(nodes: Sequence[Node]) -> Colours:
     return _categories(nodes, lambda node: node.stream and f"on {node.stream}", f"on {CALLER}", "streams")
 
@@ -63,12 +71,11 @@ def _by_fate(nodes: Sequence[Node]) -> Colours:
 def _by_bytes(nodes: Sequence[Node]) -> Colours:
     largest = max((node.nbytes or 0 for node in nodes), default=0)
     limits = [largest // 4**steps for steps in reversed(range(len(_RAMP)))]
-    legend = {f"up to {byte_size(limit)}": fill for limit, fill in zip(limits, _RAMP, strict=True)}
+    entries = [f"up to {byte_size(limit)}" for limit in limits]
+    legend = dict(zip(entries, _RAMP, strict=True))
 
     def entry(node: Node) -> str:
-        if node.nbytes is None:
-            return "not one tensor"
-        return f"up to {byte_size(next(limit for limit in limits if node.nbytes <= limit))}"
+        return "not one tensor" if node.nbytes is None else entries[bisect.bisect_left(limits, node.nbytes)]
 
     return Colours(legend | {"not one tensor": OVERFLOW}, entry)
 
@@ -79,9 +86,7 @@ def _by_module(nodes: Sequence[Node]) -> Colours:
     groups = {module: module for module in modules}
     depth = max((module.count(".") + 1 for module in modules), default=1)
     while len(set(groups.values())) > len(CATEGORIES) and depth:
-        groups = {
-            module: re.sub(r"(?<=\.)\d+\b", "*", ".".join(module.split(".")[:depth])) for module in modules
-        }
+        groups = {module: like_modules(".".join(module.split(".")[:depth])) for module in modules}
         depth -= 1
     return _categories(nodes, lambda node: groups.get(node.module or ""), "in no module", "modules")
 

@@ -18,7 +18,7 @@ class Step(NamedTuple):
     html: str
 
 
-def steps(function: Function, region: Region | None, number: int) -> list[Step]:
+def steps(function: Function, region: Region | None, number: int, draws: bool = True) -> list[Step]:
     if region is None:
         return [_definition(function, ""), _not_captured(function)]
     return [
@@ -32,7 +32,7 @@ def steps(function: Function, region: Region | None, number: int) -> list[Step]:
             "backward", _body(function.backward, "Dynamo traced backward too, before any gradient existed.")
         ),
         Step("apply", _call(function)),
-        Step("joint graph", _lowered(region, number)),
+        Step("joint graph", _lowered(region, number, draws)),
         Step("saved", _kept(region, number)),
         Step("launch", _launches(function, region, number)),
     ]
@@ -87,17 +87,19 @@ def _call(function: Function) -> str:
     )
 
 
-def _lowered(region: Region, number: int) -> str:
+def _lowered(region: Region, number: int, draws: bool) -> str:
     graph = function_trail.lowered_nodes(region, number)
     if graph is None:
         return markup.paragraph("This region did not get through AOTAutograd.")
     text = "AOTAutograd dissolves the call into these ops. A kernel now writes to a copy, and returns it."
+    ops = listing(node for node in graph.nodes if node.computes)
+    if not draws:
+        return markup.paragraph(text) + markup.code(ops)
     try:
         png = base64.b64encode(layout.to_png(graph_to_dot(graph, "phase"), layout.TIME_LIMIT)).decode()
         picture = f'<img alt="joint graph" style="max-width:100%" src="data:image/png;base64,{png}"/>'
     except layout.LayoutError as error:
         picture = markup.paragraph(str(error))
-    ops = listing(node for node in graph.nodes if node.computes)
     return markup.paragraph(text) + picture + markup.folded("as text", ops)
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import graphviz
 
+from jointscope.analysis.folding import sides_of, worth_drawing
 from jointscope.model.records import CALLER, Graph, Node, Phase
 from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import dot
@@ -16,6 +17,7 @@ _SHAPES: dict[str, Style] = {
     "gradient accumulation": {"shape": "box", "style": "filled", "peripheries": "2"},
     "event or wait": {"shape": "box", "style": "diagonals,filled", "margin": "0.16,0.04"},
     "Triton kernel": {"shape": "component", "style": "filled", "penwidth": "1.6"},
+    "collective": {"shape": "octagon", "style": "filled", "penwidth": "1.6", "margin": "0.02"},
     "pack hook": {"shape": "invhouse", "style": "filled", "penwidth": "1.6", "margin": "0.02"},
     "unpack hook": {"shape": "house", "style": "filled", "penwidth": "1.6", "margin": "0.02"},
     "input": {"shape": "box", "style": "rounded,filled,dotted"},
@@ -26,7 +28,7 @@ _SHAPES: dict[str, Style] = {
 _SAVED, _RECOMPUTED = "saved: same number, same tensor", "recomputed in backward"
 _EVENT_EDGE: Style = {"style": "dashed", "penwidth": "1.8", "color": "#000000", "arrowhead": "empty"}
 _RACE_EDGE: Style = {"penwidth": "2.6", "color": RACE, "dir": "both", "arrowtail": "dot"}
-_RULES = {
+RULES = {
     "forward op": "as its forward op",
     "first user": "as its first user",
     "first argument": "as its first argument",
@@ -46,17 +48,11 @@ def graph_to_dot(graph: Graph, color: str) -> str:
 class _Drawing:
     def __init__(self, graph: Graph, color: str) -> None:
         self._graph = graph
-        readers = Counter(name for node in graph.nodes if not _is_bookkeeping(node) for name in node.inputs)
-        # Unread inputs and the bodies of higher-order ops tell nothing.
-        self._nodes = {
-            node.name: node
-            for node in graph.nodes
-            if (node.computes and not _is_bookkeeping(node))
-            or (readers[node.name] and (node.kind != "constant" or node.dtype))
-        }
+        self._nodes = {node.name: node for node in worth_drawing(graph)}
+        readers = Counter(name for node in self._nodes.values() for name in node.inputs)
         self._repeated = {name for name, number in readers.items() if number > _MAX_FAN_OUT}
         self._colours = colours(color, list(self._nodes.values()))
-        self._sides = _sides(list(self._nodes.values()))
+        self._sides = sides_of(list(self._nodes.values()))
         self._is_joint = len(set(self._sides.values())) > 1
         saved = [name for name, node in self._nodes.items() if node.fate == "saved"]
         self._numbers = {name: number for number, name in enumerate(saved, 1)}
@@ -99,7 +95,7 @@ class _Drawing:
 
     def _add_node(self, node: Node) -> None:
         side = self._sides[node.name]
-        here = self._add(("node", node.name), side, _shape(node), _label(node), node)
+        here = self._add(("node", node.name), side, role_of(node), _label(node), node)
         for name in node.inputs:
             if source := self._nodes.get(name):
                 style = _RACE_EDGE if name in node.races_with else {}
@@ -157,24 +153,10 @@ class _Drawing:
         return identifier
 
 
-def _sides(nodes: list[Node]) -> dict[str, Phase]:
-    """Where each node runs: the partitioner may compute part of backward early, and save the result."""
-    sides = {node.name: node.phase for node in nodes}
-    if "forward" in sides.values():
-        needed_early = {node.name for node in nodes if node.fate == "saved"}
-        for node in reversed(nodes):
-            if node.name in needed_early or sides[node.name] == "forward":
-                sides[node.name] = "forward"
-                needed_early.update(node.inputs)
-    return sides
-
-
-def _is_bookkeeping(node: Node) -> bool:
-    """js.compile calls record_stream for nearly every saved tensor, which would double the edges."""
-    return node.op == "keep_alive"
-
-
-def _shape(node: Node) -> str:
+def role_of(node: Node) -> str:
+    """As the legend has it."""
+    if node.is_collective:
+        return "collective"
     if node.launch:
         return "Triton kernel"
     if node.hook and node.computes:
@@ -200,7 +182,7 @@ def _label(node: Node) -> str:
     return dot.label(
         f"Σ {heading}" if node.kind == "accumulation" else heading,
         " · ".join(filter(None, (op if renamed else "", tensor, node.stream and f"on {node.stream}"))),
-        _RULES.get(node.stream_rule or "", ""),
+        RULES.get(node.stream_rule or "", ""),
         f"eager: on {node.eager_stream}" if node.eager_stream else "",
         node.module or "",
         str(node.source or ""),

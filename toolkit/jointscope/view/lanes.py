@@ -9,7 +9,7 @@ from matplotlib.patches import Patch
 
 from jointscope.analysis import lanes
 from jointscope.model.records import CALLER, Command, MeasuredKernel
-from jointscope.view.colours import CATEGORIES, OVERFLOW, RACE
+from jointscope.view.colours import OVERFLOW, RACE, lane_fills
 from jointscope.view.dot import INK, MUTED
 
 _WIDTH_INCHES, _BAR = 11, 0.5
@@ -18,12 +18,8 @@ _LETTER = 0.011
 
 
 def figure(title: str, commands: Sequence[Command], kernels: Sequence[MeasuredKernel]) -> Figure:
-    planned = {command.stream for command in commands if command.stream and command.action == "run"}
-    names = [CALLER, *sorted((planned | {kernel.stream for kernel in kernels}) - {CALLER})]
-    # As in the pictures of graphs.
-    fills = (
-        dict.fromkeys(names, OVERFLOW) | dict(zip(names[1:], CATEGORIES, strict=False)) | {CALLER: "#FFFFFF"}
-    )
+    fills = lane_fills(commands, kernels)
+    names = list(fills)
     panels = 2 if kernels else 1
     drawing = Figure((_WIDTH_INCHES, panels * (1.1 + 0.42 * len(names)) + 0.5), layout="constrained")
     axes = drawing.subplots(panels, squeeze=False)[:, 0]

@@ -1,6 +1,5 @@
 """Draws memory timelines, each beside the tensors that are alive at its peak."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
@@ -8,20 +7,19 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from jointscope.analysis.timeline import ROLES, Held, Timeline
-from jointscope.model.text import byte_size, tensor_type
-from jointscope.view.colours import BLUE, GREEN, ORANGE, OVERFLOW, PINK, RACE
+from jointscope.analysis.timeline import Timeline
+from jointscope.model.text import byte_size
+from jointscope.view.colours import RACE
 from jointscope.view.dot import INK, MUTED
+from jointscope.view.memory_text import FILLS, MAX_BARS, alive
 
-_FILLS = dict(zip(ROLES, (ORANGE, PINK, GREEN, BLUE, OVERFLOW), strict=True))
-_MAX_BARS = 7
 _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("bytes", 1))
 
 
 def figure(panels: Mapping[str, tuple[Timeline, int | None]]) -> Figure:
     """Each has a title, a timeline and the measured peak. They share one scale."""
     top = max(max(each.peak_bytes, measured or 0, 1) for each, measured in panels.values())
-    unit, scale = next((name, size) for name, size in _UNITS if top >= 4 * size or size == 1)
+    unit, scale = unit_for(top)
     drawing = Figure((12, 2.7 * len(panels) + 0.5), layout="constrained")
     rows = drawing.subplots(len(panels), 2, squeeze=False, width_ratios=(4, 3))
     for (left, right), (title, (each, measured)) in zip(rows, panels.items(), strict=True):
@@ -33,7 +31,7 @@ def figure(panels: Mapping[str, tuple[Timeline, int | None]]) -> Figure:
     rows[-1][0].set_xlabel("allocations, in order")
     legend: list[Patch | Line2D] = [
         Patch(color=fill, label=role)
-        for role, fill in _FILLS.items()
+        for role, fill in FILLS.items()
         if any(any(each.levels[role]) for each, _ in panels.values())
     ]
     if any(measured is not None for _, measured in panels.values()):
@@ -42,10 +40,14 @@ def figure(panels: Mapping[str, tuple[Timeline, int | None]]) -> Figure:
     return drawing
 
 
+def unit_for(nbytes: int) -> tuple[str, int]:
+    return next((name, size) for name, size in _UNITS if nbytes >= 4 * size or size == 1)
+
+
 def _draw_levels(axes: Axes, timeline: Timeline, measured: int | None, scale: int) -> None:
     levels = [[value / scale for value in (*level, 0)] for level in timeline.levels.values()]
     end = len(levels[0]) - 1
-    axes.stackplot(range(end + 1), levels, colors=list(_FILLS.values()), step="post", linewidth=0)
+    axes.stackplot(range(end + 1), levels, colors=list(FILLS.values()), step="post", linewidth=0)
     axes.plot(timeline.peak_at + 0.5, timeline.peak_bytes / scale, "v", color=INK)
     if measured is not None:
         axes.axhline(measured / scale, color=RACE, linestyle="--", linewidth=1)
@@ -61,15 +63,9 @@ def _draw_levels(axes: Axes, timeline: Timeline, measured: int | None, scale: in
 
 
 def _draw_alive(axes: Axes, timeline: Timeline) -> None:
-    alike: dict[tuple[object, ...], list[Held]] = defaultdict(list)
-    for each in timeline.at_peak:
-        alike[each.role, each.node.source, each.nbytes].append(each)
-    groups = sorted(alike.values(), key=lambda group: -len(group) * group[0].nbytes)
     bars = [
-        (_label(group), len(group) * group[0].nbytes, _FILLS[group[0].role]) for group in groups[:_MAX_BARS]
+        (label, nbytes, FILLS[held.role] if held else "#FFFFFF") for label, nbytes, held in alive(timeline)
     ]
-    if rest := [each.nbytes for group in groups[_MAX_BARS:] for each in group]:
-        bars.append((f"{len(rest)} more", sum(rest), "#FFFFFF"))
     longest = max((nbytes for _, nbytes, _ in bars), default=0) or 1
     for row, (label, nbytes, fill) in enumerate(bars):
         axes.barh(row, nbytes / longest, color=fill, edgecolor=MUTED, linewidth=0.4)
@@ -82,12 +78,6 @@ def _draw_alive(axes: Axes, timeline: Timeline) -> None:
             parse_math=False,
             clip_on=True,
         )
-    axes.set(xlim=(0, 7), ylim=(_MAX_BARS + 0.5, -0.5))
+    axes.set(xlim=(0, 7), ylim=(MAX_BARS + 0.5, -0.5))
     axes.set_title(f"alive at the peak (▼), in {timeline.peak_phase}", loc="left", fontsize=10)
     axes.axis("off")
-
-
-def _label(group: list[Held]) -> str:
-    node = group[0].node
-    tensor = tensor_type(node.dtype, node.shape) or node.name
-    return f"{f'{len(group)} × ' * (len(group) > 1)}{tensor}{f' at {node.source}' * bool(node.source)}"

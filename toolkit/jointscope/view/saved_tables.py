@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 from jointscope.model.autograd import BackwardCall, Checkpoint
+from jointscope.model.plan import Plan
 from jointscope.model.records import Region, Saved
-from jointscope.model.text import byte_size, count, tensor_type
+from jointscope.model.text import byte_size, count, duration, tensor_type
 from jointscope.view.table import Table
 
 Grouping = Literal["tensor", "module", "line"]
@@ -23,6 +24,26 @@ def saved_size(region: Region) -> str:
     )
 
 
+def plan_text(plan: Plan) -> str:
+    amounts: Counter[str] = Counter()
+    for each in plan.choices:
+        amounts[each.action] += each.nbytes
+    verbs = {"keep": "keeps", "recompute": "recomputes", "offload": "offloads", "compress": "compresses"}
+    done = ", ".join(
+        f"{verb} {byte_size(amounts[action])}" for action, verb in verbs.items() if amounts[action]
+    )
+    measured = [
+        "" if amount is None else f" (the step measured {told(amount)})"
+        for amount, told in ((plan.measured_bytes, byte_size), (plan.measured_seconds, duration))
+    ]
+    return (
+        f"The plan for {byte_size(plan.limit_bytes)} {done or 'has nothing to choose'}. "
+        f"It predicts a peak of {byte_size(plan.predicted_bytes)}{measured[0]}, "
+        f"and {duration(plan.predicted_seconds)}{measured[1]}, "
+        f"of which it adds {duration(plan.added_seconds)}."
+    )
+
+
 def saved_table(region: Region, by: Grouping) -> Table:
     if by != "tensor" and by not in _KEYS:
         raise ValueError(f'by must be "tensor", "module" or "line", not {by!r}.')
@@ -30,23 +51,25 @@ def saved_table(region: Region, by: Grouping) -> Table:
     title = (
         f"{region.name} saves {saved_size(region)} in {count(len(kept), 'activation')}, "
         f"and recomputes {count(len(region.recomputed), 'tensor')}."
-    )
+    ) + (f" {plan_text(region.plan)}" if region.plan else "")
     if by == "tensor":
         header = ("tensor", "type", "size", "the graph", "asked for", "module", "line", "why")
-        rows = [
-            _row(each, "saves it")
-            for each in sorted(region.saved, key=lambda each: each.kind != "activation")
-        ]
-        return Table(title, header, rows + [_row(each, "recomputes it") for each in region.recomputed])
+        saved = sorted(region.saved, key=lambda each: each.kind != "activation")
+        rows = [_row(each, "saves it") for each in saved]
+        rows += [_row(each, "recomputes it") for each in region.recomputed]
+        return Table(title, header, rows, [each.node for each in (*saved, *region.recomputed)])
     groups: dict[str, tuple[list[Saved], list[Saved]]] = {}
     for side, tensors in enumerate((kept, region.recomputed)):
         for each in tensors:
             groups.setdefault(_KEYS[by](each), ([], []))[side].append(each)
+    ranked = sorted(groups.items(), key=lambda item: -_bytes(item[1][0]))
+    largest = [_largest(saved or again) for _, (saved, again) in ranked]
     rows = [
-        (key, _amount(saved), _amount(again), _asked([*saved, *again]), _largest(saved or again).reason)
-        for key, (saved, again) in sorted(groups.items(), key=lambda item: -_bytes(item[1][0]))
+        (key, _amount(saved), _amount(again), _asked([*saved, *again]), example.reason)
+        for (key, (saved, again)), example in zip(ranked, largest, strict=True)
     ]
-    return Table(title, (by, "saved", "recomputed", "asked for", "why, for the largest"), rows)
+    columns = (by, "saved", "recomputed", "asked for", "why, for the largest")
+    return Table(title, columns, rows, [each.node for each in largest])
 
 
 def side_by_side(regions: Mapping[str, Region]) -> Table:

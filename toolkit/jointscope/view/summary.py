@@ -7,10 +7,10 @@ from html import escape
 from jointscope.model.records import Finding, Region, Run
 from jointscope.model.text import byte_size, count
 from jointscope.view import markup
-from jointscope.view.saved_tables import saved_size
+from jointscope.view.saved_tables import plan_text, saved_size
 from jointscope.view.table import aligned
 
-_COLUMNS = (
+COLUMNS = (
     "region",
     "function",
     "backend",
@@ -25,33 +25,33 @@ _BARS = {"error": "#D55E00", "warning": "#E69F00", "info": "#56B4E9"}
 
 
 def as_text(run: Run) -> str:
-    lines = [_headline(run)]
+    lines = [headline(run)]
     if run.regions:
-        lines += aligned([_COLUMNS, *map(_row, run.regions[:_MAX_ROWS])])
-    lines += _remarks(run)
+        lines += aligned([COLUMNS, *map(region_row, run.regions[:_MAX_ROWS])])
+    lines += (*_left_out(run), *remarks(run))
     lines += map(str, run.findings)
     lines += (f"not checked: {gap}" for gap in run.unchecked)
     return "\n".join(lines)
 
 
 def as_html(run: Run) -> str:
-    parts = [f"<p><b>{escape(_headline(run))}</b></p>"]
+    parts = [f"<p><b>{escape(headline(run))}</b></p>"]
     if run.regions:
-        parts.append(markup.table(_COLUMNS, map(_row, run.regions[:_MAX_ROWS])))
-    parts += map(markup.paragraph, _remarks(run))
+        parts.append(markup.table(COLUMNS, map(region_row, run.regions[:_MAX_ROWS])))
+    parts += map(markup.paragraph, (*_left_out(run), *remarks(run)))
     parts += map(_html_finding, run.findings)
     parts += (f"<p><i>Not checked:</i> {escape(gap)}</p>" for gap in run.unchecked)
     return markup.block("".join(parts))
 
 
-def _headline(run: Run) -> str:
+def headline(run: Run) -> str:
     facts = [count(len(run.regions), "region"), count(len(run.findings), "finding")]
     if run.peak_bytes is not None:
         facts.append(f"peak {byte_size(run.peak_bytes)}")
     return f"{', '.join(facts)} (torch {run.torch_version} on {run.device})"
 
 
-def _row(region: Region) -> tuple[str, ...]:
+def region_row(region: Region) -> tuple[str, ...]:
     graphs = (region.forward or region.dynamo, region.backward)
     ops = (f"{sum(node.computes for node in graph.nodes):,}" if graph else "-" for graph in graphs)
     crossing = (saved_size(region), count(len(region.recomputed), "tensor"))
@@ -65,9 +65,12 @@ def _row(region: Region) -> tuple[str, ...]:
     )
 
 
-def _remarks(run: Run) -> Iterator[str]:
+def _left_out(run: Run) -> Iterator[str]:
     if len(run.regions) > _MAX_ROWS:
         yield f"{count(len(run.regions) - _MAX_ROWS, 'more region')} in run.regions"
+
+
+def remarks(run: Run) -> Iterator[str]:
     functions = [*(function for region in run.regions for function in region.functions), *run.uncaptured]
     if functions:
         tally = Counter(
@@ -76,6 +79,7 @@ def _remarks(run: Run) -> Iterator[str]:
         yield "Functions: " + ", ".join(
             name + (f" ×{calls}" if calls > 1 else "") for name, calls in tally.items()
         )
+    yield from (f"Region {each.compile_id}: {plan_text(each.plan)}" for each in run.regions if each.plan)
     if run.checkpoints:
         most = max(each.runs for each in run.checkpoints)
         yield f"Eager checkpoints: each region runs at most {count(most, 'time')}; see run.checkpoints"

@@ -11,6 +11,7 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    nodes: Sequence[str] = ()  # the one that each row is about
 
     def __repr__(self) -> str:
         return "\n".join([self.title, *aligned([self.header, *self.rows])])

@@ -13,10 +13,9 @@ from jointscope.model.cudagraphs import CudaGraphEvent, CudaGraphs
 from jointscope.view import layout, markup
 from jointscope.view.dot import INK
 from jointscope.view.picture import Picture
-from jointscope.view.tree_dot import graph_name, tree_to_dot
+from jointscope.view.tree_dot import tree_to_dot
+from jointscope.view.tree_text import CALL_COLUMNS, KINDS, call_name, call_row
 
-# Not the colours of the tree, which stand for phases.
-_KINDS = {"warm-up": "#F0E442", "record": "#D55E00", "replay": "#0072B2", "fallback": "#BBBBBB"}
 _MAX_ROWS = 24
 
 
@@ -40,17 +39,8 @@ class TreeView(Picture):
             step, tree, strip = self._step, self.png, self.strip
         else:
             tree, strip = layout.to_png(self._dot(step), self._timeout), self._strip(step)
-        calls = [
-            (
-                _row(event),
-                event.kind,
-                "" if event.recording is None else f"#{event.recording}",
-                _time(event),
-                event.reason,
-            )
-            for event in self._events(step)[:_MAX_ROWS]
-        ]
-        table = markup.table((f"step {step}", "was", "recording", "took", "because"), calls)
+        calls = list(map(call_row, self._events(step)[:_MAX_ROWS]))
+        table = markup.table((f"step {step}", *CALL_COLUMNS), calls)
         return markup.block(_image(tree, "the tree") + (_image(strip.png, "the steps") + table) * bool(calls))
 
     @functools.cached_property
@@ -72,15 +62,15 @@ class TreeView(Picture):
         return tree_to_dot(self._tree, {event.recording for event in self._events(step)})
 
     def _strip(self, step: int) -> Picture:
-        rows = list(dict.fromkeys(map(_row, self._tree.events)))[:_MAX_ROWS]
+        rows = list(dict.fromkeys(map(call_name, self._tree.events)))[:_MAX_ROWS]
         figure = Figure((8, 1.1 + 0.25 * len(rows)), layout="constrained")
         axes = figure.subplots()
-        for kind, colour in _KINDS.items():
+        for kind, colour in KINDS.items():
             for at, row in enumerate(rows):
                 bars = {
                     (each.step - 0.5, each.repeats)
                     for each in self._tree.events
-                    if each.kind == kind and _row(each) == row
+                    if each.kind == kind and call_name(each) == row
                 }
                 axes.broken_barh(sorted(bars), (at - 0.4, 0.8), facecolor=colour)
         axes.axvspan(step - 0.5, step + 0.5, fill=False, edgecolor=INK, linewidth=2)
@@ -88,20 +78,12 @@ class TreeView(Picture):
         axes.set(xlim=(-0.6, self._last + 0.6), ylim=(max(len(rows), 1) - 0.4, -0.6), xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         figure.legend(
-            handles=[Patch(color=colour, label=kind) for kind, colour in _KINDS.items()],
+            handles=[Patch(color=colour, label=kind) for kind, colour in KINDS.items()],
             loc="outside upper right",
             ncols=4,
             frameon=False,
         )
         return Picture.of_figure(figure, "steps")
-
-
-def _row(event: CudaGraphEvent) -> str:
-    return f"{graph_name(event.compile_id, event.part)} {event.phase or 'call'}".removesuffix(" step").strip()
-
-
-def _time(event: CudaGraphEvent) -> str:
-    return "" if event.seconds is None else f"{1e3 * event.seconds / event.repeats:,.2f} ms"
 
 
 def _image(png: bytes, text: str) -> str:
