@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from jointscope.record import device_costs
 from jointscope.record.recorder import Recorder
 
 
@@ -8,6 +9,11 @@ from jointscope.record.recorder import Recorder
 def _fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_cost_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(device_costs, "cache_folder", lambda: tmp_path_factory.getbasetemp() / "costs")
 
 
 @pytest.fixture(autouse=True)

@@ -92,11 +92,22 @@ class Run:
         """Writes the run to one file, which holds graphs and source lines but no tensor data."""
         runfile.write(self._current(), path)
 
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the explorer as one file, which needs no kernel and no network."""
+        from jointscope.view.explorer import page
+
+        runfile.write_whole(page.as_html(self._current()).encode(), path)
+
     def __repr__(self) -> str:
         return summary.as_text(self._current())
 
     def _repr_html_(self) -> str:
         return summary.as_html(self._current())
+
+    def _ipython_display_(self) -> None:
+        from jointscope.view.explorer import widget
+
+        widget.show(self._current())
 
 
 def largest_region(run: Run) -> Region:

@@ -1,0 +1,1 @@
+"""The explorer. Python folds and words a run, and the code in web/ lays out and draws what is visible."""

@@ -1,0 +1,139 @@
+"""One graph as the explorer takes it: a column for each field of its nodes, its folds and its colourings."""
+
+import functools
+from collections import Counter
+from operator import attrgetter
+from typing import Any
+
+from jointscope.analysis import folding
+from jointscope.analysis.folding import Fold
+from jointscope.model.cudagraphs import listed
+from jointscope.model.records import CALLER, Graph, Node, Region, Source, Stage
+from jointscope.model.text import byte_size, count, tensor_type
+from jointscope.view.colours import colours
+from jointscope.view.graph_dot import RULES, role_of
+
+_AS_THEY_ARE = (
+    "name",
+    "op",
+    "kind",
+    "phase",
+    "stream",
+    "module",
+    "label",
+    "fate",
+    "origin",
+    "partner",
+    "kernels",
+    "nbytes",
+    "inputs",
+    "waits_for",
+    "races_with",
+)
+_COLOURED_BY = {"stream": "stream", "phase": "phase", "saved": "fate", "bytes": "nbytes", "module": "module"}
+
+
+class Folded:
+    """A stage of a region, and the words on its boxes."""
+
+    def __init__(self, region: Region, stage: Stage) -> None:
+        self.graph: Graph = getattr(region, stage)
+        self.sides = folding.fold(self.graph)
+        self.open = set(folding.open_at_first(self.sides))
+        self.saved = _saved_bytes(region, stage)
+        self._verb = "gets {} saved" if stage == "backward" else "saves {}"
+        nodes = self.graph.nodes
+        self._has_streams = any(node.stream for node in nodes)
+        self._tallies = (
+            [node.computes for node in nodes],
+            [self.saved.get(node.name, 0) for node in nodes],
+            [node.is_collective and "wait_tensor" not in node.op for node in nodes],
+        )
+
+    def lines(self, fold: Fold) -> list[str]:
+        ops, nbytes, collectives = (sum(map(each.__getitem__, fold.nodes)) for each in self._tallies)
+        copies = len(fold.parts) if fold.kind == "repeat" else 1
+        nodes = map(self.graph.nodes.__getitem__, fold.nodes if self._has_streams else ())
+        streams = sorted({node.stream or CALLER for node in nodes if node.computes})
+        lines = [
+            f"{copies} alike, {count(ops // copies, 'op')} each" if copies > 1 else count(ops, "op"),
+            nbytes and self._verb.format(byte_size(nbytes)) + " in all" * (copies > 1),
+            streams and f"on {listed(streams)}",
+            collectives and count(collectives, "collective"),
+        ]
+        return [line for line in lines if isinstance(line, str)]
+
+
+def graph_data(folded: Folded) -> dict[str, Any]:
+    sources: dict[Source | None, int] = {}
+    graph, nodes = folded.graph, folded.graph.nodes
+    positions = {node.name: at for at, node in enumerate(nodes)}
+    typed = functools.cache(tensor_type)
+
+    def tree(fold: Fold) -> dict[str, Any]:
+        parts = [tree(part) if isinstance(part, Fold) else part for part in fold.parts]
+        words = {"kind": fold.kind, "label": fold.label, "lines": folded.lines(fold)}
+        return words | {"parts": parts, "open": fold in folded.open}
+
+    columns: dict[str, list[Any]] = {field: list(map(attrgetter(field), nodes)) for field in _AS_THEY_ARE} | {
+        "role": list(map(role_of, nodes)),
+        "type": [typed(node.dtype, node.shape) for node in nodes],
+        "source": [sources.setdefault(node.source, len(sources)) for node in nodes],
+        "heading": list(map(heading, nodes)),
+        "notes": list(map(_notes, nodes)),
+    }
+    return {
+        "columns": columns,
+        "sources": list(map(source_data, sources)),
+        "sides": list(map(tree, folded.sides)),
+        "outputs": [(positions[each.node], each.label) for each in graph.outputs if each.node in positions],
+        "colourings": {each: _colouring(each, nodes, columns[field]) for each, field in _COLOURED_BY.items()},
+    }
+
+
+def source_data(source: Source | None) -> dict[str, str] | None:
+    if source is None:
+        return None
+    return {"place": str(source), "file": source.file, "in": source.function, "text": source.text}
+
+
+def heading(node: Node) -> str:
+    if not node.computes:
+        return "incoming gradient" if node.kind == "tangent" else node.label or node.name
+    if node.kind == "sync":
+        return node.op.removeprefix("streams.").removesuffix(".default")
+    if node.hook:
+        return f"{node.hook.side} {node.hook.tensor}"
+    return node.launch.name if node.launch else "Σ " * (node.kind == "accumulation") + node.name
+
+
+def _notes(node: Node) -> list[tuple[str, str]]:
+    if not (node.stream_rule or node.eager_stream or node.hook or node.checkpoint_asks):
+        return []
+    notes = {
+        "stream chosen": RULES.get(node.stream_rule or ""),
+        "in eager": node.eager_stream and f"on {node.eager_stream}",
+        "hook": node.hook and node.hook.name,
+        "checkpoint": node.checkpoint_asks and f"asks to {node.checkpoint_asks} it",
+    }
+    return [(key, text) for key, text in notes.items() if text]
+
+
+def _colouring(colouring: str, nodes: tuple[Node, ...], column: list[Any]) -> dict[str, Any]:
+    examples = dict(zip(column, nodes, strict=True))
+    chosen = colours(colouring, list(examples.values()))
+    entries = list(chosen.legend)
+    numbers = {key: entries.index(chosen.entry_of(node)) for key, node in examples.items()}
+    return {"legend": list(chosen.legend.items()), "of": list(map(numbers.__getitem__, column))}
+
+
+def _saved_bytes(region: Region, stage: Stage) -> Counter[str]:
+    """By the node of `stage` that the saved activations come from."""
+    origins = {node.name: node.origin or "" for node in (region.joint or region.dynamo).nodes}
+    found: Counter[str] = Counter()
+    for each in region.saved:
+        if each.kind == "activation":
+            before_hooks = each.packs or each.node
+            names = {"dynamo": origins.get(before_hooks, ""), "joint": before_hooks}
+            found[names.get(stage, each.node)] += each.nbytes
+    return found

@@ -1,0 +1,141 @@
+"""All that the explorer shows of a run. A link to a node is its region's position, a stage and its name."""
+
+import base64
+import gc
+import gzip
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, get_args
+
+from jointscope.analysis import links
+from jointscope.model.records import STAGES, Finding, Function, Region, Run, Stage, fullest_graph
+from jointscope.model.text import count
+from jointscope.view import function_steps, summary
+from jointscope.view.explorer import chart_data
+from jointscope.view.explorer.graph_data import Folded, graph_data, source_data
+from jointscope.view.saved_tables import Grouping, checkpoint_table, saved_table
+
+_MOVED = {"offload": "offloaded", "compress": "compressed"}
+
+
+def first_part(run: Run) -> str:
+    """All but the code and the other stages of each region, so that the explorer shows before those come."""
+    return _packed(lambda: _run_data(run))
+
+
+def rest(run: Run) -> str:
+    return _packed(lambda: list(map(_rest_of, run.regions)))
+
+
+def _packed(make: Callable[[], object]) -> str:
+    """Gzipped JSON in base64, which no text of the user's can break out of."""
+    with ExitStack() as stack:
+        if gc.isenabled():  # it would take a third of the time, and nothing here makes a cycle
+            gc.disable()
+            stack.callback(gc.enable)
+        text = json.dumps(make(), separators=(",", ":"), check_circular=False)
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=2, mtime=0)).decode()
+
+
+def fullest_stage(region: Region) -> Stage:
+    return "joint" if region.joint else "forward" if region.forward else "dynamo"
+
+
+def _run_data(run: Run) -> dict[str, Any]:
+    return {
+        "headline": summary.headline(run),
+        "overview": {"header": summary.COLUMNS, "rows": list(map(summary.region_row, run.regions))},
+        "remarks": list(summary.remarks(run)),
+        "eager": list(_ran_eagerly(run)),
+        "checkpoints": run.checkpoints and vars(checkpoint_table(run.checkpoints)),
+        "findings": [_finding(each, run) for each in run.findings],
+        "unchecked": run.unchecked,
+        "peak": run.peak_bytes,
+        "regions": [_region(run, region) for region in run.regions],
+        "functions": list(_functions(run)),
+        "tree": chart_data.tree(run.cudagraphs),
+    }
+
+
+def _region(run: Run, region: Region) -> dict[str, Any]:
+    stage, choices = fullest_stage(region), region.plan.choices if region.plan else ()
+    return {
+        "title": f"{region.compile_id} {region.name}",
+        "id": region.compile_id,
+        "fullest": stage,
+        "size": len(fullest_graph(region).nodes),
+        "graphs": {stage: graph_data(Folded(region, stage))},
+        "listings": {},
+        "code": {},
+        "reasons": [(each.packs or each.node, each.reason) for each in (*region.recomputed, *region.saved)],
+        "moved": [
+            (name, _MOVED[each.action]) for each in choices if each.action in _MOVED for name in each.nodes
+        ],
+        "saved": region.backward and {by: vars(saved_table(region, by)) for by in get_args(Grouping)},
+        "memory": chart_data.memory(region),
+        "lanes": chart_data.lanes_of(region, run.measured_kernels),
+    }
+
+
+def _rest_of(region: Region) -> dict[str, Any]:
+    stages = [stage for stage in STAGES if getattr(region, stage)]
+    return {
+        "graphs": {
+            each: graph_data(Folded(region, each)) for each in stages if each != fullest_stage(region)
+        },
+        "listings": {stage: getattr(region, stage).code for stage in stages},
+        "code": {"forward": region.forward_code, "backward": region.backward_code},
+    }
+
+
+def _finding(finding: Finding, run: Run) -> dict[str, Any]:
+    data = vars(finding) | {"source": source_data(finding.source)}
+    if found := links.node_of(finding, run.regions):
+        number, node = found
+        data["link"] = number, fullest_stage(run.regions[number]), node.name
+        data["exact"] = bool(node.functions) or str(node.source) == str(finding.source)
+    return data
+
+
+def _ran_eagerly(run: Run) -> Iterator[str]:
+    if any(each.code == "compile-error" for each in run.findings):
+        yield "Not known, since a compile failed. The regions above have the stages that they reached."
+        return
+    if not run.regions:
+        yield "No compiled graph was seen."
+    for each in run.findings:
+        if each.code == "graph-break" and not each.function:
+            yield f"{each.source}  {each.source.text}" if each.source else each.message
+        if "eagerly" in each.message and each.code in ("graph-break", "recompile") and not each.function:
+            yield each.message.rpartition(". ")[2]
+    for function in run.uncaptured:
+        yield f"{function.name}, a Function that Dynamo did not capture"
+    yield from (gap.partition(",")[0] + "." for gap in run.unchecked if " ran eagerly, " in gap)
+
+
+def _functions(run: Run) -> Iterator[dict[str, Any]]:
+    """The calls of one line share a page."""
+    calls: list[tuple[Function, int | None, int]] = [
+        (function, number, at)
+        for number, region in enumerate(run.regions)
+        for at, function in enumerate(region.functions)
+    ]
+    calls += [(function, None, 0) for function in run.uncaptured]
+    unlisted = Counter((function.name, function.source) for function, _, _ in calls)
+    for function, number, at in calls:
+        if times := unlisted.pop((function.name, function.source), 0):
+            region = None if number is None else run.regions[number]
+            stage = fullest_stage(region) if region else "dynamo"
+            nodes = getattr(region, stage).nodes if region else ()
+            firsts = {
+                node.phase: node.name for node in reversed(nodes) if at in node.functions and node.computes
+            }
+            state = f"the first of {count(times, 'call')}" if times > 1 else "called once"
+            yield {
+                "title": function.name + f" at {function.source}" * bool(function.source),
+                "state": state if region else "not captured",
+                "steps": function_steps.steps(function, region, at, draws=False),
+                "links": [(phase, (number, stage, name)) for phase, name in reversed(firsts.items())],
+            }

@@ -1,0 +1,194 @@
+// The surface on which a graph is panned, zoomed and walked by keyboard.
+
+const MARGIN = 16;
+const LEGIBLE = 0.75;
+const NEIGHBOURS = 80;
+const DIRECTIONS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+
+class Canvas {
+  // `state` has the graph, its colouring, the hits, the selected node and the neighbourhood's centre and hops.
+  constructor(state, onSelect) {
+    Object.assign(this, { state, onSelect, boxes: [], cursor: null, camera: { x: 0, y: 0, scale: 1 } });
+    this.world = s("g");
+    const arrow = (id) =>
+      s("marker", { id, viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", orient: "auto" }, s("path", { d: "M0,0L8,4L0,8z" }));
+    this.svg = s("svg", { class: "canvas", tabindex: 0, role: "application", "aria-label": "Graph" }, s("defs", {}, arrow("arrow")), this.world);
+    this.spoken = h("div", { class: "spoken", "aria-live": "polite" });
+    const zoom = (text, title, act) => button(text, act, { title, "aria-label": title });
+    const buttons = [zoom("+", "Zoom in", () => this.zoom(1.25)), zoom("−", "Zoom out", () => this.zoom(0.8)), zoom("fit", "Fit all", () => this.fit(0))];
+    this.element = h("div", { class: "surface" }, this.svg, h("div", { class: "zoom" }, buttons), this.spoken);
+    this.svg.addEventListener("pointerdown", (event) => this.drag(event));
+    this.svg.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
+    this.svg.addEventListener("keydown", (event) => this.key(event));
+  }
+
+  draw() {
+    const { graph, colouring, hits, centre, hops } = this.state;
+    this.level = centre ? measureLevel(graph.around(centre, hops, NEIGHBOURS), null, false) : this.measureSides(graph);
+    const handlers = { activate: (box) => this.dragged || this.activate(box), turn: (fold, by) => this.turn(fold, by) };
+    refill(this.world, drawLevel(this.level, { colouring: graph.colourings[colouring], hits, boxes: (this.boxes = []), ...handlers }, 0, 0));
+    this.mark();
+  }
+
+  measureSides(graph) {
+    const boxes = graph.sides.map((side) => measure(side, null));
+    let x = 0;
+    for (const box of boxes) Object.assign(box, { x: (x += box.w + MARGIN) - box.w - MARGIN, y: 0 });
+    return { boxes, edges: [], left: 0, top: 0, w: x - MARGIN, h: Math.max(0, ...boxes.map((box) => box.h)) };
+  }
+
+  boxOf(part) {
+    return this.boxes.find((box) => part && box.part === part);
+  }
+
+  // The selected node, or the closed box that has it, and where the keyboard is.
+  mark() {
+    for (const each of this.world.querySelectorAll(".selected, .cursor")) each.classList.remove("selected", "cursor");
+    let part = this.state.selected;
+    while (part && !this.boxOf(part)) part = part.parent;
+    const box = this.boxOf(part);
+    if (box && !box.boxes) for (const each of [box.element, ...(box.touching ?? [])]) each.classList.add("selected");
+    this.cursorBox()?.element.classList.add("cursor");
+  }
+
+  cursorBox() {
+    return this.boxes.includes(this.cursor) ? this.cursor : (this.cursor = this.boxOf(this.cursor?.part));
+  }
+
+  activate(box) {
+    this.cursor = box;
+    if (!box.part?.parts) return this.onSelect(box.part ?? box.target);
+    box.part.open = !box.part.open;
+    this.redrawAround(box.part);
+  }
+
+  turn(fold, by) {
+    fold.shown = (fold.shown + by + fold.parts.length) % fold.parts.length;
+    this.cursor = this.boxOf(fold);
+    this.redrawAround(fold);
+  }
+
+  // The box stays where it was on the screen, as far as all of it can be seen there.
+  redrawAround(fold) {
+    const before = this.boxOf(fold);
+    this.draw();
+    const after = this.boxOf(fold);
+    this.camera.x += (before.absolute.x + before.w / 2 - after.absolute.x - after.w / 2) * this.camera.scale;
+    this.camera.y += (before.absolute.y - after.absolute.y) * this.camera.scale;
+    const { width } = this.svg.getBoundingClientRect();
+    const scale = Math.min(this.camera.scale, Math.max(LEGIBLE, (width - 2 * MARGIN) / after.w));
+    this.zoom(scale / this.camera.scale);
+    this.bringIntoView(after);
+  }
+
+  show(node) {
+    if (!this.boxOf(node)) {
+      this.state.graph.reveal(node);
+      this.draw();
+      this.centreOn(this.boxOf(node));
+    }
+    this.cursor = this.boxOf(node);
+    this.mark();
+    if (this.cursor) this.bringIntoView(this.cursor);
+  }
+
+  centreOn(box) {
+    const { width, height } = this.svg.getBoundingClientRect();
+    const scale = Math.max(this.camera.scale, 0.85);
+    if (box) this.move({ scale, x: width / 2 - (box.absolute.x + box.w / 2) * scale, y: Math.min(MARGIN, height / 2 - box.absolute.y * scale) });
+  }
+
+  bringIntoView(box) {
+    const { width, height } = this.svg.getBoundingClientRect();
+    const { x, y, scale } = this.camera;
+    const within = (shift, start, size, room) => Math.max(MARGIN - start * scale, Math.min(shift, room - MARGIN - (start + size) * scale));
+    this.move({ x: within(x, box.absolute.x, box.w, width), y: within(y, box.absolute.y, box.h, height) });
+  }
+
+  // No smaller than `least` for the sake of its height.
+  fit(least = LEGIBLE) {
+    const { width, height } = this.svg.getBoundingClientRect();
+    const { w, h: tall } = this.level;
+    const scale = Math.min(1.1, (width - 2 * MARGIN) / w, Math.max(least, (height - 2 * MARGIN) / tall));
+    if (scale > 0) this.move({ scale, x: (width - w * scale) / 2, y: MARGIN });
+  }
+
+  zoom(factor, around) {
+    const { width, height, left, top } = this.svg.getBoundingClientRect();
+    const [px, py] = around ? [around.clientX - left, around.clientY - top] : [width / 2, height / 2];
+    const { x, y, scale } = this.camera;
+    const by = Math.max(0.02, Math.min(3, scale * factor)) / scale;
+    this.move({ scale: scale * by, x: px - (px - x) * by, y: py - (py - y) * by });
+  }
+
+  move(change) {
+    const { x, y, scale } = Object.assign(this.camera, change);
+    this.world.setAttribute("transform", `translate(${x},${y}) scale(${scale})`);
+  }
+
+  drag(start) {
+    const [{ x, y }, done] = [this.camera, new AbortController()];
+    this.dragged = false;
+    const follow = ({ clientX, clientY }) => {
+      const [dx, dy] = [clientX - start.clientX, clientY - start.clientY];
+      if ((this.dragged ||= Math.hypot(dx, dy) > 4)) this.move({ x: x + dx, y: y + dy });
+    };
+    addEventListener("pointermove", follow, { signal: done.signal });
+    for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => done.abort(), { signal: done.signal });
+  }
+
+  // Until the graph has been clicked, the wheel goes on scrolling the notebook.
+  wheel(event) {
+    const zooms = event.ctrlKey || event.metaKey;
+    if (!zooms && !this.svg.matches(":focus")) return;
+    event.preventDefault();
+    if (zooms) this.zoom(Math.exp(-Math.max(-30, Math.min(30, event.deltaY)) / 120), event);
+    else this.move({ x: this.camera.x - event.deltaX, y: this.camera.y - event.deltaY });
+  }
+
+  key(event) {
+    const box = this.cursorBox();
+    const enclosing = (wanted) => {
+      let part = box?.part ?? null;
+      while (part && !(this.boxOf(part)?.boxes && wanted(part))) part = part.parent;
+      return this.boxOf(part);
+    };
+    const turn = (by) => {
+      const repeat = enclosing((fold) => fold.kind === "repeat");
+      if (repeat) this.turn(repeat.part, by);
+    };
+    const close = () => enclosing(() => true) && this.activate(enclosing(() => true));
+    const actions = {
+      Enter: () => box && this.activate(box),
+      Backspace: close,
+      "+": () => this.zoom(1.25),
+      "=": () => this.zoom(1.25),
+      "-": () => this.zoom(0.8),
+      0: () => this.fit(0),
+      "[": () => turn(-1),
+      "]": () => turn(1),
+    };
+    const direction = DIRECTIONS[event.key];
+    if (event.ctrlKey || event.metaKey || !(direction || actions[event.key])) return;
+    event.preventDefault();
+    if (!direction) actions[event.key]();
+    else if (event.shiftKey) this.move({ x: this.camera.x - 60 * direction[0], y: this.camera.y - 60 * direction[1] });
+    else this.step(box, direction);
+  }
+
+  step(from, [dx, dy]) {
+    const at = (box) => [box.absolute.x + box.w / 2, box.absolute.y + (box.boxes ? HEAD : box.h) / 2];
+    const cost = (box) => {
+      if (!from) return box.absolute.y + box.absolute.x / 100;
+      const [x, y] = at(box).map((value, axis) => value - at(from)[axis]);
+      const [along, across] = [x * dx + y * dy, Math.abs(x * dy + y * dx)];
+      return along > 1 ? along + across * (dx ? 4 : 0.4) : Infinity;
+    };
+    const next = this.boxes.reduce((best, box) => (cost(box) < (best ? cost(best) : Infinity) ? box : best), null);
+    if (!next) return;
+    this.cursor = next;
+    this.spoken.textContent = next.title ?? next.lines.join(", ");
+    this.mark();
+    this.bringIntoView({ ...next, h: next.boxes ? HEAD : next.h });
+  }
+}

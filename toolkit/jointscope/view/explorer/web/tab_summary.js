@@ -1,0 +1,90 @@
+// The first tab: what compiled, what did not, the findings and the memory.
+
+function summaryTab(app) {
+  const { data } = app;
+  const toRegion = (at) => () => ((app.region = data.regions[at]), app.show("Graphs"));
+  const list = (texts) => h("ul", {}, texts.map((text) => h("li", {}, text)));
+  return [
+    h("h2", {}, "Compiled"),
+    hint(data.headline),
+    data.regions.length ? table(data.overview.header, data.overview.rows, toRegion) : hint("Nothing."),
+    data.remarks.length > 0 && list(data.remarks),
+    h("h2", {}, "Ran eagerly"),
+    data.eager.length ? list(data.eager) : hint("No graph broke. Code outside the compiled functions is not listed."),
+    data.checkpoints.rows && [h("p", {}, data.checkpoints.title), table(data.checkpoints.header, data.checkpoints.rows)],
+    h("h2", {}, "Findings"),
+    data.findings.length ? data.findings.map((finding) => findingCard(app, finding)) : hint("None."),
+    data.unchecked.length > 0 && [h("h2", {}, "Not checked"), list(data.unchecked)],
+    memorySection(app),
+  ];
+}
+
+function findingCard(app, { severity, code, message, source, fix, link: place, exact }) {
+  const tab = { cudagraph: "CUDA graphs", stream: "Streams", saved: "Saved tensors" }[code.split("-")[0]];
+  return h(
+    "div",
+    { class: `finding ${severity}` },
+    h("p", {}, h("b", {}, `${severity} [${code}] `), message),
+    source && h("p", {}, `at ${source.place} `, h("code", {}, source.text)),
+    h("p", {}, h("b", {}, "Fix: "), fix),
+    h(
+      "p",
+      { class: "links" },
+      place && link(exact ? "Show its node" : code === "graph-break" ? "Show the node before it" : "Show its region", () => app.jump(...place)),
+      tab && link(`Open ${tab}`, () => ((app.region = app.data.regions[place?.[0]] ?? app.region), app.show(tab))),
+    ),
+  );
+}
+
+function memorySection(app) {
+  const regions = app.data.regions.filter((region) => region.memory);
+  const measured = app.data.peak;
+  if (!regions.length) return measured != null && [h("h2", {}, "Memory"), h("p", {}, `The step peaked at ${byteSize(measured)}.`)];
+  const body = h("div");
+  const draw = (region) => {
+    const { peak, phase, estimate, alive, levels } = region.memory;
+    const jump = (row) => alive[row][3] && (() => app.jumpTo(region, ...alive[row][3])?.());
+    refill(
+      body,
+      h(
+        "p",
+        {},
+        `Region ${region.title} peaks at ${byteSize(peak)} in ${phase}${estimate ? ", before Inductor's fusion" : ""}.`,
+        measured != null && ` The whole step measured ${byteSize(measured)}, with workspaces and code outside the region.`,
+      ),
+      h(
+        "div",
+        { class: "pair" },
+        h("div", {}, memoryChart(region.memory, measured), h("div", { class: "legend" }, levels.map(([role, colour]) => swatch(role, colour)))),
+        table(["alive at the peak ▼", "size", "as"], alive.map(([size, role, label]) => [label, size, role]), jump),
+      ),
+    );
+  };
+  const highest = regions.reduce((best, region) => (region.memory.peak > best.memory.peak ? region : best));
+  draw(highest);
+  return [h("h2", {}, "Memory"), regions.length > 1 && chooser("Region", regions.map((region) => [region, region.title]), highest, draw), body];
+}
+
+function memoryChart({ levels, peak, peakAt, backwardAt }, measured) {
+  const [width, height, top] = [520, 170, Math.max(peak, measured ?? 0) * 1.15];
+  const y = (bytes) => height * (1 - bytes / top);
+  let heights = levels[0][2].map(() => 0);
+  const areas = levels.map(([, colour, level]) => {
+    heights = heights.map((below, at) => below + level[at]);
+    const steps = heights.map((bytes, at) => `V${y(bytes)}H${((at + 1) * width) / heights.length}`);
+    return s("path", { d: `M0,${height}${steps.join("")}V${height}z`, fill: colour });
+  });
+  const note = (text, x, at, anchor) => s("text", { class: "fact", x, y: at, "text-anchor": anchor }, text);
+  const middle = backwardAt * width;
+  return s(
+    "svg",
+    { class: "chart", viewBox: `-64 0 ${width + 72} ${height + 20}`, role: "img", "aria-label": "Memory over the step" },
+    areas.reverse(),
+    s("path", { class: "axis", d: `M0,0V${height}H${width}${backwardAt < 1 ? `M${middle},${height + 16}V0` : ""}` }),
+    [0, peak / 2, peak].map((bytes) => note(byteSize(bytes), -6, y(bytes) + 4, "end")),
+    measured != null && [s("path", { class: "edge plain race", "stroke-dasharray": "5 4", d: `M0,${y(measured)}H${width}` }), note("measured", 5, y(measured) - 5, "start")],
+    s("text", { class: "title", x: peakAt * width, y: y(peak) - 2, "text-anchor": "middle" }, "▼"),
+    note("forward", middle / 2, height + 15, "middle"),
+    backwardAt < 1 && note("backward", (middle + width) / 2, height + 15, "middle"),
+  );
+}
