@@ -4,6 +4,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
+from jointscope.analysis.links import node_of
 from programs import Block, Net, leaf, ops
 
 
@@ -109,3 +110,20 @@ def test_within_keeps_one_module_and_its_borders():
     assert "from blocks.0" in part.to_dot()
     with pytest.raises(ValueError, match=r"blocks\.0"):
         region.joint.within("block")
+
+
+def test_a_break_leads_to_the_last_op_before_it_and_a_recompile_to_its_own_region():
+    def inner(x):
+        print()
+        return x.cos()
+
+    def outer(x, scale):
+        return inner(x.exp().sin() * scale).tan()
+
+    compiled = torch.compile(outer, backend="aot_eager")
+    with js.watch() as run:
+        compiled(torch.ones(2), 2)
+        compiled(torch.ones(2).double(), 2)
+    found = {each.code: node_of(each, run.regions) for each in reversed(run.findings)}
+    assert (found["graph-break"][0], found["graph-break"][1].name) == (0, "mul")
+    assert run.regions[found["recompile"][0]].compile_id.endswith("/1")

@@ -7,24 +7,24 @@ import torch
 ROUNDS, SECONDS_A_ROUND = 5, 0.2
 
 
-def gpt2(batch):
+def gpt2(batch, layers=6):
     """The model, its input and its loss."""
     from transformers import GPT2Config, GPT2Model
 
-    config = GPT2Config(n_layer=6, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+    config = GPT2Config(n_layer=layers, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
     with torch.device("cuda"):
         model, tokens = GPT2Model(config).to(torch.bfloat16), torch.randint(config.vocab_size, (batch, 1024))
     return model, tokens, lambda output: output.last_hidden_state.square().mean()
 
 
-def as_cuda_graph(model, loss):
+def as_cuda_graph(model, loss, gradient=None):
     with torch.cuda.stream(warm_up := torch.cuda.Stream()):
         warm_up.wait_stream(torch.cuda.default_stream())
         for _ in range(3):
-            loss(model).backward()
+            loss(model).backward(gradient)
     model.zero_grad()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        loss(model).backward()
+        loss(model).backward(gradient)
     return graph
 
 

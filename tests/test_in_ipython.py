@@ -1,0 +1,48 @@
+"""The cell magic and the progress line, in a real kernel."""
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+CELLS = {
+    "start": "import time, torch, jointscope as js\nrun, how = 'mine', {'backend': 'aot_eager'}\n"
+    "x = torch.ones(3, requires_grad=True)",
+    "plain": "%%jointscope\nf = lambda x: (\nx.sin())\ny = torch.compile(f, **how)(x)\ny.numel()",
+    "after": "print(run, y.shape, _.regions[0].joint.node('sin').source)",
+    "fails": "%%jointscope kept\ntorch.compile(lambda x: x.cos(), backend='aot_eager')(x)\n1 / 0",
+    "kept": "print(len(kept.regions))",
+    "misnamed": "%%jointscope two words\nx",
+    "long": "js.capture(f, (x,), backend='aot_eager', loss=lambda y: time.sleep(4.5) or y.sum());",
+}
+
+
+@pytest.fixture(scope="module")
+def outputs():
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS.values())))
+    NotebookClient(notebook, allow_errors=True).execute()
+    return {name: cell.outputs for name, cell in zip(CELLS, notebook.cells, strict=True)}
+
+
+def texts(outputs):
+    return "\n".join(each.get("text") or each.get("data", {}).get("text/plain", "") for each in outputs)
+
+
+def test_the_magic_shows_the_cells_value_and_then_its_run(outputs):
+    value, explorer, still = [each.data for each in outputs["plain"] if "data" in each]
+    assert value["text/plain"] == "3"
+    assert WIDGET in explorer
+    assert still["text/plain"].startswith("1 region, 0 findings")
+    assert texts(outputs["after"]) == "mine torch.Size([3]) In[2]:3\n"
+
+
+def test_a_cell_that_raises_keeps_its_run(outputs):
+    assert outputs["fails"][-1].ename == "ZeroDivisionError"
+    assert "1 region" in texts(outputs["fails"])
+    assert texts(outputs["kept"]) == "1\n"
+    assert "takes a name" in texts(outputs["misnamed"])
+
+
+def test_a_long_capture_says_what_it_is_doing(outputs):
+    assert any(WIDGET in each.get("data", {}) for each in outputs["long"])
+    assert "jointscope: <lambda>: running the step" in texts(outputs["long"])
