@@ -31,6 +31,11 @@ def scrub_recording(path: Path) -> None:
     path.write_bytes(gzip.compress(without_local_paths(text).encode(), mtime=0))
 
 
+def is_worth_storing(output: nbformat.NotebookNode) -> bool:
+    """The explorer and progress bars are nothing but widgets."""
+    return output.get("name") != "stderr" and set(output.get("data", ())) != {"text/plain", UNSTORED[1]}
+
+
 def regenerate(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(SAVE_RECORDINGS))
@@ -39,7 +44,7 @@ def regenerate(path: Path) -> None:
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if "outputs" in cell:
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            cell.outputs = [output for output in cell.outputs if is_worth_storing(output)]
             for output in cell.outputs:
                 for kind in UNSTORED:
                     output.get("data", {}).pop(kind, None)
