@@ -11,8 +11,9 @@ class Diff(Changes):
     """What changed from run a to run b. It is true if anything did. docs/explorer.md has its fields."""
 
     def __init__(self, a: Run, b: Run) -> None:
-        super().__init__(**vars(changes(a._current(), b._current())))
-        self._tables = change_tables.tables(self, a._current(), b._current())
+        records = a._current(), b._current()
+        super().__init__(**vars(changes(*records)))
+        self._tables = change_tables.tables(self, *records)
         self._findings = change_tables.findings(self)
 
     def __repr__(self) -> str:
