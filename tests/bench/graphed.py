@@ -89,7 +89,7 @@ def watching():
 
     def in_yardsticks(step):
         """A shared host's speed drifts by more than is measured here, so steps take turns with eager ops."""
-        # One step in 31 checks a gradient. The median leaves out the host's hiccups.
+        # The median leaves out the host's hiccups, but also the one step in 31 that checks a gradient.
         times = [(microseconds(step, 1), microseconds(lambda: x.cos().sum().neg(), 1)) for _ in range(31)]
         own, yardstick = map(statistics.median, zip(*times, strict=True))
         return own / yardstick, yardstick
