@@ -89,10 +89,14 @@ def watching():
 
     def in_yardsticks(step):
         """A shared host's speed drifts by more than is measured here, so steps take turns with eager ops."""
-        # The median leaves out the host's hiccups, but also the one step in 31 that checks a gradient.
-        times = [(microseconds(step, 1), microseconds(lambda: x.cos().sum().neg(), 1)) for _ in range(31)]
-        own, yardstick = map(statistics.median, zip(*times, strict=True))
-        return own / yardstick, yardstick
+        times = [(microseconds(step, 1), microseconds(lambda: x.cos().sum().neg(), 1)) for _ in range(32)]
+        own, yardsticks = zip(*times, strict=True)
+        return statistics.mean(own) / statistics.median(yardsticks), statistics.median(yardsticks)
+
+    def block(step, replays):
+        """The mean over 1,024 replays, which takes in all that `watch` does only now and then."""
+        parts = [in_yardsticks(step) for _ in range(32 // replays)]
+        return tuple(map(statistics.mean, zip(*parts, strict=True)))
 
     loops = {
         "inference": (lambda: infer(x), 1),
@@ -104,11 +108,11 @@ def watching():
     }
     for name, (step, replays) in loops.items():
         first.grad, blocks = torch.zeros_like(x), {js.watch: [], nullcontext: []}
-        for context in [js.watch, nullcontext, nullcontext, js.watch] * 60:
+        for context in [js.watch, nullcontext, nullcontext, js.watch] * 16:
             # Handing backward to another thread varies by more than what is measured here.
             with context(), torch.autograd.set_multithreading_enabled(False):
                 microseconds(step, 20)
-                blocks[context].append(in_yardsticks(step))
+                blocks[context].append(block(step, replays))
         unit = statistics.median(yardstick for _, yardstick in blocks[nullcontext]) / replays
         watched, plain = ([ratio * unit for ratio, _ in each] for each in blocks.values())
         added = sorted(map(operator.sub, watched, plain))
