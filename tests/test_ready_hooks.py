@@ -75,7 +75,7 @@ def test_offload_changes_no_gradient_and_holds_nothing_on_the_gpu(first, dynamic
     args, earlier = chain_arguments("cuda"), [getattr(js.hooks, name) for name in first]
     step = js.compile(chain, backend=backend, saved=[*earlier, js.hooks.offload], dynamic=dynamic)
     expected = gradients(js.compile(chain, backend=backend, saved=earlier, dynamic=dynamic), *args)
-    side = transfers._side_stream(args[0].device)
+    side = transfers._side_stream(args[0].get_device())
     for late in (side, torch.cuda.current_stream(), side):
         with torch.cuda.stream(late):
             torch.cuda._sleep(50_000_000)

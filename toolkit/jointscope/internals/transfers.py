@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch._inductor import config as inductor_config
 
 _library = torch.library.Library("jointscope", "FRAGMENT")
-_finished: dict[int, tuple[torch.device, torch.Event]] = {}  # by the address of the copy
+_finished: dict[int, tuple[int, torch.Event]] = {}  # with the GPU's index, by the address of the copy
 
 
 def _empty(source: Tensor, device: torch.device) -> Tensor:
@@ -21,11 +21,16 @@ def _move(source: Tensor, device: torch.device) -> Tensor:
 
 
 def _start(source: Tensor, device: torch.device) -> Tensor:
-    gpu = source.device if source.is_cuda else device
-    copy, side = _empty(source, device), _side_stream(gpu)
-    side.wait_stream(torch.cuda.current_stream(gpu))
-    with torch.cuda.stream(side):
-        copy.copy_(source, non_blocking=True)
+    """The streams of torch.cuda would take the host longer than the rest of this."""
+    gpu = source.get_device() if source.is_cuda else device.index
+    copy, caller, side = _empty(source, device), torch.accelerator.current_stream(gpu), _side_stream(gpu)
+    side.wait_stream(caller)
+    with torch.accelerator.device_index(gpu):
+        torch.accelerator.set_stream(side)
+        try:
+            copy.copy_(source, non_blocking=True)
+        finally:
+            torch.accelerator.set_stream(caller)
     _finished[copy.data_ptr()] = gpu, side.record_event()
     return copy
 
@@ -33,13 +38,13 @@ def _start(source: Tensor, device: torch.device) -> Tensor:
 def _finish(copy: Tensor, source: Tensor) -> Tensor:
     """It takes `source` so that nothing reuses that memory until the copy has been made."""
     if under_way := _finished.pop(copy.data_ptr(), None):
-        torch.cuda.current_stream(under_way[0]).wait_event(under_way[1])
+        torch.accelerator.current_stream(under_way[0]).wait_event(under_way[1])
     return copy.detach()
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(gpu: int) -> torch.Stream:
+    return torch.Stream(torch.device("cuda", gpu))
 
 
 def _like(source: Tensor, device: torch.device) -> Tensor:
@@ -52,9 +57,8 @@ for _schema, _real, _fake in (
     ("barrier(Tensor(a) tensor) -> Tensor(a)", Tensor.detach, Tensor.detach),
     ("finish_move(Tensor(a) copy, Tensor source) -> Tensor(a)", _finish, lambda copy, source: copy.detach()),
 ):
-    _name = _library.define(
-        _schema, tags=(torch.Tag.flexible_layout,)
-    )  # or Inductor would undo channels-last
+    # Without the tag, Inductor would undo channels-last.
+    _name = _library.define(_schema, tags=(torch.Tag.flexible_layout,))
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"jointscope::{_name}", _fake, lib=_library)
 
