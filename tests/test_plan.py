@@ -54,8 +54,9 @@ def gradients(fn, given):
     return torch.autograd.grad(fn(*given), given[1:])
 
 
-def test_a_step_of_36_mib_fits_under_10(device, backend, monkeypatch):
-    monkeypatch.setattr(solver, "SECONDS", 6.0)  # this is close to its lowest peak, which takes some finding
+@pytest.mark.parametrize("seconds", [solver.SECONDS, 1e-3])
+def test_a_step_of_36_mib_fits_under_10_however_busy_the_host(device, backend, seconds, monkeypatch):
+    monkeypatch.setattr(solver, "SECONDS", seconds)
     given, planned = arguments(device), js.compile(residual, backend=backend, peak="10MiB")
     assert allocators_peak(lambda: gradients(planned, given), device) < 10 * MIB
     torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
@@ -237,6 +238,17 @@ def test_an_op_is_measured_once_and_a_damaged_cache_is_measured_again(tmp_path, 
     for path in first:
         path.write_text("{")
     assert "{" not in files().values()
+
+
+def test_an_op_that_cannot_be_timed_for_lack_of_memory_brings_a_warning(tmp_path, monkeypatch):
+    def full(layout):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(device_costs, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(device_costs._Layout, "make", full)
+    given, planned = arguments(layers=1), js.compile(residual, backend="aot_eager", peak="1GiB")
+    with pytest.warns(UserWarning, match="no memory to time aten.mm"):
+        torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
 
 
 @pytest.mark.parametrize(

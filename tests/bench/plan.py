@@ -18,7 +18,7 @@ import jointscope as js
 from jointscope.internals import partitions, timing
 from workloads import gpt2, microseconds
 
-MIB, ROUNDS = 2**20, 5
+MIB, ROUNDS = 2**20, 11
 PEERS = [("budget", each) for each in (1.0, 0.7, 0.5, 0.3, 0.15, 0.05)] + [("checkpoint", "blocks")]
 VARIANTS = {
     "gpt2": PEERS + [("peak", each) for each in (1500, 1340, 1180, 1050, 940, 790, 650)],
@@ -82,8 +82,8 @@ def prepare(name, kind, amount):
 
 def milliseconds():
     """On the GPU, and on the wall."""
-    on_gpu = statistics.median(timing.seconds(worker["step"], torch.device("cuda"), 3))
-    return 1e3 * on_gpu, microseconds(worker["step"], 3) / 1e3
+    (on_gpu,) = timing.seconds(worker["step"], torch.device("cuda"), 1)
+    return 1e3 * on_gpu, microseconds(worker["step"], 5) / 1e3
 
 
 def compare(name, variants):
@@ -98,7 +98,7 @@ def compare(name, variants):
     rows = {}
     for each, (peak, error, plan) in ready.items():
         on_gpu, wall = map(statistics.median, zip(*(found[each] for found in rounds), strict=True))
-        rows[each] = peak, on_gpu
+        rows[each] = peak, on_gpu, wall
         line = f"{name} {each[0]:10} {each[1]:6}: {peak:5.0f} MiB, {on_gpu:6.2f} ms on the GPU"
         line += f", {wall:5.1f} ms on the wall, error {error:.4f}"
         if plan:
@@ -107,6 +107,11 @@ def compare(name, variants):
             )
             line += f", planned in {plan.planning_seconds:.0f} s over {plan.compiles} compiles"
         print(line, flush=True)
+    for column, clock in enumerate(("on the GPU", "on the wall"), 1):
+        print_gains({each: (row[0], row[column]) for each, row in rows.items()}, clock)
+
+
+def print_gains(rows, clock):
     ours = [row for each, row in rows.items() if each[0] == "peak"]
     for each, (peak, time) in rows.items():
         as_fast, as_small = (
@@ -115,7 +120,7 @@ def compare(name, variants):
         )
         if each[0] != "peak":
             print(
-                f"  against {each[0]} {each[1]}:",
+                f"  {clock}, against {each[0]} {each[1]}:",
                 f"as fast, our peak is {min(as_fast) / peak - 1:+.0%};" if as_fast else "none is as fast;",
                 f"as small, our time is {min(as_small) / time - 1:+.1%}" if as_small else "none is as small",
             )

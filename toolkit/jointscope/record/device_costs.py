@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import platform
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -110,6 +111,13 @@ class Device:
             results = op(*args, **kwargs)
             workspace = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
             del results
+        except torch.OutOfMemoryError:
+            warnings.warn(
+                f"There was no memory to time {op}, so the plan guesses its time and leaves out its "
+                "workspace. Compile once with more memory free: the measurement is kept.",
+                stacklevel=1,
+            )
+            return None
         except (RuntimeError, TypeError, ValueError):
             return None
         return seconds, workspace

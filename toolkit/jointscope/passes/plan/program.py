@@ -62,7 +62,10 @@ class Program:
         return totals
 
     def minimise(self, seconds: float, good_enough: float) -> list[float] | None:
-        """The best that it finds in about that time. It stops within 3%, or `good_enough`, of the optimum."""
+        """The best that it finds in about that time. It stops within 3%, or `good_enough`, of the optimum.
+
+        Until it has an answer, the clock cuts no dive short. Or a busy host would seem to have no plan.
+        """
         deadline, solver, integers = time.perf_counter() + seconds, highspy.Highs(), list(self._integers)
         for name, value in {"output_flag": False, "mip_rel_gap": _GAP, "mip_abs_gap": good_enough}.items():
             solver.setOptionValue(name, value)
@@ -77,8 +80,9 @@ class Program:
         best, least = None, _INFINITY
         # By itself, HiGHS is slow to find a first good answer to these programs.
         for rounding in (*_ROUNDINGS, None):
-            end = deadline + seconds * (best is None)
-            if least <= enough or time.perf_counter() > end:
+            now = time.perf_counter()
+            end = deadline if best else _INFINITY if rounding else now + 2 * seconds
+            if least <= enough or now > end:
                 break
             solver.changeColsBounds(len(integers), integers, [0.0] * len(integers), [1.0] * len(integers))
             if rounding:
@@ -86,7 +90,7 @@ class Program:
                 cost = self._dive(solver, rounding, good_enough, end)
             else:
                 solver.changeColsIntegrality(len(integers), integers, [1] * len(integers))
-                solver.setOptionValue("time_limit", end - time.perf_counter())
+                solver.setOptionValue("time_limit", end - now)
                 if best:
                     solver.setSolution(len(best), range(len(best)), best)
                 cost = _run(solver)

@@ -19,6 +19,7 @@ _WINDOW = 8
 _GROUPS, _LAST_ON_THEIR_OWN = 4, 2  # of like blocks. The last ones need not spare anything
 _LINK_SHARE = 0.85  # of the time beside which a copy could run
 _MOVE_COST = 0.01  # of a copy's own time, which the kernels beside it lose
+_MOVE_SECONDS = 30e-6  # to launch a copy and to wait for it, whatever its size
 _EARLINESS = 0.002  # a stage. Of equal plans, the one that recomputes last leaves Inductor the most room
 _US = 1e6
 
@@ -127,7 +128,7 @@ class _Formulation:
                 ]
             )
 
-        offload = choice("offload", keep, copy and 2 * _MOVE_COST * copy)
+        offload = choice("offload", keep, copy and 2 * (_MOVE_SECONDS + _MOVE_COST * copy))
         ways = _Ways(key, choice("keep", keep), offload, choice("compress", keep, pack))
         program.require(ones(ways.keep + ways.offload + ways.compress), most=1)
         self._changes[0] += ones(ways.keep, size) + ones(ways.compress, packed)
