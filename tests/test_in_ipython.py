@@ -12,6 +12,8 @@ CELLS = {
     "after": "print(run, y.shape, _.regions[0].joint.node('sin').source)",
     "fails": "%%jointscope kept\ntorch.compile(lambda x: x.cos(), backend='aot_eager')(x)\n1 / 0",
     "kept": "print(len(kept.regions))",
+    "empty": "%%jointscope empty\nx.sin();",
+    "blamed": "print(empty.findings[0].code, empty.findings[0].source)",
     "misnamed": "%%jointscope two words\nx",
     "long": "js.capture(f, (x,), backend='aot_eager', loss=lambda y: time.sleep(4.5) or y.sum());",
 }
@@ -41,6 +43,10 @@ def test_a_cell_that_raises_keeps_its_run(outputs):
     assert "1 region" in texts(outputs["fails"])
     assert texts(outputs["kept"]) == "1\n"
     assert "takes a name" in texts(outputs["misnamed"])
+
+
+def test_a_cell_that_compiles_nothing_is_blamed_itself(outputs):
+    assert texts(outputs["blamed"]) == "nothing-compiled In[6]:1\n"
 
 
 def test_a_long_capture_says_what_it_is_doing(outputs):

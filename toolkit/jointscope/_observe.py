@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jointscope._run import Run
@@ -133,7 +134,10 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
 def _caller() -> records.Source | None:
     from jointscope.record.sources import user_source
 
-    return user_source(traceback.extract_stack())
+    # IPython's frames lie between a cell and its magic.
+    return user_source(
+        [each for each in traceback.extract_stack() if "IPython" not in Path(each.filename).parts]
+    )
 
 
 def check_arguments(fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:
