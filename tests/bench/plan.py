@@ -19,7 +19,7 @@ from jointscope.internals import partitions, timing
 from workloads import gpt2, microseconds
 
 MIB, ROUNDS = 2**20, 11
-PEERS = [("budget", each) for each in (1.0, 0.7, 0.5, 0.3, 0.15, 0.05)] + [("checkpoint", "blocks")]
+PEERS = [("budget", each) for each in (1.0, 0.5, 0.3, 0.15, 0.05)] + [("checkpoint", "blocks")]
 VARIANTS = {
     "gpt2": PEERS + [("peak", each) for each in (1500, 1340, 1180, 1050, 940, 790, 650)],
     "llama": PEERS + [("peak", each) for each in (1900, 1500, 1200, 950, 750)],
