@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from browsing import chromium
 from jointscope.record import device_costs
 from jointscope.record.recorder import Recorder
 
@@ -39,3 +40,9 @@ def device(request):
 @pytest.fixture(params=["aot_eager", "inductor"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import jointscope as js
-from browsing import box, chromium, row, tab, visit
+from browsing import box, row, tab, visit
 from programs import Block
 
 pytestmark = pytest.mark.browser
@@ -24,12 +24,6 @@ OVERLAPS = """svg => {
         text => text.getBBox().width > text.parentNode.querySelector(".body").getBBox().width);
     return boxes.filter((a, at) => boxes.slice(at + 1).some(b => meet(a, b))).length + spills.length;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from browsing import box, chromium, command, jupyterlab, row, run_all, tab, visit
+from browsing import box, command, jupyterlab, row, run_all, tab, visit
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -18,12 +18,6 @@ model = torch.nn.ModuleDict({{{HOSTILE!r}: torch.nn.Linear(4, 4)}})
 step = torch.compile(lambda x: model[{HOSTILE!r}](x).sin().cos(), backend="aot_eager")
 step(torch.ones(2, 4)).sum().backward()
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from jointscope._graphs import Region
 from jointscope._memory import picture
 from jointscope._run import Run, largest_region
 from jointscope.model.text import byte_size
+from jointscope.view import markup
 from jointscope.view.saved_tables import saved_size, side_by_side
 from jointscope.view.shown import Shown
 from jointscope.view.table import Table
@@ -37,8 +38,7 @@ class Comparison(Shown):
         return "\n".join(map(repr, self._tables))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        png = picture(self._memories)._repr_mimebundle_()["image/png"]
-        image = f'<img alt="memory timelines" src="data:image/png;base64,{png}">'
+        image = markup.image(picture(self._memories).png, "memory timelines")
         peaks, lines = (table._repr_html_() for table in self._tables)
         return {"text/html": peaks + image + lines, "text/plain": repr(self)}
 

@@ -27,6 +27,7 @@ class Timeline:
     blocks: tuple[Held, ...]
     backward_starts: int
     levels: dict[Role, list[int]]
+    totals: list[int]
     peak_bytes: int
     peak_at: int
     fused: bool
@@ -94,7 +95,7 @@ def laid_out(
     levels = {role: list(itertools.accumulate(change[:-1])) for role, change in changes.items()}
     totals = list(map(sum, zip(*levels.values(), strict=True))) or [0]
     fused = first.fused and (second is None or second.fused)
-    return Timeline(tuple(blocks), middle, levels, max(totals), totals.index(max(totals)), fused)
+    return Timeline(tuple(blocks), middle, levels, totals, max(totals), totals.index(max(totals)), fused)
 
 
 def _node(nodes: dict[str, Node], names: tuple[str, ...]) -> Node:

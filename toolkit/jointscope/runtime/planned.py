@@ -156,9 +156,11 @@ class _Attempt:
             for phase, unfused in self._unfused.items()
         ]
         timeline = laid_out(found[0], found[1], {}, self._tangents, self._outputs)
-        totals = list(map(sum, zip(*timeline.levels.values(), strict=True)))
         return max(
-            (totals[each.start] + self._workspaces.get(each.node.name, 0) for each in timeline.blocks),
+            (
+                timeline.totals[each.start] + self._workspaces.get(each.node.name, 0)
+                for each in timeline.blocks
+            ),
             default=0,
         )
 

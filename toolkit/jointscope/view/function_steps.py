@@ -1,6 +1,5 @@
 """The pages of a Function's step-through."""
 
-import base64
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -96,8 +95,7 @@ def _lowered(region: Region, number: int, draws: bool) -> str:
     if not draws:
         return markup.paragraph(text) + markup.code(ops)
     try:
-        png = base64.b64encode(layout.to_png(graph_to_dot(graph, "phase"), layout.TIME_LIMIT)).decode()
-        picture = f'<img alt="joint graph" style="max-width:100%" src="data:image/png;base64,{png}"/>'
+        picture = markup.image(layout.to_png(graph_to_dot(graph, "phase"), layout.TIME_LIMIT), "joint graph")
     except layout.LayoutError as error:
         picture = markup.paragraph(str(error))
     return markup.paragraph(text) + picture + markup.folded("as text", ops)

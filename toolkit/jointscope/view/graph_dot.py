@@ -167,20 +167,26 @@ def role_of(node: Node) -> str:
     return special.get(node.kind, "input")
 
 
+def heading(node: Node) -> str:
+    if not node.computes:
+        return "incoming gradient" if node.kind == "tangent" else node.label or node.name
+    if node.kind == "sync":
+        return node.op.removeprefix("streams.").removesuffix(".default")
+    if node.hook:
+        return f"{node.hook.side} {node.hook.tensor}"
+    return node.launch.name if node.launch else "Σ " * (node.kind == "accumulation") + node.name
+
+
 def _label(node: Node) -> str:
     tensor = tensor_type(node.dtype, node.shape)
     if not node.computes:
-        role = "incoming gradient" if node.kind == "tangent" else node.label or node.name
-        return dot.label(role, tensor)
+        return dot.label(heading(node), tensor)
     if node.hook:
-        return dot.label(f"{node.hook.side} {node.hook.tensor}", f"{_short_op(node)} · {tensor}")
-    heading = node.launch.name if node.launch else node.name
-    if node.kind == "sync":
-        heading = node.op.removeprefix("streams.").removesuffix(".default")
+        return dot.label(heading(node), f"{_short_op(node)} · {tensor}")
     op = _short_op(node)
     renamed = node.kind == "op" and not node.launch and not node.name.startswith(op.strip("_"))
     return dot.label(
-        f"Σ {heading}" if node.kind == "accumulation" else heading,
+        heading(node),
         " · ".join(filter(None, (op if renamed else "", tensor, node.stream and f"on {node.stream}"))),
         RULES.get(node.stream_rule or "", ""),
         f"eager: on {node.eager_stream}" if node.eager_stream else "",

@@ -1,5 +1,6 @@
 """Pieces of HTML. Each function escapes the text that it is given."""
 
+import base64
 from collections.abc import Iterable, Sequence
 from html import escape
 
@@ -14,6 +15,11 @@ def code(text: str) -> str:
 
 def folded(title: str, text: str) -> str:
     return f"<details><summary>{escape(title)}</summary>{code(text)}</details>"
+
+
+def image(png: bytes, text: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<p><img alt="{escape(text)}" style="max-width:100%" src="{source}"></p>'
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,8 +1,6 @@
 """The cudagraph tree above a strip of steps against calls, with a slider that lights one step."""
 
-import base64
 import functools
-from html import escape
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -41,7 +39,8 @@ class TreeView(Picture):
             tree, strip = layout.to_png(self._dot(step), self._timeout), self._strip(step)
         calls = list(map(call_row, self._events(step)[:_MAX_ROWS]))
         table = markup.table((f"step {step}", *CALL_COLUMNS), calls)
-        return markup.block(_image(tree, "the tree") + (_image(strip.png, "the steps") + table) * bool(calls))
+        steps = markup.image(strip.png, "the steps") + table
+        return markup.block(markup.image(tree, "the tree") + steps * bool(calls))
 
     @functools.cached_property
     def widget(self) -> Any:
@@ -84,7 +83,3 @@ class TreeView(Picture):
             frameon=False,
         )
         return Picture.of_figure(figure, "steps")
-
-
-def _image(png: bytes, text: str) -> str:
-    return f'<p><img alt="{escape(text)}" src="data:image/png;base64,{base64.b64encode(png).decode()}"></p>'

@@ -18,8 +18,7 @@ _MAX_POINTS = 700
 def memory(region: Region) -> dict[str, Any] | None:
     if (found := timeline(region)) is None or not found.peak_bytes:
         return None
-    totals = list(map(sum, zip(*found.levels.values(), strict=True)))
-    stride = math.ceil(len(totals) / _MAX_POINTS)
+    totals, stride = found.totals, math.ceil(len(found.totals) / _MAX_POINTS)
     # The highest of each stretch, so that the peak stays.
     points = [
         max(range(start, min(start + stride, len(totals))), key=totals.__getitem__)

@@ -11,7 +11,7 @@ from jointscope.model.cudagraphs import listed
 from jointscope.model.records import CALLER, Graph, Node, Region, Source, Stage
 from jointscope.model.text import byte_size, count, tensor_type
 from jointscope.view.colours import colours
-from jointscope.view.graph_dot import RULES, role_of
+from jointscope.view.graph_dot import RULES, heading, role_of
 
 _AS_THEY_ARE = (
     "name",
@@ -95,16 +95,6 @@ def source_data(source: Source | None) -> dict[str, str] | None:
     if source is None:
         return None
     return {"place": str(source), "file": source.file, "in": source.function, "text": source.text}
-
-
-def heading(node: Node) -> str:
-    if not node.computes:
-        return "incoming gradient" if node.kind == "tangent" else node.label or node.name
-    if node.kind == "sync":
-        return node.op.removeprefix("streams.").removesuffix(".default")
-    if node.hook:
-        return f"{node.hook.side} {node.hook.tensor}"
-    return node.launch.name if node.launch else "Σ " * (node.kind == "accumulation") + node.name
 
 
 def _notes(node: Node) -> list[tuple[str, str]]:

@@ -1,6 +1,5 @@
 """The picture that a stored notebook keeps: the largest region, folded as the explorer first shows it."""
 
-import base64
 from collections.abc import Iterator
 
 import graphviz
@@ -10,8 +9,9 @@ from jointscope.model.records import Run, fullest_graph
 from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import dot, layout, markup
 from jointscope.view.colours import NEUTRAL, ORANGE
-from jointscope.view.explorer.graph_data import Folded, heading
+from jointscope.view.explorer.graph_data import Folded
 from jointscope.view.explorer.run_data import fullest_stage
+from jointscope.view.graph_dot import heading
 
 _SECONDS = 10.0
 
@@ -24,8 +24,7 @@ def as_html(run: Run) -> str:
         png = layout.to_png(_dot(Folded(region, fullest_stage(region)), region.name), _SECONDS)
     except layout.LayoutError as error:
         return markup.paragraph(str(error))
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    return f'<img alt="the folded graph" style="max-width:100%" src="{source}">'
+    return markup.image(png, "the folded graph")
 
 
 def _dot(folded: Folded, name: str) -> str:
