@@ -44,22 +44,11 @@ dist.destroy_process_group()
 """
 
 
-def recording(folder, then):
-    (folder / "code").mkdir()
+def recording(folder, then, through=("-m", "jointscope", "record", "-o", "run.gz")):
+    (folder / "code").mkdir(exist_ok=True)
     (folder / "code/sibling.py").touch()
     (folder / "code/train.py").write_text(SCRIPT)
-    command = [
-        sys.executable,
-        "-m",
-        "jointscope",
-        "record",
-        "-o",
-        "run.gz",
-        "code/train.py",
-        then,
-        "-o",
-        "--help",
-    ]
+    command = [sys.executable, *through, "code/train.py", then, "-o", "--help"]
     return subprocess.Popen(command, cwd=folder, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
@@ -82,11 +71,15 @@ def test_record_runs_a_script_as_python_does_and_keeps_the_run(tmp_path, then, s
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_record_keeps_the_run_of_a_script_that_is_stopped(tmp_path, number):
-    process = recording(tmp_path, "time.sleep(100)")
-    process.stdout.readline()
-    process.send_signal(number)
-    process.communicate()
-    assert process.returncode == -number
+    def status(**how):
+        process = recording(tmp_path, "time.sleep(100)", **how)
+        process.stdout.readline()
+        process.send_signal(number)
+        process.communicate()
+        return process.returncode
+
+    # With tabulate installed, torch's exit hook makes Python forget an interrupt and exit with 1.
+    assert status() == status(through=()) != 0
     assert js.load(tmp_path / "run.gz").regions[0].calls == 1
 
 

@@ -1,5 +1,6 @@
 """Every ordinary way to write a Function can be stepped through and checked."""
 
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -140,7 +141,8 @@ STYLES = {
 
 
 def text_of(html):
-    return " ".join(ElementTree.fromstring(f"<div>{html}</div>").itertext())
+    closed = re.sub(r"(<img [^>]*)>", r"\1/>", html)
+    return " ".join(ElementTree.fromstring(f"<div>{closed}</div>").itertext())
 
 
 @pytest.mark.parametrize("style", STYLES)
