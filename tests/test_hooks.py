@@ -1,9 +1,12 @@
 """js.compile(saved=...), and hooks that are set around the call."""
 
+import array
 import dataclasses
 import itertools
+from collections import ChainMap, UserDict, UserList, deque
 from contextlib import nullcontext
 
+import numpy
 import pytest
 import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
@@ -233,6 +236,73 @@ def test_a_value_that_a_hook_reads_may_change():
         seen.append(factor(step))
     tensor.fill_(2)
     assert ([*seen, factor(step)], len(calls)) == ([2, 2, 6, 15, 30], 4)
+
+
+class Table:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+    def __setitem__(self, index, value):
+        self.rows[index] = value
+
+
+class Tagged(dict):
+    number = 2
+
+
+@pytest.mark.parametrize(
+    "box",
+    [
+        deque([2]),
+        UserList([2]),
+        UserDict({0: 2}),
+        ChainMap({0: 2}),
+        bytearray([2]),
+        array.array("f", [2]),
+        numpy.array([2.0]),
+        Table([2]),
+    ],
+    ids=lambda box: type(box).__name__,
+)
+def test_an_item_that_a_hook_reads_may_change(box):
+    step, seen = js.compile(squared, backend="aot_eager", saved=(lambda x: x * int(box[0]), torch.clone)), []
+    with js.watch() as run:
+        for box[0] in (2, 2, 3, 2):
+            seen.append(factor(step))
+    assert (seen, len(run.regions)) == ([2, 2, 3, 2], 2)
+
+
+def test_a_set_that_a_policy_reads_may_change():
+    kinds = set()
+    step = js.compile(squared, backend="aot_eager", saved=lambda each: HALVED if each.kind in kinds else None)
+    before = factor(step)
+    kinds.add("activation")
+    assert (before, factor(step)) == (1, 0.5)
+
+
+def test_an_attribute_of_a_container_may_change():
+    box, seen = Tagged(), []
+    step = js.compile(squared, backend="aot_eager", saved=(lambda x: x * box.number, torch.clone))
+    for box.number in (2, 3):
+        seen.append(factor(step))
+    assert seen == [2, 3]
+
+
+def test_a_hooks_own_set_and_array_cause_no_recompile():
+    seen, count = set(), numpy.zeros(1)
+
+    def pack(x):
+        seen.add(len(seen))
+        count[0] += 1
+        return x
+
+    step = js.compile(squared, backend="aot_eager")
+    with js.watch() as run:
+        factors = [factor(step, saved_tensors_hooks(pack, lambda x: x)) for _ in range(3)]
+    assert (factors, len(run.regions)) == ([1, 1, 1], 1)
 
 
 def test_eager_code_between_graphs_keeps_the_hooks():

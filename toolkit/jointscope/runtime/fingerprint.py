@@ -2,10 +2,14 @@
 
 import dis
 import functools
+from array import array
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Collection
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from itertools import islice
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, fx
 
@@ -42,7 +46,7 @@ class Alike:
 
 def attributes_named(root: Any) -> set[str]:
     """Those that the code behind `root` mentions. It cannot depend on an object's others."""
-    names = {"__call__", "forward"}
+    names = {"__call__", "forward", "__getitem__", "__contains__", "__iter__"}
     while True:
         values = (each[1] for each in fingerprint(root, (), names).values())
         codes = (value for value in values if isinstance(value, CodeType) and is_users(value.co_filename))
@@ -83,26 +87,37 @@ def _parts(value: Any, names: set[str]) -> dict[Any, Any] | None:
         return {name: getattr(value, name, None) for name in ("__func__", "__self__", "fget")}
     if isinstance(value, functools.partial):
         return {"<function>": value.func, "<arguments>": value.args, **value.keywords}
-    if isinstance(value, list | tuple | dict):
-        return dict(value.items() if isinstance(value, dict) else enumerate(value))
     if isinstance(value, ModuleType):
         is_ours = is_users(getattr(value, "__file__", None) or "<cell>")
         return _named(value, [vars(value)], names) if is_ours else None
     if isinstance(value, type):
         return _named(None, list(map(vars, value.__mro__)), names)
+    items = _items(value)
     is_opaque = not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
     if (
         is_opaque
         or isinstance(value, Tensor | fx.GraphModule)
         or type(value).__module__.startswith("torch._")
     ):
-        return None
+        return items
     own = (
         autograd.state_tables(value)
         if isinstance(value, torch.nn.Module)
         else [getattr(value, "__dict__", {})]
     )
-    return _named(value, [*own, *map(vars, type(value).__mro__)], names)
+    return _named(value, [*own, *map(vars, type(value).__mro__)], names) | (items or {})
+
+
+def _items(value: Any) -> dict[Any, Any] | None:
+    """Of the containers that are safe to read: to iterate over any other could load a dataset."""
+    if isinstance(value, list | tuple | set | frozenset | deque | UserList):
+        return dict(enumerate(islice(value, _WIDTH + 1)))
+    if isinstance(value, dict | MappingProxyType | UserDict | ChainMap):
+        return dict(islice(value.items(), _WIDTH + 1))
+    if isinstance(value, numpy.ndarray | numpy.generic | array | bytearray):
+        data = numpy.asarray(value)
+        return {"<data>": repr((data.dtype, data.shape, data.tobytes()))} if data.size <= _WIDTH else None
+    return None
 
 
 def _named(owner: Any, tables: list[Any], names: set[str]) -> dict[str, Any]:
