@@ -41,7 +41,7 @@ class Point:
 
 
 class PeakError(RuntimeError):
-    """No plan fits under the peak that was asked for. One fits `lowest_bytes`."""
+    """No plan fits under the peak that was asked for. The lowest that one reached is `lowest_bytes`."""
 
     def __init__(self, message: str, lowest_bytes: int = 0) -> None:
         super().__init__(message)
