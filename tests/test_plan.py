@@ -1,5 +1,6 @@
 """js.compile(peak=...), against the allocator and against eager."""
 
+import random
 import warnings
 
 import pytest
@@ -14,12 +15,18 @@ from jointscope.record import device_costs
 from jointscope.runtime import planned as planned_module
 from partition_programs import random_program, results
 
-MIB = 2**20
+MIB, DEFAULT_SECONDS = 2**20, solver.SECONDS
 
 
 @pytest.fixture(autouse=True)
 def _quick_solver(monkeypatch):
     monkeypatch.setattr(solver, "SECONDS", 1.0)
+
+
+@pytest.fixture
+def no_clock(_quick_solver, monkeypatch):
+    """The solver takes its first answer, as on a very busy host, so equal problems get equal plans."""
+    monkeypatch.setattr(solver, "SECONDS", 0.0)
 
 
 def residual(x, *weights):
@@ -54,12 +61,28 @@ def gradients(fn, given):
     return torch.autograd.grad(fn(*given), given[1:])
 
 
-@pytest.mark.parametrize("seconds", [solver.SECONDS, 1e-3])
-def test_a_step_of_36_mib_fits_under_10_however_busy_the_host(device, backend, seconds, monkeypatch):
-    monkeypatch.setattr(solver, "SECONDS", seconds)
-    given, planned = arguments(device), js.compile(residual, backend=backend, peak="10MiB")
-    assert allocators_peak(lambda: gradients(planned, given), device) < 10 * MIB
+def assert_fits(mib, device, backend):
+    given, planned = arguments(device), js.compile(residual, backend=backend, peak=f"{mib}MiB")
+    assert allocators_peak(lambda: gradients(planned, given), device) < mib * MIB
     torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
+
+
+def test_a_step_of_36_mib_fits_under_10(device, backend, monkeypatch):
+    monkeypatch.setattr(solver, "SECONDS", DEFAULT_SECONDS)
+    assert_fits(10, device, backend)
+
+
+@pytest.mark.usefixtures("no_clock")
+@pytest.mark.parametrize(("seed", "mib"), [(70, 10), (2, 8.5), (5, 8.5)])
+def test_it_fits_with_noisy_times_and_where_fusion_undoes_the_plan(backend, seed, mib, monkeypatch):
+    """With seed 70, the lowest plan has 8.1 MiB, and 11.2 once Inductor has fused all that it can."""
+
+    def noisy(self, what, measure):
+        factor = 4 ** random.Random(f"{seed}{what}").uniform(-1, 1)
+        return factor * 1e10 if what == "memory" else (factor * 1e-3, 0)
+
+    monkeypatch.setattr(device_costs.Device, "_cached", noisy)
+    assert_fits(mib, "cpu", backend)
 
 
 def test_with_room_for_all_nothing_is_recomputed():
@@ -93,19 +116,21 @@ def test_a_second_try_leaves_one_region_with_the_users_names(backend, monkeypatc
     assert "weights[0]" in {node.label for node in region.joint.nodes}
 
 
-def test_the_error_names_a_peak_that_can_be_reached(device):
+@pytest.mark.usefixtures("no_clock")
+def test_the_error_names_a_peak_that_can_be_reached(device, backend):
     given = arguments(device, layers=3)
     with pytest.raises(js.PeakError, match="The lowest peak") as caught:
-        js.compile(residual, backend="aot_eager", peak="1MiB")(*given)
+        js.compile(residual, backend=backend, peak="1MiB")(*given)
     lowest = caught.value.lowest_bytes
-    planned = js.compile(residual, backend="aot_eager", peak=lowest)
+    planned = js.compile(residual, backend=backend, peak=lowest)
     assert MIB < allocators_peak(lambda: gradients(planned, given), device) <= 1.01 * lowest
+    torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
 
 
+@pytest.mark.usefixtures("no_clock")
 @pytest.mark.parametrize("seed", range(24))
-def test_a_random_program_keeps_its_results_under_the_lowest_peak(seed, monkeypatch):
+def test_a_random_program_keeps_its_results_under_the_lowest_peak(seed):
     """Views, mutation, dropout and checkpoints; every other one with dynamic shapes."""
-    monkeypatch.setattr(solver, "SECONDS", 0.1)
     program, text = random_program(seed)
     options = {"backend": "aot_eager", "dynamic": bool(seed % 2)}
     with pytest.raises(js.PeakError) as caught:
@@ -129,6 +154,7 @@ def tightly(fn, *given):
     return js.compile(fn, backend="aot_eager", peak=1.05 * caught.value.lowest_bytes)
 
 
+@pytest.mark.usefixtures("no_clock")
 @pytest.mark.parametrize("rows", [1, 1024])
 def test_the_caller_may_write_to_an_output_and_retain_the_graph(rows):
     def both(x, weight):

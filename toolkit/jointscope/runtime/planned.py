@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from jointscope.analysis.timeline import laid_out
-from jointscope.internals import allocations, backends, effects, fx_meta
+from jointscope.internals import allocations, backends, effects, fusion, fx_meta
 from jointscope.internals.backends import Announce
 from jointscope.internals.saved_hooks import Pair
 from jointscope.model.memory import Allocations
@@ -22,7 +22,7 @@ from jointscope.model.text import byte_size
 from jointscope.passes import hooks
 from jointscope.passes.halves import Halves
 from jointscope.passes.plan import reasons, solver
-from jointscope.passes.plan.problem import Solution
+from jointscope.passes.plan.problem import Problem, Solution
 from jointscope.passes.plan.reading import Reading
 from jointscope.passes.plan.rewrite import rewrite
 from jointscope.record.device_costs import Device
@@ -39,14 +39,18 @@ class Planner:
         self._aim = int((1 - _EXTRA) * limit)
         self._seconds = 0.0
         self._attempt: _Attempt | None = None
+        self._lowest: tuple[Problem, Solution | None] | None = None
 
     def compile(self, compile_once: Callable[[], Any]) -> Any:
         """`compile_once` must partition with `cut`."""
         peaks: list[int] = []
-        for compiles in range(1, _TRIES + 2):
+        fuses_less = False
+        for compiles in range(1, _TRIES + 3):
             self._attempt = None
             with ExitStack() as stack:
                 ledgers = backends.compile_both_and_read(stack, self._backend)
+                if fuses_less:
+                    stack.enter_context(fusion.only_vertical())
                 compiled = compile_once()
             if (attempt := self._attempt) is None:  # there is no backward
                 return compiled
@@ -54,11 +58,13 @@ class Planner:
             if peak <= self._limit:
                 Announce.planned(attempt.plan(self._limit, peak, self._seconds, compiles))
                 return compiled
-            if attempt.is_lowest:
+            if fuses_less or (attempt.is_lowest and self._backend != "inductor"):
                 return functools.partial(_refuse, self._limit, min(peaks))
             Announce.starting_over()
+            # Inductor may have fused a recomputation with a later stage, whose tensors then come too early.
+            fuses_less = attempt.is_lowest
             excess = peak - self._limit + int(compiles * _EXTRA * self._limit)
-            self._aim = 0 if compiles == _TRIES else max(0, attempt.expected - excess)
+            self._aim = 0 if fuses_less or compiles == _TRIES else max(0, attempt.expected - excess)
         raise AssertionError("the last try is the lowest")
 
     @property
@@ -94,7 +100,7 @@ class Planner:
         if reading.ops:
             solution = solver.fastest(reading.problem, aim) if aim else None
             is_lowest = solution is None
-            solution = solution or solver.lowest(reading.problem, self._limit / 2)
+            solution = solution or self._lowest_for(reading.problem)
         if solution:
             aim = solution.peak_bytes if is_lowest else aim
             rewrite(halves, reading, solution, aim, self._pairs, self._backend)
@@ -102,6 +108,11 @@ class Planner:
         self._attempt = _Attempt(halves, reading, solution, aim, is_lowest, str(device.which))
         self._seconds += time.perf_counter() - start
         return halves.forward, halves.backward
+
+    def _lowest_for(self, problem: Problem) -> Solution | None:
+        if self._lowest is None or self._lowest[0] != problem:
+            self._lowest = problem, solver.lowest(problem, self._limit / 2)
+        return self._lowest[1]
 
 
 def _refuse(limit: int, lowest: int, *args: Any) -> NoReturn:
