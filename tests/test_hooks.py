@@ -291,6 +291,65 @@ def test_an_attribute_of_a_container_may_change():
     assert seen == [2, 3]
 
 
+class Scaler:
+    def pack(self, x):
+        return x * self.number
+
+    def unpack(self, x):
+        return x * self.other
+
+
+class Overriding(Scaler):
+    def pack(self, x):
+        return super().pack(x)
+
+
+class Renaming(Scaler):
+    def restore(self, x):
+        return super().unpack(x)
+
+
+class Mixin:
+    def pack(self, x):
+        return super().pack(x)
+
+
+class Mixed(Mixin, Scaler):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "unpack", "name"),
+    [(Overriding, "unpack", "number"), (Mixed, "unpack", "number"), (Renaming, "restore", "other")],
+)
+def test_a_value_that_a_hook_reads_through_super_may_change(kind, unpack, name):
+    hooks, seen = kind(), []
+    hooks.number = hooks.other = 1
+    step = js.compile(squared, backend="aot_eager", saved=(hooks.pack, getattr(hooks, unpack)))
+    with js.watch() as run:
+        for value in (2, 2, 3, 2):
+            setattr(hooks, name, value)
+            seen.append(factor(step))
+    assert (seen, len(run.regions)) == ([2, 2, 3, 2], 2)
+
+
+def test_a_value_that_a_class_method_reads_through_super_may_change():
+    class Base:
+        @classmethod
+        def pack(cls, x):
+            return x * cls.number
+
+    class Child(Base):
+        number = 2
+
+        @classmethod
+        def pack(cls, x):
+            return super().pack(x)
+
+    step = js.compile(squared, backend="aot_eager", saved=(Child.pack, torch.clone))
+    assert [factor(step) for Child.number in (2, 3)] == [2, 3]
+
+
 def test_a_hooks_own_set_and_array_cause_no_recompile():
     seen, count = set(), numpy.zeros(1)
 

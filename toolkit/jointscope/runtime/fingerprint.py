@@ -1,6 +1,5 @@
 """What a hook's behaviour depends on, so that equal hooks share a graph and a changed one gets its own."""
 
-import dis
 import functools
 from array import array
 from collections import ChainMap, UserDict, UserList, deque
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from jointscope.internals import autograd
+from jointscope.record.reach import names_in
 from jointscope.record.sources import is_users
 
 Path = tuple[Any, ...]
@@ -50,7 +50,8 @@ def attributes_named(root: Any) -> set[str]:
     while True:
         values = (each[1] for each in fingerprint(root, (), names).values())
         codes = (value for value in values if isinstance(value, CodeType) and is_users(value.co_filename))
-        if not (more := {name for code in codes for name in _names(code)[1]} - names):
+        mentioned = {name for read in map(names_in, codes) for name in read.attributes | read.methods}
+        if not (more := mentioned - names):
             return names
         names |= more
 
@@ -81,7 +82,7 @@ def _parts(value: Any, names: set[str]) -> dict[Any, Any] | None:
         code = value.__code__
         parts = {"<code>": code, "<defaults>": value.__defaults__, "<keywords>": value.__kwdefaults__}
         parts |= dict(zip(code.co_freevars, map(_contents, value.__closure__ or ()), strict=True))
-        used = _names(code)[0] if is_users(code.co_filename) else ()
+        used = sorted(names_in(code).variables) if is_users(code.co_filename) else ()
         return parts | {name: value.__globals__[name] for name in used if name in value.__globals__}
     if isinstance(value, MethodType | staticmethod | classmethod | property):
         return {name: getattr(value, name, None) for name in ("__func__", "__self__", "fget")}
@@ -91,7 +92,7 @@ def _parts(value: Any, names: set[str]) -> dict[Any, Any] | None:
         is_ours = is_users(getattr(value, "__file__", None) or "<cell>")
         return _named(value, [vars(value)], names) if is_ours else None
     if isinstance(value, type):
-        return _named(None, list(map(vars, value.__mro__)), names)
+        return _named(None, list(map(vars, value.__mro__)), names) | _inherited(value, names)
     items = _items(value)
     is_opaque = not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
     if (
@@ -105,7 +106,8 @@ def _parts(value: Any, names: set[str]) -> dict[Any, Any] | None:
         if isinstance(value, torch.nn.Module)
         else [getattr(value, "__dict__", {})]
     )
-    return _named(value, [*own, *map(vars, type(value).__mro__)], names) | (items or {})
+    named = _named(value, [*own, *map(vars, type(value).__mro__)], names)
+    return named | _inherited(type(value), names) | (items or {})
 
 
 def _items(value: Any) -> dict[Any, Any] | None:
@@ -126,21 +128,14 @@ def _named(owner: Any, tables: list[Any], names: set[str]) -> dict[str, Any]:
     return found | {name: getattr(owner, name, None) for name in slots}
 
 
+def _inherited(kind: type, names: set[str]) -> dict[Any, Any]:
+    """What `super()` leads to, even if `kind` overrides it."""
+    tables = enumerate(map(vars, kind.__mro__[1:]))
+    return {(at, name): table[name] for at, table in tables for name in sorted(table.keys() & names)}
+
+
 def _contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # not assigned yet
         return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: CodeType) -> tuple[list[str], list[str]]:
-    """The globals and the attributes that it reads."""
-    read = [(each.opname, each.argval) for each in dis.get_instructions(code)]
-    found = (
-        [name for op, name in read if op == "LOAD_GLOBAL"],
-        [name for op, name in read if op in ("LOAD_ATTR", "LOAD_METHOD")],
-    )
-    for inner in (_names(each) for each in code.co_consts if isinstance(each, CodeType)):
-        found = found[0] + inner[0], found[1] + inner[1]
-    return found
