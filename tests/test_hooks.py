@@ -350,6 +350,23 @@ def test_a_value_that_a_class_method_reads_through_super_may_change():
     assert [factor(step) for Child.number in (2, 3)] == [2, 3]
 
 
+@pytest.mark.parametrize(
+    ("method", "body", "pack"),
+    [
+        ("__rmul__", lambda self, one: one * self.number, lambda x, box: x * (1 * box)),
+        ("__float__", lambda self: float(self.number), lambda x, box: x * float(box)),
+        ("__len__", lambda self: self.number, lambda x, box: x * len(box)),
+        ("__bool__", lambda self: self.number == 2, lambda x, box: x * (2 if box else 3)),
+        ("__getattr__", lambda self, name: {"scale": self.number}.get(name), lambda x, box: x * box.scale),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_value_that_a_special_method_reads_may_change(method, body, pack):
+    box = type("Box", (), {method: body})()
+    step = js.compile(squared, backend="aot_eager", saved=(lambda x: pack(x, box), torch.clone))
+    assert [factor(step) for box.number in (2, 3)] == [2, 3]
+
+
 def test_a_hooks_own_set_and_array_cause_no_recompile():
     seen, count = set(), numpy.zeros(1)
 

@@ -20,6 +20,10 @@ Path = tuple[Any, ...]
 
 _DEPTH, _WIDTH = 10, 256
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, CodeType)
+_ARITHMETIC = {name for name in {*dir(int)} - {*dir(object)} if name.startswith("__")}
+_ACCESS = {"__getattr__", "__getitem__", "__contains__", "__iter__", "__len__", "__enter__", "__exit__"}
+# Not comparisons: those of a dataclass read every field, so that a change in any would recompile.
+_CALLED_WITHOUT_NAMING = {"__call__", "forward", "__matmul__", "__rmatmul__", *_ARITHMETIC, *_ACCESS}
 
 
 class _Same:
@@ -46,7 +50,7 @@ class Alike:
 
 def attributes_named(root: Any) -> set[str]:
     """Those that the code behind `root` mentions. It cannot depend on an object's others."""
-    names = {"__call__", "forward", "__getitem__", "__contains__", "__iter__"}
+    names = set(_CALLED_WITHOUT_NAMING)
     while True:
         values = (each[1] for each in fingerprint(root, (), names).values())
         codes = (value for value in values if isinstance(value, CodeType) and is_users(value.co_filename))
