@@ -120,8 +120,9 @@ def _refuse(limit: int, lowest: int, *args: Any) -> NoReturn:
     unit, size = ("MiB", 2**20) if lowest >= 2**20 else ("KiB", 2**10)
     raise PeakError(
         f"This step cannot be planned under {byte_size(limit)}. The lowest peak that a plan reached is "
-        f'{byte_size(lowest)}: pass peak="{math.ceil(10 * lowest / size) / 10}{unit}" or more. To go lower, '
-        "use a smaller batch, or allow compression with saved=js.hooks.fp8.",
+        f'{byte_size(lowest)}: pass peak="{math.ceil(10 * lowest / size) / 10}{unit}", or up to 10% more '
+        "if the next compile just misses that. To go lower, use a smaller batch, or allow compression with "
+        "saved=js.hooks.fp8.",
         lowest,
     )
 
