@@ -91,8 +91,8 @@ def main(only):
         )
     profiles = {name: on_the_gpu(step) for name, step in steps.items()}
     for name, events in profiles.items():
-        busy = sum(each.time_range.elapsed_us() for each in events if not each.name.startswith("Memcpy"))
-        print(f"{name:24} {busy / 1000:6.2f} ms in kernels")
+        busy = [each.time_range.elapsed_us() for each in events if not each.name.startswith("Memcpy")]
+        print(f"{name:24} {sum(busy) / 1000:6.2f} ms in {len(busy)} kernels")
     if "offload" in steps:
         copies, share = overlap_with_copies(profiles["offload"])
         print(
