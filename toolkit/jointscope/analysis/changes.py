@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jointscope.analysis.folding import like_modules
 from jointscope.analysis.timeline import timeline
-from jointscope.model.records import Finding, Node, Region, Run
+from jointscope.model.records import Finding, Node, Region, Run, op_counts
 from jointscope.model.text import tensor_type
 
 _ALIKE = 0.3  # the share of ops that two regions with other names must have in common
@@ -77,12 +77,7 @@ def changes(a: Run, b: Run) -> Changes:
 
 
 def op_count(region: Region) -> int:
-    return sum(
-        node.computes
-        for graph in (region.forward or region.dynamo, region.backward)
-        if graph
-        for node in graph.nodes
-    )
+    return sum(filter(None, op_counts(region)))
 
 
 def _totals(run: Run, saved_bytes: int) -> dict[str, int | None]:

@@ -297,9 +297,20 @@ class Run:
     checkpoints: tuple[Checkpoint, ...] = ()
 
 
+def fullest_stage(region: Region) -> Stage:
+    """The one that shows the most of the step."""
+    return "joint" if region.joint else "forward" if region.forward else "dynamo"
+
+
 def fullest_graph(region: Region) -> Graph:
-    """The stage that shows the most of the step."""
-    return region.joint or region.forward or region.dynamo
+    graph: Graph = getattr(region, fullest_stage(region))
+    return graph
+
+
+def op_counts(region: Region) -> tuple[int | None, ...]:
+    """Of forward and of backward, which it may lack."""
+    graphs = region.forward or region.dynamo, region.backward
+    return tuple(sum(node.computes for node in graph.nodes) if graph else None for graph in graphs)
 
 
 def listing(nodes: Iterable[Node]) -> str:

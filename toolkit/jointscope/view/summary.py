@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from html import escape
 
-from jointscope.model.records import Finding, Region, Run
+from jointscope.model.records import Finding, Region, Run, op_counts
 from jointscope.model.text import byte_size, count
 from jointscope.view import markup
 from jointscope.view.saved_tables import plan_text, saved_size
@@ -52,8 +52,7 @@ def headline(run: Run) -> str:
 
 
 def region_row(region: Region) -> tuple[str, ...]:
-    graphs = (region.forward or region.dynamo, region.backward)
-    ops = (f"{sum(node.computes for node in graph.nodes):,}" if graph else "-" for graph in graphs)
+    ops = ("-" if each is None else f"{each:,}" for each in op_counts(region))
     crossing = (saved_size(region), count(len(region.recomputed), "tensor"))
     return (
         region.compile_id,

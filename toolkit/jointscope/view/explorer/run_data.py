@@ -10,7 +10,15 @@ from contextlib import ExitStack
 from typing import Any, get_args
 
 from jointscope.analysis import links
-from jointscope.model.records import STAGES, Finding, Function, Region, Run, Stage, fullest_graph
+from jointscope.model.records import (
+    STAGES,
+    Finding,
+    Function,
+    Region,
+    Run,
+    fullest_graph,
+    fullest_stage,
+)
 from jointscope.model.text import count
 from jointscope.view import function_steps, summary
 from jointscope.view.explorer import chart_data
@@ -37,10 +45,6 @@ def _packed(make: Callable[[], object]) -> str:
             stack.callback(gc.enable)
         text = json.dumps(make(), separators=(",", ":"), check_circular=False)
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=2, mtime=0)).decode()
-
-
-def fullest_stage(region: Region) -> Stage:
-    return "joint" if region.joint else "forward" if region.forward else "dynamo"
 
 
 def _run_data(run: Run) -> dict[str, Any]:

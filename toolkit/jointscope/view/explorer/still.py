@@ -5,12 +5,11 @@ from collections.abc import Iterator
 import graphviz
 
 from jointscope.analysis.folding import Fold, Part, nodes_of
-from jointscope.model.records import Run, fullest_graph
+from jointscope.model.records import Run, fullest_graph, fullest_stage
 from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import dot, layout, markup
 from jointscope.view.colours import NEUTRAL, ORANGE
 from jointscope.view.explorer.graph_data import Folded
-from jointscope.view.explorer.run_data import fullest_stage
 from jointscope.view.graph_dot import heading
 
 _SECONDS = 10.0
