@@ -1,5 +1,6 @@
 """js.hooks."""
 
+import itertools
 import math
 
 import pytest
@@ -123,6 +124,42 @@ def test_masks_do_not_spoil_the_gradients(program):
     args = leaf(8, 8), (leaf(8, 8) / 4).detach().requires_grad_()
     step = js.compile(MASKED[program], backend="aot_eager", saved=js.hooks.fp8, fullgraph=True)
     assert error(gradients(step, *args), gradients(MASKED[program], *args)) < 0.1
+
+
+SENSITIVE = {
+    "a learned temperature": lambda z, scale: (z * scale).logsumexp(1).sum(),
+    "dividing by one": lambda z, scale: F.cross_entropy(z / scale.reciprocal(), torch.arange(64)),
+    "one for each column": lambda z, scale: (z * scale.expand(64).clone()).logsumexp(1).sum(),
+    "a soft minimum": lambda z, scale: (-z * scale).logsumexp(1).sum(),
+    "the largest magnitude": lambda z, scale: z.norm(p=math.inf, dim=1).sum() * scale,
+    "the log of a softmax": lambda z, scale: F.nll_loss((2 * z).softmax(1).log(), torch.arange(64)) * scale,
+    "a divisor": lambda z, scale: (scale / z).sum(),
+    "a squared divisor": lambda z, scale: (scale / z.square()).sum(),
+    "a root": lambda z, scale: z.abs().pow(0.3).sum() * scale,
+    "binary cross-entropy": lambda z, scale: F.binary_cross_entropy((2 * z).sigmoid(), torch.eye(64)) * scale,
+}
+# "ordered" saves z apart from what is made of it, and no op that reads z shows how much it matters.
+MISSED = {("a squared divisor", "ordered"), ("a root", "ordered")}
+
+
+@pytest.mark.parametrize(
+    ("program", "partition"), sorted(set(itertools.product(SENSITIVE, ["min-cut", "ordered"])) - MISSED)
+)
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_what_magnifies_a_small_error_does_not_spoil_the_gradients(program, name, partition):
+    def loss(x, w, scale):
+        return SENSITIVE[program](x @ w, scale)
+
+    args = leaf(64, 64), torch.randn(64, 64) / 8, torch.tensor(20.0, requires_grad=True)
+    step = js.compile(loss, backend="aot_eager", saved=getattr(js.hooks, name), partition=partition)
+    assert error(gradients(step, *args), gradients(loss, *args)) < 0.05
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.gelu, F.logsigmoid])
+def test_the_input_of_an_activation_is_still_packed(activation):
+    step = js.compile(lambda x, w: activation(x @ w).sum(), saved=js.hooks.fp8)
+    (region,) = js.capture(step, (leaf(64, 64), leaf(64, 64))).regions
+    assert region.activation_bytes < 0.3 * 4 * 64 * 64
 
 
 @pytest.mark.parametrize("name", LOSSY)

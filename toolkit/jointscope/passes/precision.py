@@ -10,6 +10,10 @@ from jointscope.internals import effects, fx_meta
 
 _NEARBY = 16  # ops; a residual stream is a chain of sums back to the first layer
 _SHIFTS = {"add", "sub", "where", "masked_fill", "convert_element_type", "_to_copy", "clone"}
+_SHARP = {
+    *("_softmax", "_safe_softmax", "logsumexp", "eq"),
+    *("log", "reciprocal", "rsqrt", "binary_cross_entropy_backward"),
+}
 
 
 def must_be_exact(base: fx.Node, in_backward: Iterable[fx.Node | None]) -> bool:
@@ -51,16 +55,34 @@ def _may_be_masked(node: fx.Node) -> bool:
 
 
 def _is_read_sharply(placeholder: fx.Node) -> bool:
-    """Logits, log-probabilities and attention's mask: an error in one multiplies a probability. And ties."""
+    """Whether it, or a shift, a multiple or a power of it, goes into an op that magnifies an error."""
     reached = [placeholder]
     for node in reached:
         for user in node.users:
-            name, given = effects.short_name(user), effects.named_arguments(user)
-            if node in (given.get("attn_bias"), given.get("attn_mask")):
+            if _magnifies(user, node):
                 return True
-            if name in ("exp", "_softmax", "_safe_softmax", "logsumexp", "eq") or "log_softmax" in name:
-                return True
-            is_scaled = name in ("mul", "div") and len(user.all_input_nodes) == 1 and user.args[1] is not node
-            if (name in _SHIFTS or is_scaled or effects.is_view(user)) and user not in reached:
+            passes_it_on = effects.short_name(user) in (*_SHIFTS, "neg", "abs", "pow") or _scales(user, node)
+            if (passes_it_on or effects.is_view(user)) and user not in reached:
                 reached.append(user)
     return False
+
+
+def _magnifies(user: fx.Node, node: fx.Node) -> bool:
+    """An error in a logit or a mask multiplies a probability, a divisor may round to zero, and ties break."""
+    name, given = effects.short_name(user), effects.named_arguments(user)
+    if name == "exp":
+        return effects.short_name(node) != "neg"  # as in a sigmoid, which is bounded
+    if name == "div":
+        return user.args[1] is node
+    if name == "pow":
+        return isinstance(given.get("exponent"), int | float) and given["exponent"] < 0
+    return name in _SHARP or "log_softmax" in name or node in (given.get("attn_bias"), given.get("attn_mask"))
+
+
+def _scales(user: fx.Node, node: fx.Node) -> bool:
+    """By a number or a smaller tensor, as a temperature does."""
+    others = [each for each in user.args if isinstance(each, fx.Node)]
+    if effects.short_name(user) not in ("mul", "div") or node not in others:
+        return False
+    others.remove(node)
+    return all(elements(each) < elements(node) for each in others)
