@@ -305,6 +305,14 @@ def test_a_sweep_has_both_curves_and_names_what_it_cannot_reach():
     assert found.png.startswith(b"\x89PNG")
 
 
+def test_a_sweep_takes_single_numbers_and_names_itself_in_an_error():
+    given = arguments(layers=2)
+    found = js.sweep(residual, given, peaks=20 * MIB, budgets=1.0, backend="aot_eager")
+    assert [(each.kind, each.label) for each in found.points] == [("budget", "1"), ("peak", "20.0 MiB")]
+    with pytest.raises(TypeError, match=r"sweep\(fn, \(x,\)\)"):
+        js.sweep(residual, given[0])
+
+
 @pytest.mark.gpu
 def test_what_is_slow_to_recompute_is_offloaded_also_in_a_cuda_graph():
     def costly(x, weight):

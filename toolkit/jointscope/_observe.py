@@ -47,7 +47,7 @@ def capture(
         loss: maps the output to a scalar. By default its `.loss`, or else the sum of the outputs
             that need a gradient.
     """
-    check_arguments(fn, args, kwargs, steps, loss)
+    check_arguments("capture", fn, args, kwargs, steps, loss)
     from jointscope.record.capture import capture_step
     from jointscope.record.step import Step
 
@@ -72,7 +72,7 @@ def check(
     inputs against finite differences, with odd gradient layouts, and for writes to what it saved.
     The step runs several times, and leaves everything as it was. See `run.unchecked` for the gaps.
     """
-    check_arguments(fn, args, kwargs, None, None)
+    check_arguments("check", fn, args, kwargs, None, None)
     from jointscope.record import progress
     from jointscope.record.capture import capture_step
     from jointscope.record.checks.check import Checker
@@ -140,7 +140,7 @@ def _caller() -> records.Source | None:
     )
 
 
-def check_arguments(fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:
+def check_arguments(caller: str, fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:
     if isinstance(fn, type):
         raise TypeError(f"fn is the class {fn.__name__}. Pass an instance, or for a Function its .apply.")
     if not callable(fn):
@@ -152,8 +152,8 @@ def check_arguments(fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> N
             "fn is from js.graphed, and keeps its recordings. Pass the step itself, or use js.watch."
         )
     if not isinstance(args, tuple | list):
-        fix = "capture(fn, (), kwargs)" if isinstance(args, Mapping) else "capture(fn, (x,)), with the comma"
-        raise TypeError(f"args must be a tuple of arguments, not {type(args).__name__}. Write {fix}.")
+        fix = "(fn, (), kwargs)" if isinstance(args, Mapping) else "(fn, (x,)), with the comma"
+        raise TypeError(f"args must be a tuple of arguments, not {type(args).__name__}. Write {caller}{fix}.")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(
             f"kwargs must be a dict, not {type(kwargs).__name__}. Put positional arguments in args."

@@ -49,8 +49,8 @@ def sweep(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any] | None = None,
     *,
-    peaks: Iterable[int | str] | None = None,
-    budgets: Iterable[float] = (1.0, 0.5, 0.3, 0.15, 0.05),
+    peaks: Iterable[int | str] | int | str | None = None,
+    budgets: Iterable[float] | float = (1.0, 0.5, 0.3, 0.15, 0.05),
     backend: Literal["inductor", "aot_eager"] = "inductor",
     loss: "Callable[[Any], Tensor] | None" = None,
 ) -> Sweep:
@@ -59,7 +59,7 @@ def sweep(
     By default those are four shares of the highest peak among the budgets. The other arguments are as for
     `capture`, and like that it leaves the model as it was.
     """
-    check_arguments(fn, args, kwargs, None, loss)
+    check_arguments("sweep", fn, args, kwargs, None, loss)
     import torch
     from tqdm.auto import tqdm
 
@@ -69,10 +69,7 @@ def sweep(
 
     planned = functools.partial(compile, fn, backend=backend)
     planned()  # for its errors, before minutes are spent
-    shares, limits = (
-        list(budgets),
-        None if peaks is None else list(map(bytes_in, [peaks] if isinstance(peaks, str) else peaks)),
-    )
+    shares, limits = _listed(budgets), None if peaks is None else list(map(bytes_in, _listed(peaks)))
     if not all(isinstance(each, int | float) and 0 <= each <= 1 for each in shares) or not (shares or limits):
         raise ValueError(
             f"budgets must be numbers from 0 to 1, at least one unless you give peaks, not {shares}."
@@ -109,3 +106,7 @@ def sweep(
     with ExitStack() as stack:
         is_on_gpu = Step(fn, tuple(args), dict(kwargs or {}), loss).keep_state(stack).cuda_device is not None
     return Sweep(tuple(points), is_on_gpu)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | int | float) else list(given)
