@@ -275,6 +275,15 @@ def test_an_item_that_a_hook_reads_may_change(box):
     assert (seen, len(run.regions)) == ([2, 2, 3, 2], 2)
 
 
+def test_past_torchs_recompile_limit_a_reset_brings_the_hooks_back():
+    def scaled(number):
+        return factor(js.compile(squared, backend="aot_eager", saved=(lambda x: x * number, torch.clone)))
+
+    assert [scaled(number) for number in range(2, 11)] == [*range(2, 10), 1]
+    torch.compiler.reset()
+    assert scaled(10) == 10
+
+
 def test_a_set_that_a_policy_reads_may_change():
     kinds = set()
     step = js.compile(squared, backend="aot_eager", saved=lambda each: HALVED if each.kind in kinds else None)
@@ -480,6 +489,57 @@ def test_what_is_no_pair_is_refused(saved):
         js.compile(squared, saved=saved)
     with pytest.raises(Exception, match="the policy must return"):
         factor(js.compile(squared, backend="aot_eager", saved=lambda record: saved))
+
+
+NOISE = {
+    "rand_like": lambda x: torch.rand_like(x),
+    "randn": lambda x: (1 + (torch.randn(x.shape, device=x.device) / 2**0.5).erf()) / 2,
+    "random_": lambda x: torch.empty_like(x).random_(0, 256) / 256,
+    "bernoulli": lambda x: torch.bernoulli(x - x.floor()) - (x - x.floor()) + 0.5,
+}
+
+
+@pytest.mark.parametrize("noise", NOISE)
+def test_stochastic_rounding_is_unbiased_and_differs_at_each_step(noise, backend, device):
+    rounding = (lambda x: (x + NOISE[noise](x)).floor().to(torch.int8), lambda x: x.float())
+    step = js.compile(squared, backend=backend, saved=rounding, dynamic=noise == "randn")
+    x, w = torch.full((512, 8), 0.25, device=device, requires_grad=True), torch.eye(8, device=device)
+    (first,), (second,) = gradients(step, x, w), gradients(step, x, w)
+    assert first.unique().tolist() == [0, 1]
+    assert first.mean().item() == pytest.approx(0.25, abs=0.03)
+    assert not torch.equal(first, second)
+
+
+def test_each_tensor_gets_noise_of_its_own(backend, device):
+    step = js.compile(
+        lambda x, y, w: squared(x, w) + squared(y, w), backend=backend, saved=(torch.rand_like, torch.clone)
+    )
+    x, y = (torch.ones(64, 8, device=device, requires_grad=True) for _ in range(2))
+    assert not torch.equal(*gradients(step, x, y, torch.eye(8, device=device)))
+
+
+def seeded_noise(x):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(5)
+        return torch.rand(x.shape)
+
+
+def test_a_pair_that_draws_the_same_numbers_twice_stays_outside_the_graphs():
+    pair = (lambda x: x + seeded_noise(x), lambda x: x - seeded_noise(x))
+    with pytest.warns(UserWarning, match="both draw random numbers.*run around the graphs"):
+        assert factor(js.compile(squared), saved_tensors_hooks(*pair)) == 1
+    with pytest.raises(Exception, match="both draw random numbers"):
+        factor(js.compile(squared, saved=pair))
+
+
+def test_a_sparse_pack_is_named_as_the_cause():
+    with pytest.raises(Exception, match="sparse"):
+        factor(js.compile(squared, saved=(lambda x: x.to_sparse(), lambda x: x.to_dense().contiguous())))
+
+
+def test_a_pack_without_its_unpack_is_said_to_be_taken_as_a_policy():
+    with pytest.raises(Exception, match=r"taken as a policy.*\(pack, unpack\)"):
+        factor(js.compile(squared, backend="aot_eager", saved=js.hooks.fp8[0]))
 
 
 class Settings:

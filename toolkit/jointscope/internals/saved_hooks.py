@@ -12,13 +12,12 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard
-from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from jointscope.internals import autograd, effects, partitions
+from jointscope.internals import autograd, decompositions, effects, fx_meta, partitions
 from jointscope.internals.checkpoints import is_checkpoints
 from jointscope.internals.patching import assign
 
@@ -95,6 +94,8 @@ def _trace(
                 settled(each)
             packing.update(tracer.tracer.graph.nodes)
             unpacked = pair[1](packed)
+            if type(unpacked) is Tensor:
+                raise TypeError("tracing lost track of the tensor, as it does of a sparse one")
             if type(unpacked) is not FunctionalTensor:
                 raise TypeError(f"unpack returned {type(unpacked).__name__}, and not a plain tensor")
             if torch._functionalize_has_data_mutation(tensor.elem):  # type: ignore[attr-defined]
@@ -106,9 +107,8 @@ def _trace(
         assign(stack, mode, "allow_non_fake_inputs", True)  # a tensor that a hook reads becomes a constant
         if mode.shape_env:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
-        decompositions = select_decomp_table() if backend == "inductor" else None
         try:
-            module = proxy_tensor.make_fx(round_trip, decompositions)(value.detach())
+            module = proxy_tensor.make_fx(round_trip, decompositions.after_partition(backend))(value.detach())
         except (DataDependentOutputException, GuardOnDataDependentSymNode) as error:
             raise ValueError(_NO_VALUES) from error
     (given,) = module.graph.find_nodes(op="placeholder")
@@ -119,6 +119,9 @@ def _trace(
     for node in module.graph.nodes:
         if node.op == "call_function" and effects.short_name(node) in effects.READING_VALUES:
             raise ValueError(_NO_VALUES)
+        layout = getattr(fx_meta.value_of(node), "layout", torch.strided)
+        if backend == "inductor" and layout != torch.strided:
+            raise ValueError("Inductor does not compile sparse tensors")
     return module, packing
 
 

@@ -53,6 +53,11 @@ class RoundTrip:
                 f"{about}: it comes back as {_told(back)}. Have pack return its shape, dtype and device too, "
                 "and have unpack restore them."
             )
+        if {each in packing for each in module.graph.nodes if effects.is_random(each)} == {True, False}:
+            raise HookError(
+                f"{about}: both draw random numbers, and a graph sets no seed, so unpack cannot repeat those "
+                "of pack. Have pack return them, or draw them once outside the hooks."
+            )
         # Fused into a reduction, GPT-2's GELU takes twice as long as the two kernels apart.
         stands_apart = (
             backend == "inductor" and any(map(effects.is_reduction, packing)) and _is_slow_to_compute(node)

@@ -8,6 +8,7 @@ from torch import fx
 
 from jointscope.internals import saved_hooks
 from jointscope.internals.saved_hooks import Pair
+from jointscope.model.records import Saved
 from jointscope.passes import assign, hooks, overlap
 from jointscope.passes.halves import Halves
 from jointscope.passes.round_trip import HookError
@@ -88,7 +89,14 @@ class Hooks:
             return dict.fromkeys(hooks.activations(halves), self.pairs)
         nodes = {node.name: node for node in halves.crossing}
         records = self._describer.saved(halves.forward, halves.backward, len(halves.outputs))
-        return {
-            nodes[each.node]: as_pairs(self._given(each), f"For {each.name}, the policy must return")
-            for each in records
-        }
+        return {nodes[each.node]: self._ask_policy(each) for each in records}
+
+    def _ask_policy(self, record: Saved) -> list[Pair]:
+        try:
+            answer = self._given(record)
+        except (AttributeError, TypeError) as error:
+            raise HookError(
+                f"saved= is one function, and so is taken as a policy. On the record of {record.name} "
+                f"it failed with {type(error).__name__}: {error}. If it is a hook, pass (pack, unpack)."
+            ) from error
+        return as_pairs(answer, f"For {record.name}, the policy must return")
