@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch.autograd.graph import saved_tensors_hooks
 
 import jointscope as js
+from hook_programs import chain, chain_arguments, gradients
 from jointscope.internals import transfers
 from programs import leaf
 from real_models import gpt2
-from test_hooks import chain, chain_arguments, gradients
 
 # Each one's share of float32's bytes, and the relative error of a round trip.
 LOSSY = {"bf16": (0.5, 0.004), "fp8": (0.27, 0.04), "int8": (0.27, 0.01)}
