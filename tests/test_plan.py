@@ -10,7 +10,8 @@ import torchvision
 
 import jointscope as js
 import real_models
-from jointscope.passes.plan import solver
+from jointscope.passes.plan import hoisting, solver
+from jointscope.passes.plan.kernels import Kernels
 from jointscope.record import device_costs
 from jointscope.runtime import planned as planned_module
 from partition_programs import random_program, results
@@ -91,6 +92,21 @@ def test_with_room_for_all_nothing_is_recomputed():
     assert (region.recomputed, region.plan.added_seconds) == ((), 0)
 
 
+def test_swiglu_in_bfloat16_is_not_charged_for_float32_values_that_inductor_fuses_away(device):
+    def gated(x, *weights):
+        for gate, up, down in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+            x = x + (F.silu(x @ gate) * (x @ up)) @ down
+        return x.float().square().mean()
+
+    shapes = [(32, 128), (32, 128), (128, 32)] * 3
+    weights = ((torch.randn(shape, device=device) / 16).bfloat16().requires_grad_() for shape in shapes)
+    given, plain = (torch.randn(4096, 32, device=device).bfloat16(), *weights), torch.compile(gated)
+    planned = js.compile(gated, peak=int(1.3 * allocators_peak(lambda: gradients(plain, given), device)))
+    assert {each.action for each in js.capture(planned, given).regions[0].plan.choices} == {"keep"}
+    for found, expected in zip(gradients(planned, given), gradients(gated, given), strict=True):
+        assert torch.dist(found, expected) < 0.02 * expected.norm()
+
+
 def test_the_plan_can_be_read_and_saved(tmp_path):
     run = js.capture(js.compile(residual, backend="aot_eager", peak="20MiB"), arguments())
     (region,) = run.regions
@@ -140,6 +156,15 @@ def test_a_random_program_keeps_its_results_under_the_lowest_peak(seed):
         torch.testing.assert_close(
             results(planned, rows), results(program, rows), atol=1e-3, rtol=1e-3, msg=text
         )
+
+
+@pytest.mark.parametrize("seed", [7, 12, 49, 80, 84])  # of the first 100, those in which something moves
+def test_a_random_program_keeps_its_results_when_all_that_may_move_up_does(seed, monkeypatch):
+    monkeypatch.setattr(planned_module, "Kernels", lambda module, device, _: Kernels(module, device, True))
+    monkeypatch.setattr(hoisting, "_holds_less", lambda *_: True)
+    program, text = random_program(seed)
+    planned = js.compile(program, peak="1GiB", backend="aot_eager", dynamic=bool(seed % 2))
+    torch.testing.assert_close(results(planned, 64), results(program, 64), atol=1e-3, rtol=1e-3, msg=text)
 
 
 def chain(x, weight):

@@ -20,10 +20,10 @@ from workloads import gpt2, microseconds
 
 MIB, ROUNDS = 2**20, 11
 PEERS = [("budget", each) for each in (1.0, 0.5, 0.3, 0.15, 0.05)] + [("checkpoint", "blocks")]
-# GPT-2 with a checkpoint on each block peaks at 819 MiB.
+# With a checkpoint on each block, GPT-2 peaks at 819 MiB and the Llama at 826.
 VARIANTS = {
     "gpt2": PEERS + [("peak", each) for each in (1500, 1340, 1180, 1050, 940, 819, 650)],
-    "llama": PEERS + [("peak", each) for each in (1900, 1500, 1200, 950, 750)],
+    "llama": PEERS + [("peak", each) for each in (1900, 1500, 1200, 950, 826, 750)],
     "resnet50": PEERS[:1] + [("peak", each) for each in (2400, 2200, 1800, 1400, 1100)],
     "gpt2-48": [("peak", 5000)],
 }

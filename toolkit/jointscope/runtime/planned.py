@@ -22,6 +22,8 @@ from jointscope.model.text import byte_size
 from jointscope.passes import hooks
 from jointscope.passes.halves import Halves
 from jointscope.passes.plan import reasons, solver
+from jointscope.passes.plan.hoisting import hoist
+from jointscope.passes.plan.kernels import Kernels
 from jointscope.passes.plan.problem import Problem, Solution
 from jointscope.passes.plan.reading import Reading
 from jointscope.passes.plan.rewrite import rewrite
@@ -95,7 +97,9 @@ class Planner:
                 return None
             return hooks.packed_size(tensor, self._pairs, self._backend)
 
-        reading = Reading(halves, device, self._backend == "inductor", packed_size)
+        fuses = self._backend == "inductor"
+        hoist(Kernels(halves.backward, device, fuses))
+        reading = Reading(halves, device, fuses, packed_size)
         solution, is_lowest = None, True
         if reading.ops:
             solution = solver.fastest(reading.problem, aim) if aim else None
