@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from browsing import chromium
-from jointscope.record import device_costs
+from jointscope.measure import benchmarks
 from jointscope.record.recorder import Recorder
 
 
@@ -14,7 +14,7 @@ def _fresh_compiler():
 
 @pytest.fixture(autouse=True)
 def _own_cost_cache(monkeypatch, tmp_path_factory):
-    monkeypatch.setattr(device_costs, "cache_folder", lambda: tmp_path_factory.getbasetemp() / "costs")
+    monkeypatch.setattr(benchmarks, "cache_folder", lambda: tmp_path_factory.getbasetemp() / "costs")
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import jointscope as js
 from browsing import chromium, visit
 from jointscope.view import layout
 from jointscope.view.explorer import run_data
-from synthetic import deep_graph, run_of
+from programs.synthetic import deep_graph, run_of
 
 ROUNDS, PEER_SECONDS = 5, 120
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
@@ -41,10 +41,9 @@ SLOWEST_OPENING = f"""async () => {{
 
 def gpt2(layers):
     """The run, and the joint graph that torch's drawer takes."""
+    import real_models
     import torch
     from functorch.compile import min_cut_rematerialization_partition
-
-    import real_models
 
     joints = []
 

@@ -43,7 +43,7 @@ def measure(how, cache, device, layers):
     from jointscope.internals.listener import Listener
     from jointscope.record.recorder import Recorder
     from jointscope.record.step import Step
-    from real_models import gpt2
+    from programs.real_models import gpt2
 
     with torch.device(device):
         model, args, kwargs = gpt2(device, layers, **({"batch": 1, "length": 8} if device == "cpu" else {}))

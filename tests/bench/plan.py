@@ -15,7 +15,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import jointscope as js
-from jointscope.internals import partitions, timing
+from jointscope.internals import partitions
+from jointscope.measure import timer
 from workloads import gpt2, microseconds
 
 MIB, ROUNDS = 2**20, 11
@@ -83,7 +84,7 @@ def prepare(name, kind, amount):
 
 def milliseconds():
     """On the GPU, and on the wall."""
-    (on_gpu,) = timing.seconds(worker["step"], torch.device("cuda"), 1)
+    (on_gpu,) = timer.seconds(worker["step"], torch.device("cuda"), 1)
     return 1e3 * on_gpu, microseconds(worker["step"], 5) / 1e3
 
 

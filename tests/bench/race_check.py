@@ -6,10 +6,10 @@ import time
 import torch
 from torch import fx
 
-from jointscope.analysis.stream_findings import with_stream_findings
+from jointscope.analysis.findings.streams import with_stream_findings
+from jointscope.fx.commands import Commands
 from jointscope.internals.streams import Stream, record_event, set_stream, wait_event
 from jointscope.model.records import Graph, Node, Region, Run, Schedule, Source
-from jointscope.record.commands import Commands
 
 NODES, STREAMS = 20_000, 8
 

@@ -10,7 +10,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import jointscope as js
-from stream_programs import Towers
+from programs.streams import Towers
 from workloads import as_cuda_graph, gpt2, interleaved
 
 

@@ -4,16 +4,16 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from jointscope._compare import compare
-from jointscope._compile import compile, graphed, ordered_partition
-from jointscope._diff import Diff, diff
-from jointscope._graphs import CudaGraphs, Function, Graph, Kernel, Region
-from jointscope._magic import load_ipython_extension
-from jointscope._memory import Memory
-from jointscope._observe import capture, check, watch
-from jointscope._run import Run, load
-from jointscope._streams import Streams
-from jointscope._sweep import Sweep, sweep
+from jointscope.api.compare import compare
+from jointscope.api.compile import compile, graphed, ordered_partition
+from jointscope.api.diff import Diff, diff
+from jointscope.api.magic import load_ipython_extension
+from jointscope.api.memory import Memory
+from jointscope.api.observe import capture, check, watch
+from jointscope.api.records import CudaGraphs, Function, Graph, Kernel, Region
+from jointscope.api.run import Run, load
+from jointscope.api.streams import Streams
+from jointscope.api.sweep import Sweep, sweep
 from jointscope.model.plan import PeakError, Plan
 from jointscope.model.records import Finding, Node, Saved, Source
 from jointscope.model.runfile import RunFileError

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import jointscope as js
-from jointscope import _script
+from jointscope.api import script
 from jointscope.model.runfile import MAX_BYTES
 
 _FOUND, _UNUSABLE = 1, 2
@@ -18,15 +18,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.command != "record":
             return _read(given)
         target, spec = (
-            _script.target_for(given.output, given.script),
-            _script.find(given.script, given.module),
+            script.target_for(given.output, given.script),
+            script.find(given.script, given.module),
         )
     except (OSError, js.RunFileError) as error:
         print(f"jointscope: {error}", file=sys.stderr)
         return _UNUSABLE
     start = len(words) - len(given.arguments)
     start -= words[start - 1] == "--"  # argparse takes that for its own
-    _script.record(target, spec, [given.script, *words[start:]])
+    script.record(target, spec, [given.script, *words[start:]])
     return 0
 
 

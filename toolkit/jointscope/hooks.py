@@ -8,8 +8,8 @@ from torch import Tensor
 
 from jointscope.internals.fx_meta import holds_or_unknown
 from jointscope.internals.saved_hooks import is_traced
-from jointscope.passes.hooks import lossy
-from jointscope.passes.overlap import OFFLOAD
+from jointscope.passes.hooks.inlining import lossy
+from jointscope.passes.hooks.offload import OFFLOAD
 
 __all__ = ["bf16", "fp8", "int8", "offload"]
 

@@ -17,13 +17,14 @@ from torch._inductor import compile_fx, scheduler
 from torch._inductor import config as inductor_config
 from torch._inductor.utils import BoxedBool
 
-from jointscope.internals import inductor, partitions
+from jointscope.internals import partitions
 from jointscope.internals.allocations import Ledger
-from jointscope.internals.dynamo import current_compile_id
 from jointscope.internals.fx_meta import value_of
 from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.partitions import Partitioner
-from jointscope.internals.patching import wrap
+from jointscope.internals.patches import inductor
+from jointscope.internals.patches.dynamo import current_compile_id
+from jointscope.internals.patches.patching import wrap
 
 Phase = Literal["forward", "backward"]
 # Takes its arguments as a list, which it may empty to free them early.

@@ -16,7 +16,7 @@ from jointscope.internals.effects import written_arguments
 from jointscope.internals.fx_meta import storage_of, tensors_in
 from jointscope.internals.graph_calls import GraphCall, Served
 from jointscope.internals.listener import Listener
-from jointscope.internals.patching import wrap
+from jointscope.internals.patches.patching import wrap
 
 _RECORD_STREAM = torch.ops.aten.record_stream.default  # which claims to write
 # The allocators keep pointers to a graph whose capture broke off.

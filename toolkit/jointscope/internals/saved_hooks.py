@@ -18,8 +18,8 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from jointscope.internals import autograd, decompositions, effects, fx_meta, partitions
-from jointscope.internals.checkpoints import is_checkpoints
-from jointscope.internals.patching import assign
+from jointscope.internals.patches.checkpoints import is_checkpoints
+from jointscope.internals.patches.patching import assign
 
 Pair = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 

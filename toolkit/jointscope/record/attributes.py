@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from jointscope.fx.objects import tensors_in
 from jointscope.internals import autograd
-from jointscope.record.nests import tensors_in
 
 _TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 _CONTAINERS = (dict, list, deque)

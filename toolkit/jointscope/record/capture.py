@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from jointscope.internals import calls, errors, isolation, kernel_timing, memory, profiling, streams
+from jointscope.internals import errors, streams
+from jointscope.internals.patches import calls, isolation
+from jointscope.measure import memory, profiler, triton_launches
 from jointscope.model.records import CALLER, MeasuredKernel, Run
 from jointscope.record import progress
 from jointscope.record.measuring import measure
@@ -63,7 +65,9 @@ def _time_kernels(step: Step, recorder: Recorder) -> None:
         return
     with ExitStack() as stack, isolation.eagerly():
         state = step.keep_state(stack)
-        timed = kernel_timing.time_launches(stack, {name for draft in drafts for name in draft.kernel_names})
+        timed = triton_launches.time_launches(
+            stack, {name for draft in drafts for name in draft.kernel_names}
+        )
         for draft in drafts:
             draft.timed = timed
         try:
@@ -76,14 +80,14 @@ def _with_measured_streams(run: Run, step: Step, recorder: Recorder) -> Run:
     """In two more steps, the second under the profiler."""
     if not run.device.startswith("cuda") or not any(region.schedule for region in run.regions):
         return run
-    if profiling.is_running():
+    if profiler.is_running():
         gap = "The kernels on each stream were not measured, because a profiler was running already."
         return replace(run, unchecked=(*run.unchecked, gap))
     labels = stream_labels(recorder.drafts)
     named = {label: streams.from_key(key) for key, label in labels.items() if key.startswith("cuda")}
     with ExitStack() as stack:
         state = step.keep_state(stack)
-        measured = profiling.kernels_of(
+        measured = profiler.kernels_of(
             lambda: step.run(state), named | {CALLER: torch.accelerator.current_stream()}
         )
     kernels = (

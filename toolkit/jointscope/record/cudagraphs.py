@@ -6,6 +6,7 @@ from dataclasses import replace
 from traceback import FrameSummary
 from weakref import WeakKeyDictionary
 
+from jointscope.fx.sources import lines_that_move_tensors, user_source
 from jointscope.internals import fx_meta
 from jointscope.internals.graph_calls import (
     Difference,
@@ -20,7 +21,6 @@ from jointscope.model import cudagraphs as model
 from jointscope.model.cudagraphs import CudaGraphEvent, CudaGraphs, EventKind, GraphInput, Mismatch, Recording
 from jointscope.model.records import Source
 from jointscope.record.graph_steps import Call, Steps
-from jointscope.record.sources import lines_that_move_tensors, user_source
 
 _MAX_SIZES = 1_000
 

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import fx
 
-from jointscope.internals import dynamo
+from jointscope.fx.sources import definition
 from jointscope.internals.listener import DynamoGraph
+from jointscope.internals.patches import dynamo
 from jointscope.model.records import Saved
 from jointscope.record.graphs import Copier
 from jointscope.record.lowering import Lowering
 from jointscope.record.names import Names
 from jointscope.record.places import Places
-from jointscope.record.sources import definition
 
 
 class Describer:

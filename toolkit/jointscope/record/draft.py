@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from jointscope.internals.kernel_timing import TimedLaunch
 from jointscope.internals.listener import KernelAccess
+from jointscope.measure.triton_launches import TimedLaunch
 from jointscope.model.cudagraphs import Skip
 from jointscope.model.frames import Frame
 from jointscope.model.records import (

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from jointscope.fx.sources import user_source
 from jointscope.internals.listener import Checkpointed
 from jointscope.model.autograd import BackwardCall, Checkpoint
-from jointscope.record.sources import user_source
 
 _MAX_OPEN = 1_000
 

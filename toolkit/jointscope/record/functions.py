@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from jointscope.fx.sources import class_text, user_source
 from jointscope.internals import fx_meta, triton_kernels
 from jointscope.internals.listener import DynamoGraph, FunctionCall
 from jointscope.model.records import Function, Graph, Phase, Saved, listing
 from jointscope.record.graphs import Copier, triton_op_calls
 from jointscope.record.saved import by_name, describe
-from jointscope.record.sources import class_text, user_source
 
 
 def record_functions(traced: DynamoGraph, copier: Copier, dynamo: Graph) -> tuple[Function, ...]:

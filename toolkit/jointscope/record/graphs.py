@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from jointscope.fx import backward_streams
+from jointscope.fx.phases import joint_phases
 from jointscope.internals import effects, fx_meta, partitions, saved_hooks, streams, triton_kernels
 from jointscope.internals.listener import DynamoGraph
 from jointscope.model.records import (
@@ -24,10 +26,9 @@ from jointscope.model.records import (
     Sizes,
     Source,
 )
-from jointscope.record import backward_streams
 from jointscope.record.names import Name
 from jointscope.record.ordering import event_edges
-from jointscope.record.places import Place, Places, joint_phases
+from jointscope.record.places import Place, Places
 
 # Autograd adds these as it saves a result, under the number of the op that made it.
 _AUTOGRADS_OWN = ("aten.detach.default", "aten.alias.default")

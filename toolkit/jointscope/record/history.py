@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jointscope.fx.sources import definition, user_source
 from jointscope.model.records import Source
 from jointscope.record.draft import Draft
-from jointscope.record.sources import definition, user_source
 
 # Keyed by code objects, so an entry goes when Dynamo drops its code or the user their function.
 by_rewritten_code = WeakIdKeyDictionary()  # -> (its draft, the drafts of that call, id of the entry's code)

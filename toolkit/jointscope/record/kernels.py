@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jointscope.internals.kernel_timing import TimedLaunch
 from jointscope.internals.listener import KernelAccess
+from jointscope.measure.triton_launches import TimedLaunch
 from jointscope.model.records import Binary, Copy, Kernel
 
 

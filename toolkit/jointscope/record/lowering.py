@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
+from jointscope.fx.commands import Commands
 from jointscope.internals.allocations import Ledger
 from jointscope.internals.listener import GeneratedCode
 from jointscope.model.memory import Allocations, Block
 from jointscope.model.plan import Plan
 from jointscope.model.records import STAGES, Command, Graph, Node, Phase, Saved, Stage
 from jointscope.record import saved
-from jointscope.record.commands import Commands
 from jointscope.record.graphs import Copier
 
 

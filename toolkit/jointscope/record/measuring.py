@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import torch
 
-from jointscope.internals import memory, timing
+from jointscope.measure import memory, timer
 from jointscope.record.step import Step
 
 _ROUNDS = 5
@@ -20,5 +20,5 @@ def measure(step: Step) -> tuple[int | None, float]:
         state.reset_gradients()
         with memory.cuda_peak(device) if device else memory.cpu_peak() as peak:
             step.run(state)
-        times = timing.seconds(lambda: step.run(state), device or torch.device("cpu"), _ROUNDS)
+        times = timer.seconds(lambda: step.run(state), device or torch.device("cpu"), _ROUNDS)
     return peak.nbytes, statistics.median(times)

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-from jointscope.internals.calls import uncompiled
 from jointscope.internals.listener import FrameStart
+from jointscope.internals.patches.calls import uncompiled
 
 
 @dataclass(frozen=True)

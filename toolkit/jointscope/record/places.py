@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import fx
 
-from jointscope.internals import effects, fx_meta
-from jointscope.model.records import Phase, Source
+from jointscope.fx.sources import user_source
+from jointscope.internals import fx_meta
+from jointscope.model.records import Source
 from jointscope.record.names import Name
-from jointscope.record.sources import user_source
 
 
 @dataclass(frozen=True)
@@ -104,32 +103,3 @@ class Places:
         if text not in self._sources:
             self._sources[text] = user_source(fx_meta.parse_stack(text))
         return self._sources[text]
-
-
-def joint_phases(graph: fx.Graph) -> dict[fx.Node, Phase]:
-    """Each node's tag. Without one: backward if it reads backward, or is only there to serve it."""
-    phases: dict[fx.Node, Phase] = {}
-    for node in graph.nodes:
-        tagged = fx_meta.tagged_phase(node)
-        if node.op == "placeholder":
-            phases[node] = "backward" if fx_meta.is_tangent(node) else "forward"
-        elif tagged or any(phases.get(source) == "backward" for source in node.all_input_nodes):
-            phases[node] = tagged or "backward"
-    output: Any = graph.output_node()
-    returned = zip(fx_meta.gradient_positions(output), fx_meta.leaves(output.args), strict=False)
-    past_forward, gradients = True, {node for position, node in returned if position is not None}
-    for node in reversed(graph.nodes):
-        # Inputs are written back at the very end, whichever phase changed them.
-        if phases.get(node) == "forward" and "copy_" not in fx_meta.op_name(node):
-            past_forward = False
-        if node not in phases:
-            users = [phases[user] for user in node.users if user.op != "output"]
-            serves = users or node in gradients or effects.written_by(node)
-            phases[node] = "backward" if past_forward and serves and "forward" not in users else "forward"
-    return phases
-
-
-def line_of(node: fx.Node) -> str:
-    """The words " at model.py:12", for an error message."""
-    source = user_source(fx_meta.parse_stack(fx_meta.stack_text(node)))
-    return f" at {source}" if source else ""

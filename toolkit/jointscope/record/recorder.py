@@ -10,7 +10,17 @@ from typing import Any, Literal
 from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jointscope.internals import allocations, backends, calls, fx_meta
+from jointscope.fx import backward_streams
+from jointscope.fx.commands import Commands
+from jointscope.fx.sources import (
+    breaks_on_purpose,
+    class_text,
+    definition,
+    hook_name,
+    hook_source,
+    user_source,
+)
+from jointscope.internals import allocations, backends, fx_meta
 from jointscope.internals.graph_calls import Graphed, Overwrite, Queue, Served
 from jointscope.internals.listener import (
     Checkpointed,
@@ -22,13 +32,13 @@ from jointscope.internals.listener import (
     KernelAccess,
     Tally,
 )
+from jointscope.internals.patches import calls
 from jointscope.model.autograd import HooksAround, PartialBackward, Refusal, Restrided
 from jointscope.model.cudagraphs import Skip
 from jointscope.model.frames import Break, Failure, Frame
 from jointscope.model.plan import Plan
 from jointscope.model.records import Phase, Schedule, Source
-from jointscope.record import backward_streams, history
-from jointscope.record.commands import Commands
+from jointscope.record import history
 from jointscope.record.cudagraphs import TreeLog
 from jointscope.record.draft import Draft
 from jointscope.record.eager_autograd import AutogradLog
@@ -37,14 +47,6 @@ from jointscope.record.graphs import Copier
 from jointscope.record.lowering import Lowering
 from jointscope.record.names import Names
 from jointscope.record.places import Places
-from jointscope.record.sources import (
-    breaks_on_purpose,
-    class_text,
-    definition,
-    hook_name,
-    hook_source,
-    user_source,
-)
 
 
 class Recorder:

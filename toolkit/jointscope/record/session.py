@@ -8,8 +8,9 @@ from typing import Any, cast
 
 import torch
 
-from jointscope.internals import errors, seams, support
+from jointscope.internals import errors, support
 from jointscope.internals.listener import Listener
+from jointscope.internals.patches import observers
 from jointscope.model.autograd import Restrided
 from jointscope.model.frames import Frame
 from jointscope.model.records import Run, Source
@@ -37,7 +38,7 @@ class Session:
     def __init__(self, stack: ExitStack) -> None:
         self.recorder = Recorder()
         self._escaped: tuple[Frame, ...] = ()
-        seams.observe(stack, cast(Listener, _Forgiving(self.recorder)))
+        observers.observe(stack, cast(Listener, _Forgiving(self.recorder)))
 
     def blame_compiler(self, error: BaseException) -> None:
         """Records an exception that escaped the step, if it is the compiler's and was not reported yet."""

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jointscope.checks.numbers import noise_like
+from jointscope.fx.objects import tensors_in, with_tensors
 from jointscope.internals import autograd
-from jointscope.record.checks.numbers import noise_like
-from jointscope.record.nests import tensors_in, with_tensors
 from jointscope.record.state import State
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from torch import fx
 
 from jointscope.internals import effects, fusion, fx_meta
-from jointscope.record.device_costs import Device
+from jointscope.measure.benchmarks import Device
 
 
 class Kernels:

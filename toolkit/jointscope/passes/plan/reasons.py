@@ -6,8 +6,8 @@ from jointscope.internals import effects
 from jointscope.model.cudagraphs import listed
 from jointscope.model.plan import Choice
 from jointscope.model.text import byte_size, duration
+from jointscope.passes.plan.collect import Reading
 from jointscope.passes.plan.problem import Solution
-from jointscope.passes.plan.reading import Reading
 
 
 def choices(reading: Reading, solution: Solution, saved: set[str]) -> Iterator[Choice]:

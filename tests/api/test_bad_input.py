@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+import jointscope as js
+from programs.small import Block, leaf
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: js.capture(leaf(3), ()), TypeError, "function or an nn.Module, not Tensor"),
+        (lambda: js.capture(Block, ()), TypeError, "Pass an instance"),
+        (lambda: js.capture(torch.sin, leaf(3)), TypeError, r"\(x,\)"),
+        (lambda: js.capture(torch.sin, {"input": leaf(3)}), TypeError, "kwargs"),
+        (lambda: js.capture(torch.sin, (), (leaf(3),)), TypeError, "kwargs must be a dict"),
+        (lambda: js.capture(torch.sin, (leaf(3),), steps=0), ValueError, "from 1 up"),
+        (lambda: js.capture(torch.sin, (leaf(3),), loss="sum"), TypeError, "loss must be a function"),
+        (lambda: js.capture(torch.sin, (leaf(3),), backend="eager", loss=abs), ValueError, r"shape \(3,\)"),
+        (lambda: js.capture(torch.sin, (leaf(3),), backend="inducter"), Exception, "inducter"),
+        (lambda: js.capture(torch.sin, (leaf(3),), mode="fast"), RuntimeError, "reduce-overhead"),
+        (lambda: js.Graph("g", (), "").to_dot("red"), ValueError, "'stream', 'phase'"),
+        (lambda: js.Graph("g", (), "").node("add"), KeyError, "no node 'add'"),
+    ],
+)
+def test_the_error_gives_cause_and_fix(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_an_old_torch_is_refused(monkeypatch):
+    x = leaf(3)
+    js.capture(torch.sin, (x,), backend="eager")
+    monkeypatch.setattr(torch, "__version__", "2.9.1")
+    for use in (lambda: js.capture(torch.sin, (x,), backend="eager"), js.watch().__enter__):
+        with pytest.raises(RuntimeError, match=r"torch 2\.9\.1.*Install a torch from 2\.11"):
+            use()
+
+
+def test_a_torch_that_lost_a_seam_is_refused_and_left_unpatched(monkeypatch):
+    from torch._dynamo import convert_frame
+    from torch._functorch._aot_autograd import graph_compile
+
+    before = convert_frame._compile
+    monkeypatch.delattr(graph_compile, "_aot_stage2a_partition")
+    with pytest.raises(RuntimeError, match=r"has no .*_aot_stage2a_partition"), js.watch():
+        pass
+    assert convert_frame._compile is before
+
+
+def test_a_newer_torch_is_tried_and_declared_untested(monkeypatch):
+    monkeypatch.setattr("jointscope.internals.support.NEWEST_TESTED", (2, 10))
+    assert "untested" in js.capture(torch.sin, (leaf(3),), backend="aot_eager").unchecked[0]

@@ -1,0 +1,190 @@
+"""The exported explorer in a browser, on runs that were recorded on a GPU."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import jointscope as js
+from browsing import box, row, tab, visit
+from programs.small import Block
+
+pytestmark = pytest.mark.browser
+expect = pytest.importorskip("playwright.sync_api").expect
+ROOT = Path(__file__).parents[2]
+STORED = sorted([*ROOT.glob("notebooks/recorded/*.gz"), *ROOT.glob("tests/samples/*.gz")])
+TABS = ("Summary", "Graphs", "Functions", "Saved tensors", "Streams", "CUDA graphs")
+OVERLAPS = """svg => {
+    const closed = [...svg.querySelectorAll(".node, .fold, .tag")];
+    const boxes = closed.map(each => each.querySelector(".body").getBoundingClientRect());
+    const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+    const spills = [...svg.querySelectorAll(":is(.node, .fold, .tag) > text:not(.hits)")].filter(
+        text => text.getBBox().width > text.parentNode.querySelector(".body").getBBox().width);
+    return boxes.filter((a, at) => boxes.slice(at + 1).some(b => meet(a, b))).length + spills.length;
+}"""
+
+
+@pytest.fixture
+def explore(browser, tmp_path, request):
+    def opened(run, **options):
+        run = js.load(ROOT / f"notebooks/recorded/{run}.json.gz") if isinstance(run, str) else run
+        run.to_html(tmp_path / "run.html")
+        visiting = visit(browser, (tmp_path / "run.html").as_uri(), **options)
+        request.addfinalizer(lambda: visiting.__exit__(None, None, None))
+        return visiting.__enter__().locator(".explorer:not([aria-busy])")
+
+    return opened
+
+
+@pytest.fixture(scope="module")
+def deep():
+    return js.capture(
+        torch.nn.Sequential(*(Block() for _ in range(7))), (torch.ones(2, 8),), backend="aot_eager"
+    )
+
+
+def select(explorer, name):
+    explorer.get_by_label("Search").fill(name)
+    explorer.get_by_label("Search").press("Enter")
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
+def test_every_tab_and_stage_of_a_stored_run_draws_without_overlap(explore, path):
+    explorer = explore(js.load(path))
+    for name in TABS:
+        tab(explorer, name)
+        assert not re.search(
+            "undefined|NaN|object Object", explorer.get_by_role("tabpanel").inner_html()[:50_000]
+        )
+    tab(explorer, "Graphs")
+    for stage in explorer.get_by_role("group", name="Stage").get_by_role("button").all():
+        stage.click()
+        for _ in range(min(3, explorer.locator(".fold").count())):
+            explorer.locator(".fold").last.dispatch_event("click")
+        assert explorer.locator(".canvas").evaluate(OVERLAPS) == 0
+
+
+def test_a_repeat_shows_one_copy_and_a_search_turns_to_another(explore, deep):
+    explorer = explore(deep)
+    tab(explorer, "Graphs")
+    box(explorer, re.compile(r"alike.*saves")).click()
+    expect(explorer.locator(".repeat > .head")).to_contain_text("1 of")
+    select(explorer, "tanh_5")
+    expect(explorer.locator(".repeat > .head .title")).to_have_text("▾ 5")
+    expect(box(explorer, "tanh_4")).to_have_count(0)
+    explorer.get_by_label("Previous copy").dispatch_event("click")
+    expect(box(explorer, "tanh_4")).to_have_count(1)
+
+
+def test_the_links_between_stages_are_those_of_python(explore):
+    run = js.load(ROOT / "notebooks/recorded/rms_norm.json.gz")
+    explorer, (region,) = explore(run), run.regions
+    tab(explorer, "Graphs")
+    for stage in ("dynamo", "joint", "backward"):
+        explorer.get_by_role("button", name=stage, exact=True).click()
+        for node in itertools.islice((each for each in getattr(region, stage).nodes if each.computes), 8):
+            select(explorer, node.name)
+            for other, nodes in region.links(node).items():
+                shown = explorer.locator(f'[data-stage="{other}"] button').all_inner_texts()
+                expected = [each.name if each.computes else each.label or each.name for each in nodes]
+                assert other == stage or shown[:8] == expected[:8]
+
+
+def test_the_neighbourhood_has_what_feeds_a_node_and_what_it_feeds(explore, deep):
+    explorer, joint = explore(deep), deep.regions[0].joint
+    tab(explorer, "Graphs")
+    select(explorer, "tanh_3")
+    explorer.get_by_role("button", name="Neighbourhood only").click()
+    explorer.get_by_label("Hops").select_option("1")
+    expected = {
+        "tanh_3",
+        *joint.node("tanh_3").inputs,
+        *(each.name for each in joint.nodes if "tanh_3" in each.inputs),
+    }
+    assert set(explorer.locator(".node > title").all_text_contents()) == expected
+
+
+def test_it_works_by_keyboard_alone(explore, deep):
+    explorer = explore(deep)
+    expect(explorer).to_be_visible()
+    press = explorer.page.keyboard.press
+    press("Tab")
+    press("ArrowRight")
+    expect(explorer.get_by_role("tab", selected=True)).to_have_text("Graphs")
+    for _ in range(12):
+        press("Tab")
+        if explorer.locator(".canvas:focus").count():
+            break
+    for _ in range(6):
+        press("ArrowDown")
+        if explorer.locator(".fold.cursor").count():
+            break
+    press("Enter")
+    expect(explorer.locator(".frame.cursor")).to_have_count(1)
+    press("Backspace")
+    expect(explorer.locator(".fold.cursor")).to_have_count(1)
+    press("/")
+    explorer.page.keyboard.type("tanh_2\n")
+    expect(row(explorer, "op")).to_have_text("aten.tanh.default")
+
+
+def test_it_pans_zooms_and_takes_another_colouring(explore, deep):
+    explorer = explore(deep)
+    tab(explorer, "Graphs")
+    first, mouse = explorer.locator(".fold").first, explorer.page.mouse
+    before, folds = first.bounding_box(), explorer.locator(".fold").count()
+    mouse.move(before["x"] + 20, before["y"] + 20)
+    mouse.down()
+    mouse.move(before["x"] + 70, before["y"] + 50, steps=3)
+    mouse.up()
+    assert first.bounding_box()["x"] == pytest.approx(before["x"] + 50, abs=1)
+    assert explorer.locator(".fold").count() == folds
+    explorer.get_by_label("Zoom in").click()
+    assert first.bounding_box()["width"] == pytest.approx(1.25 * before["width"], rel=0.02)
+    explorer.get_by_label("Colour").select_option("phase")
+    expect(explorer.locator(".legend")).to_have_text("forwardbackward")
+
+
+def test_the_theme_is_the_systems_until_it_is_chosen(explore, deep):
+    explorer = explore(deep, color_scheme="dark")
+    expect(explorer).to_have_css("color-scheme", "dark")
+    explorer.get_by_label("Light or dark").click()
+    expect(explorer).to_have_css("color-scheme", "light")
+
+
+def test_a_race_leads_to_the_node_that_races(explore):
+    explorer = explore("fan_out")
+    explorer.locator(".finding", has_text="stream-race").first.get_by_role("button", name="its node").click()
+    expect(row(explorer, "races with")).to_be_visible()
+    tab(explorer, "Streams")
+    explorer.locator(".bar.jumps").first.click()
+    expect(explorer.locator(".node.selected")).to_have_count(1)
+
+
+def test_the_slider_lights_the_path_of_a_step(explore):
+    explorer = explore("two_parameters")
+    tab(explorer, "CUDA graphs")
+    expect(explorer.locator("g.lit .title")).to_have_text(["#2 forward", "#3 backward"])
+    explorer.get_by_label("Step", exact=True).fill("3")
+    expect(explorer.locator("g.lit .title")).to_have_text(["#0 forward", "#1 backward"])
+
+
+def test_a_function_is_stepped_through_and_leads_to_its_kernel(explore):
+    explorer = explore("rms_norm")
+    tab(explorer, "Functions")
+    explorer.get_by_role("button", name="2. forward").click()
+    expect(explorer.locator(".page")).to_contain_text("registers")
+    explorer.get_by_role("button", name="its backward in the graph").click()
+    expect(row(explorer, "forward partner")).to_be_visible()
+
+
+def test_a_run_with_no_region_says_so(explore):
+    with js.watch() as run:
+        pass
+    explorer = explore(run)
+    for name in TABS:
+        tab(explorer, name)
+    tab(explorer, "Graphs")
+    expect(explorer).to_contain_text("Nothing was compiled")

@@ -1,0 +1,393 @@
+"""js.compile(peak=...), against the allocator and against eager."""
+
+import random
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+
+import jointscope as js
+from jointscope.measure import benchmarks
+from jointscope.passes.plan import hoisting, solver
+from jointscope.passes.plan.kernels import Kernels
+from jointscope.runtime.compile import planner as planned_module
+from programs import real_models
+from programs.partition import random_program, results
+
+MIB, DEFAULT_SECONDS = 2**20, solver.SECONDS
+
+
+@pytest.fixture(autouse=True)
+def _quick_solver(monkeypatch):
+    monkeypatch.setattr(solver, "SECONDS", 1.0)
+
+
+@pytest.fixture
+def no_clock(_quick_solver, monkeypatch):
+    """The solver takes its first answer, as on a very busy host, so equal problems get equal plans."""
+    monkeypatch.setattr(solver, "SECONDS", 0.0)
+
+
+def residual(x, *weights):
+    for up, down in zip(weights[::2], weights[1::2], strict=True):
+        x = x + F.gelu(x @ up) @ down
+    return x.square().mean()
+
+
+def arguments(device="cpu", layers=8, rows=4096):
+    shapes = [(32, 128), (128, 32)] * layers
+    weights = ((torch.randn(shape, device=device) / 16).requires_grad_() for shape in shapes)
+    return torch.randn(rows, 32, device=device), *weights
+
+
+def allocators_peak(step, device):
+    step()
+    if device == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        step()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item()
+
+
+def gradients(fn, given):
+    return torch.autograd.grad(fn(*given), given[1:])
+
+
+def assert_fits(mib, device, backend):
+    given, planned = arguments(device), js.compile(residual, backend=backend, peak=f"{mib}MiB")
+    assert allocators_peak(lambda: gradients(planned, given), device) < mib * MIB
+    torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
+
+
+def test_a_step_of_36_mib_fits_under_10(device, backend, monkeypatch):
+    monkeypatch.setattr(solver, "SECONDS", DEFAULT_SECONDS)
+    assert_fits(10, device, backend)
+
+
+@pytest.mark.usefixtures("no_clock")
+@pytest.mark.parametrize(("seed", "mib"), [(70, 10), (2, 8.5), (5, 8.5)])
+def test_it_fits_with_noisy_times_and_where_fusion_undoes_the_plan(backend, seed, mib, monkeypatch):
+    """With seed 70, the lowest plan has 8.1 MiB, and 11.2 once Inductor has fused all that it can."""
+
+    def noisy(self, what, measure):
+        factor = 4 ** random.Random(f"{seed}{what}").uniform(-1, 1)
+        return factor * 1e10 if what == "memory" else (factor * 1e-3, 0)
+
+    monkeypatch.setattr(benchmarks.Device, "_cached", noisy)
+    assert_fits(mib, "cpu", backend)
+
+
+def test_with_room_for_all_nothing_is_recomputed():
+    (region,) = js.capture(js.compile(residual, backend="aot_eager", peak=2**30), arguments()).regions
+    assert {each.action for each in region.plan.choices} == {"keep"}
+    assert (region.recomputed, region.plan.added_seconds) == ((), 0)
+
+
+def test_swiglu_in_bfloat16_is_not_charged_for_float32_values_that_inductor_fuses_away(device):
+    def gated(x, *weights):
+        for gate, up, down in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+            x = x + (F.silu(x @ gate) * (x @ up)) @ down
+        return x.float().square().mean()
+
+    shapes = [(32, 128), (32, 128), (128, 32)] * 3
+    weights = ((torch.randn(shape, device=device) / 16).bfloat16().requires_grad_() for shape in shapes)
+    given, plain = (torch.randn(4096, 32, device=device).bfloat16(), *weights), torch.compile(gated)
+    planned = js.compile(gated, peak=int(1.3 * allocators_peak(lambda: gradients(plain, given), device)))
+    assert {each.action for each in js.capture(planned, given).regions[0].plan.choices} == {"keep"}
+    for found, expected in zip(gradients(planned, given), gradients(gated, given), strict=True):
+        assert torch.dist(found, expected) < 0.02 * expected.norm()
+
+
+def test_the_plan_can_be_read_and_saved(tmp_path):
+    run = js.capture(js.compile(residual, backend="aot_eager", peak="20MiB"), arguments())
+    (region,) = run.regions
+    plan = region.plan
+    assert plan.measured_bytes == pytest.approx(plan.predicted_bytes, rel=0.01)
+    assert plan.measured_seconds > 0
+    assert all(each.reason.startswith("the plan keeps") for each in region.saved if each.nbytes > MIB)
+    assert all(each.reason.startswith("the plan recomputes") for each in region.recomputed)
+    assert region.activation_bytes == sum(each.nbytes for each in plan.choices if each.action == "keep")
+    assert "The plan for 20.0 MiB keeps" in repr(region.saved_table())
+    run.save(tmp_path / "run.gz")
+    assert js.load(tmp_path / "run.gz").regions[0].plan == plan
+
+
+def test_a_second_try_leaves_one_region_with_the_users_names(backend, monkeypatch):
+    monkeypatch.setattr(planned_module, "_EXTRA", -0.3)  # so that the first try is over the limit
+    monkeypatch.setattr(planned_module, "_TRIES", 1)
+    given, planned = arguments(layers=3), js.compile(residual, backend=backend, peak="12MiB")
+    with js.watch() as run:
+        torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
+    (region,) = run.regions
+    assert region.plan.compiles == 2
+    assert "weights[0]" in {node.label for node in region.joint.nodes}
+
+
+@pytest.mark.usefixtures("no_clock")
+def test_the_error_names_a_peak_that_can_be_reached(device, backend):
+    given = arguments(device, layers=3)
+    with pytest.raises(js.PeakError, match="The lowest peak") as caught:
+        js.compile(residual, backend=backend, peak="1MiB")(*given)
+    lowest = caught.value.lowest_bytes
+    planned = js.compile(residual, backend=backend, peak=lowest)
+    assert MIB < allocators_peak(lambda: gradients(planned, given), device) <= 1.01 * lowest
+    torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
+
+
+@pytest.mark.usefixtures("no_clock")
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_program_keeps_its_results_under_the_lowest_peak(seed):
+    """Views, mutation, dropout and checkpoints; every other one with dynamic shapes."""
+    program, text = random_program(seed)
+    options = {"backend": "aot_eager", "dynamic": bool(seed % 2)}
+    with pytest.raises(js.PeakError) as caught:
+        results(js.compile(program, peak=1024, **options), 64)
+    planned = js.compile(program, peak=int(1.1 * caught.value.lowest_bytes), **options)
+    for rows in (64, 24)[: 1 + seed % 2]:
+        torch.testing.assert_close(
+            results(planned, rows), results(program, rows), atol=1e-3, rtol=1e-3, msg=text
+        )
+
+
+@pytest.mark.parametrize("seed", [7, 12, 49, 80, 84])  # of the first 100, those in which something moves
+def test_a_random_program_keeps_its_results_when_all_that_may_move_up_does(seed, monkeypatch):
+    monkeypatch.setattr(planned_module, "Kernels", lambda module, device, _: Kernels(module, device, True))
+    monkeypatch.setattr(hoisting, "_holds_less", lambda *_: True)
+    program, text = random_program(seed)
+    planned = js.compile(program, peak="1GiB", backend="aot_eager", dynamic=bool(seed % 2))
+    torch.testing.assert_close(results(planned, 64), results(program, 64), atol=1e-3, rtol=1e-3, msg=text)
+
+
+def chain(x, weight):
+    for _ in range(3):
+        x = (x @ weight).tanh()
+    return x.sum()
+
+
+def tightly(fn, *given):
+    with pytest.raises(js.PeakError) as caught:
+        js.compile(fn, backend="aot_eager", peak=1024)(*given)
+    return js.compile(fn, backend="aot_eager", peak=1.05 * caught.value.lowest_bytes)
+
+
+@pytest.mark.usefixtures("no_clock")
+@pytest.mark.parametrize("rows", [1, 1024])
+def test_the_caller_may_write_to_an_output_and_retain_the_graph(rows):
+    def both(x, weight):
+        shift = (x @ weight).view(-1, rows, 128).mean(0)
+        return chain(x + shift, weight), shift.view(2, -1)
+
+    def gradient(fn):
+        loss, shift = fn(*given)
+        shift.mul_(3)
+        return [torch.autograd.grad(loss, given[1], retain_graph=each) for each in (True, False)]
+
+    given = torch.randn(1024, 128), (torch.randn(128, 128) / 11).requires_grad_()
+    torch.testing.assert_close(gradient(tightly(both, *given)), gradient(both), atol=1e-3, rtol=1e-3)
+
+
+def test_hooks_around_the_call_still_see_every_step():
+    seen, given = [], (torch.randn(64, 8), torch.randn(8, 8, requires_grad=True))
+    planned = js.compile(chain, backend="aot_eager", peak="1GiB")
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: seen.append(1) or t.detach().numpy(), torch.from_numpy
+    ):
+        torch.testing.assert_close(gradients(planned, given), gradients(chain, given))
+        seen.clear()
+        planned(*given)
+    assert seen
+
+
+def test_a_size_from_data_brings_a_warning_and_a_complex_scalar_no_crash():
+    given = torch.randn(64, 8), torch.randn(8, 8, requires_grad=True)
+    planned = js.compile(
+        lambda x, w: (chain(x[x[:, 0] > -9], w) * 1j).abs(), backend="aot_eager", peak="1MiB", fullgraph=True
+    )
+    with pytest.warns(UserWarning, match="depends on the values"):
+        assert js.capture(planned, given).regions[0].plan
+
+
+def test_recomputed_dropout_draws_the_same_numbers(device):
+    def dropped(x, *weights):
+        for weight in weights:
+            x = F.dropout(x @ weight, 0.2).tanh()
+        return x.sum()
+
+    given = (
+        torch.randn(4096, 64, device=device),
+        *(torch.randn(64, 64, device=device, requires_grad=True) for _ in range(5)),
+    )
+    found = []
+    for peak in (None, "7MiB"):
+        torch.manual_seed(0)
+        found.append(gradients(js.compile(dropped, peak=peak), given))
+    torch.testing.assert_close(*found, atol=1e-2, rtol=1e-3)
+
+
+def test_compression_is_a_choice_only_when_it_is_asked_for():
+    def costly(x, *weights):
+        for weight in weights:
+            x = (x @ weight).tanh_()
+        return x.sum()
+
+    given = torch.randn(1024, 512), *((torch.randn(512, 512) / 22).requires_grad_() for _ in range(2))
+    given = (*given, *given[1:] * 5)
+
+    def actions(**options):
+        run = js.capture(js.compile(costly, backend="aot_eager", peak="24MiB", **options), given)
+        assert run.regions[0].plan.measured_bytes <= 24 * MIB
+        return {each.action for each in run.regions[0].plan.choices}
+
+    assert actions() == {"keep", "recompute"}
+    assert "compress" in actions(saved=js.hooks.bf16)
+
+
+def test_it_says_that_the_limit_is_for_each_region_and_for_the_first_sizes():
+    def broken(x, *weights):
+        x = F.gelu(x @ weights[0])
+        torch._dynamo.graph_break()
+        return F.gelu(x @ weights[1]).sum()
+
+    with pytest.warns(UserWarning, match="limits each by itself"):
+        run = js.capture(
+            js.compile(broken, backend="aot_eager", peak="1GiB", dynamic=True), arguments(layers=1)
+        )
+    assert [each.partition(" ")[2][:9] for each in run.unchecked] == ["limits ea", "holds for"]
+
+
+def test_a_recompile_and_inference_bring_no_warning():
+    planned = js.compile(residual, backend="aot_eager", peak="1GiB")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "This step has several")
+        for given in (arguments(layers=1), arguments(layers=1, rows=8)):
+            torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
+        torch.compiler.reset()
+        planned(*given)
+        with torch.no_grad():
+            torch.testing.assert_close(planned(*given), residual(*given))
+
+
+def test_an_op_is_measured_once_and_a_damaged_cache_is_measured_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmarks, "cache_folder", lambda: tmp_path)
+
+    def files():
+        js.capture(js.compile(residual, backend="aot_eager", peak="1GiB"), arguments(layers=2))
+        return {path: path.read_text() for path in tmp_path.iterdir()}
+
+    first = files()
+    assert len(first) > 2
+    assert files() == first
+    for path in first:
+        path.write_text("{")
+    assert "{" not in files().values()
+
+
+def test_an_op_that_cannot_be_timed_for_lack_of_memory_brings_a_warning(tmp_path, monkeypatch):
+    def full(layout):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(benchmarks, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(benchmarks._Layout, "make", full)
+    given, planned = arguments(layers=1), js.compile(residual, backend="aot_eager", peak="1GiB")
+    with pytest.warns(UserWarning, match="no memory to time aten.mm"):
+        torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"peak": "1.2 gigs"}, "1.2GiB"),
+        ({"peak": 0.5}, "number of bytes"),
+        ({"peak": True}, "number of bytes"),
+        ({"peak": "1GiB", "partition": "ordered"}, "chooses the partition"),
+        ({"peak": "1GiB", "saved": lambda each: None}, "policy"),
+        ({"peak": "1GiB", "streams": "auto"}, "streams="),
+        ({"peak": "1GiB", "mode": "reduce-overhead"}, "cudagraph trees"),
+    ],
+)
+def test_bad_options_name_the_cause(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        js.compile(residual, **options)
+
+
+def test_a_sweep_has_both_curves_and_names_what_it_cannot_reach():
+    found = js.sweep(
+        residual, arguments(layers=4), peaks=["12MiB", "1MiB"], budgets=[1.0, 0.1], backend="aot_eager"
+    )
+    whole, low, planned, impossible = found.points
+    assert whole.peak_bytes > max(low.peak_bytes, 12 * MIB)
+    assert planned.peak_bytes <= 12 * MIB
+    assert impossible.failure.startswith("the lowest is")
+    assert found.png.startswith(b"\x89PNG")
+
+
+def test_a_sweep_takes_single_numbers_and_names_itself_in_an_error():
+    given = arguments(layers=2)
+    found = js.sweep(residual, given, peaks=20 * MIB, budgets=1.0, backend="aot_eager")
+    assert [(each.kind, each.label) for each in found.points] == [("budget", "1"), ("peak", "20.0 MiB")]
+    with pytest.raises(TypeError, match=r"sweep\(fn, \(x,\)\)"):
+        js.sweep(residual, given[0])
+
+
+@pytest.mark.gpu
+def test_what_is_slow_to_recompute_is_offloaded_also_in_a_cuda_graph():
+    def costly(x, weight):
+        for _ in range(8):
+            x = (x @ weight).tanh()
+        return x.sum()
+
+    given = (
+        torch.randn(1024, 8192, device="cuda"),
+        (torch.randn(8192, 8192, device="cuda") / 90).requires_grad_(),
+    )
+    planned = js.compile(costly, peak="1GiB")
+    planned = js.compile(
+        costly, peak=int(js.capture(planned, given).regions[0].plan.predicted_bytes - 64 * MIB)
+    )
+    plan = js.capture(planned, given).regions[0].plan
+    assert "offload" in {each.action for each in plan.choices}
+    assert plan.measured_bytes <= 1.03 * plan.limit_bytes
+    graphed = js.graphed(lambda: gradients(planned, given))
+    for step in [lambda: gradients(planned, given), *[graphed] * 4]:
+        given[0].normal_()
+        torch.testing.assert_close(step(), gradients(costly, given), atol=1e-2, rtol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+def test_a_real_model_fits_with_gradients_as_close_as_inductors(name):
+    model, given, _ = (
+        real_models.gpt2("cuda", 3, 256, 16, 512)
+        if name == "gpt2"
+        else (torchvision.models.resnet18().cuda(), None, None)
+    )
+    model, given = (
+        (model.transformer.eval(), given)
+        if name == "gpt2"
+        else (model, (torch.randn(64, 3, 128, 128).cuda(),))
+    )
+
+    def step(forward):
+        output = forward(*given)
+        output = getattr(output, "last_hidden_state", output)
+        return torch.autograd.grad(output[..., ::2].sin().sum(), list(model.parameters()))
+
+    def error(forward):
+        return torch.dist(
+            *(torch.cat([each.flatten() for each in step(fn)]) for fn in (forward, model))
+        ).item()
+
+    plain = torch.compile(model)
+    limit = int(0.75 * allocators_peak(lambda: step(plain), "cuda"))
+    planned = js.compile(model, peak=limit)
+    assert allocators_peak(lambda: step(planned), "cuda") <= 1.03 * limit
+    assert error(planned) <= 2 * error(plain)

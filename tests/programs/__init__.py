@@ -1,0 +1,1 @@
+"""Models and steps that the tests and the benchmarks share."""

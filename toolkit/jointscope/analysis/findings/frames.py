@@ -1,0 +1,111 @@
+"""From what happened to each frame to what the user should know."""
+
+from collections.abc import Iterator, Sequence
+
+from jointscope.analysis.findings import advice
+from jointscope.model.frames import Break, Frame
+from jointscope.model.records import Finding, Function, Source
+
+
+def frame_findings(frames: Sequence[Frame]) -> tuple[Finding, ...]:
+    return (*_failures(frames), *_breaks(frames), *_recompiles(frames))
+
+
+def uncaptured_functions(frames: Sequence[Frame]) -> tuple[Function, ...]:
+    breaks = (found for frame in frames for found in frame.breaks)
+    return tuple(
+        dict.fromkeys(
+            Function(found.function, found.source, False, definition=found.function_definition)
+            for found in breaks
+            if found.function
+        )
+    )
+
+
+def nothing_compiled(
+    frames: Sequence[Frame], entry: tuple[str, Source | None] | None, caller: Source | None
+) -> Finding:
+    """For a run in which no compiled graph was built or called. `entry` is what torch.compile was given."""
+    found = next((found for frame in frames for found in frame.breaks if not found.intended_by), None)
+    if entry is None:
+        message = "Nothing was compiled: no function or module from torch.compile was called."
+        fix = "Call what torch.compile returns, not the original, and check that compiling is not turned off."
+        return Finding("nothing-compiled", "error", message, caller, fix)
+    name, source = entry
+    if found:
+        cause, fix = _explain(found)
+        message = f"None of {name} was compiled, and all of it runs eagerly, because {cause}."
+        return Finding("nothing-compiled", "error", message, found.source, fix, found.function)
+    message = f"None of {name} was compiled: Dynamo found no tensor work in it, or did not trace it."
+    fix = "Give it tensors, remove any torch.compiler.disable, and check that TORCHDYNAMO_DISABLE is not set."
+    return Finding("nothing-compiled", "error", message, source or caller, fix)
+
+
+def _breaks(frames: Sequence[Frame]) -> Iterator[Finding]:
+    # Dynamo meets one break again in every frame between the compiled function and its line.
+    by_line: dict[tuple[Source | None, str], list[tuple[Frame, Break]]] = {}
+    for frame in frames:
+        for found in frame.breaks:
+            reason = found.intended_by or advice.explain_break(found)[1]
+            by_line.setdefault((found.source, reason), []).append((frame, found))
+    for (source, _), meetings in by_line.items():
+        frame, found = meetings[0]
+        if found.intended_by:
+            message = (
+                f"The graph breaks inside {found.intended_by}, which runs part of itself eagerly by design."
+            )
+            yield Finding("graph-break", "info", message, source, "None is needed.")
+            continue
+        cause, fix = _explain(found)
+        eager = list(dict.fromkeys(frame.name for frame, _ in meetings if frame.runs_eagerly))
+        if found.function:
+            message = f"{found.function} is not captured, because {cause}. "
+            message += f"The step splits around {found.function}.apply, and its backward runs eagerly."
+        else:
+            message = f"The graph of {frame.name} breaks, because {cause}."
+        if eager:
+            where = "inside a loop" if any(each.in_loop for _, each in meetings) else "there"
+            message += f" Dynamo cannot resume {where}, so all of {' and '.join(eager)} runs eagerly."
+        yield Finding("graph-break", "warning", message, source, fix, found.function)
+
+
+def _explain(found: Break) -> tuple[str, str]:
+    cause, fix = advice.explain_break(found)
+    if found.function:
+        return f"its {found.function_phase} {cause}", fix
+    return f"{'a block under checkpoint()' if found.in_checkpoint else 'this line'} {cause}", fix
+
+
+def _recompiles(frames: Sequence[Frame]) -> Iterator[Finding]:
+    by_cause: dict[tuple[str, Source, str], list[Frame]] = {}
+    for frame in frames:
+        if frame.failed_guard or frame.hit_recompile_limit:
+            fix = advice.fix_for_guard(frame.failed_guard or "")
+            by_cause.setdefault((frame.name, frame.source, fix), []).append(frame)
+    for (name, source, fix), repeats in by_cause.items():
+        first, count = repeats[0], sum(not frame.hit_recompile_limit for frame in repeats)
+        sentences = []
+        if count:
+            times = "once" if count == 1 else f"{count} times"
+            sentences.append(
+                f"{name} was recompiled {times}, because this guard failed: {first.failed_guard}."
+            )
+        gave_up = count < len(repeats)
+        if gave_up:
+            sentences.append(
+                f"{name} hit the recompile limit: calls that fit no compiled variant run eagerly."
+            )
+        yield Finding(
+            "recompile",
+            "error" if gave_up else "warning",
+            " ".join(sentences),
+            first.guard_source or source,
+            fix,
+        )
+
+
+def _failures(frames: Sequence[Frame]) -> Iterator[Finding]:
+    for name, failure in dict.fromkeys((frame.name, frame.failure) for frame in frames):
+        if failure:
+            message = f"{name} failed in {failure.stage} with {failure.exception}: {failure.message}"
+            yield Finding("compile-error", "error", message, failure.source, advice.fix_for_failure(failure))

@@ -1,0 +1,1 @@
+"""The public functions, and the classes that add notebook display to records."""

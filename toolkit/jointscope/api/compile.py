@@ -1,0 +1,149 @@
+"""`compile`, its partitioner, and `graphed`. They import torch only when called."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+
+def compile(
+    fn: Callable[..., Any],
+    *,
+    backend: Literal["inductor", "aot_eager"] = "inductor",
+    partition: Literal["min-cut", "ordered"] | Callable[..., Any] = "min-cut",
+    saved: Any = None,
+    streams: Literal["annotated", "auto"] | None = None,
+    peak: int | str | None = None,
+    **torch_compile_options: Any,
+) -> Callable[..., Any]:
+    """`torch.compile`, with jointscope's passes in it. docs/ has a page on each.
+
+    Args:
+        fn: a function or an `nn.Module`.
+        backend: what generates the kernels.
+        partition: what cuts the joint graph: torch's "min-cut", our "ordered", or a function with the
+            signature of `ordered_partition`.
+        saved: hooks to put into the graphs: a tuple `(pack, unpack)`, a list of those, which apply in order,
+            or a function from a `Saved` to either or to None. By default, the hooks that are set at the call.
+        streams: "annotated" runs forward and backward on the streams that the code names, with the waits
+            that they need. "auto" also finds branches in code that names none. None runs all on the
+            caller's stream.
+        peak: the most that a region with a backward may allocate, in bytes or as "1.2GiB". It then
+            chooses what to keep, recompute and offload. A pair given as `saved` becomes one more choice.
+        torch_compile_options: `fullgraph`, `dynamic`, `mode`, `options` and the like.
+    """
+    import torch
+
+    from jointscope.internals import backends, support
+    from jointscope.internals.patches import calls
+    from jointscope.runtime.compile.backend import Backend
+    from jointscope.runtime.compile.fingerprint import Alike
+    from jointscope.runtime.compile.hooks import as_pairs
+
+    support.require_supported_torch()
+    if isinstance(fn, type) or not callable(fn):
+        raise TypeError(f"fn must be a function or an nn.Module, not {fn!r:.60}. Pass model, not model(x).")
+    if calls.is_compiled(fn):
+        raise ValueError("fn is compiled already, and would keep its own settings. Pass the original.")
+    if backend not in backends.NAMES:
+        raise ValueError(f'backend must be "inductor" or "aot_eager", not {backend!r}.')
+    if not callable(partition) and partition not in ("min-cut", "ordered"):
+        raise ValueError(f'partition must be "min-cut", "ordered" or a function, not {partition!r:.60}.')
+    if not callable(saved):
+        saved = list(as_pairs(saved, "saved must be a policy function,")) if saved is not None else None
+    if streams not in ("annotated", "auto", None):
+        raise ValueError(f'streams must be "annotated", "auto" or None, not {streams!r}.')
+    mode, options = torch_compile_options.pop("mode", None), torch_compile_options.pop("options", None)
+    settings = backends.inductor_settings(mode, options, torch_compile_options.get("dynamic"))
+    if settings and backend != "inductor":
+        raise ValueError(f"mode and options are Inductor's. Leave them out with backend={backend!r}.")
+    if streams and backend == "inductor" and backends.uses_cuda_graphs(settings):
+        raise ValueError(
+            "Cudagraph trees replay on one stream, so they cannot be combined with streams=. Leave them off "
+            '(as mode="max-autotune-no-cudagraphs" does), and wrap the whole step in js.graphed.'
+        )
+    cut = partition if callable(partition) else ordered_partition if partition == "ordered" else None
+    in_options = settings.pop("custom_partitioner_fn", None)  # it would take the place of our passes
+    cut = cut or in_options
+    limit = None if peak is None else bytes_in(peak)
+    conflicts = {
+        "partition=, since it chooses the partition itself": cut,
+        "a policy as saved=, since it chooses for each tensor itself; give a pair": callable(saved),
+        "streams=, since each stream has a memory pool of its own": streams,
+        "cudagraph trees, which keep a memory pool of their own": backend == "inductor"
+        and backends.uses_cuda_graphs(settings),
+    }
+    if limit and (conflict := next((text for text, given in conflicts.items() if given), None)):
+        raise ValueError(f"peak= cannot be combined with {conflict}. Leave one of them out.")
+    return torch.compile(
+        fn, backend=Backend(backend, streams, settings, cut, Alike(saved), limit), **torch_compile_options
+    )
+
+
+def bytes_in(peak: int | str) -> int:
+    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*([kKMGT]i?)?B\s*", peak) if isinstance(peak, str) else None
+    nbytes: Any = peak
+    if found:
+        prefix = found[2] or " "
+        nbytes = float(found[1]) * (1024 if "i" in prefix else 1000) ** " KMGT".index(prefix[0].upper())
+    if (
+        isinstance(nbytes, bool)
+        or not isinstance(nbytes, numbers.Real)
+        or not 1024 <= float(nbytes) < math.inf
+    ):
+        raise ValueError(
+            f'peak must be a number of bytes from 1024 up, or a size such as "1.2GiB", not {peak!r:.60}.'
+        )
+    return math.ceil(float(nbytes))
+
+
+def ordered_partition(
+    joint: "GraphModule", inputs: Any, *, num_fwd_outputs: int, **rest: Any
+) -> "tuple[GraphModule, GraphModule]":
+    """Cuts a joint graph so that each op stays in its phase. Also a `partition_fn` for AOTAutograd."""
+    from jointscope.passes.partition import ordered
+
+    return ordered.partition(joint, num_fwd_outputs)
+
+
+def graphed(
+    train_step: Callable[..., Any], *, static: Iterable[Any] = (), max_graphs: int = 16
+) -> Callable[..., Any]:
+    """Replays all of `train_step`, backward and a capturable optimizer included, as one CUDA graph.
+
+    Each call has the effect of one eager step. docs/cudagraphs.md says which changes are noticed.
+
+    Args:
+        train_step: a function that runs the step. It may call compiled code.
+        static: tensors, modules or optimizers to use in place. Those that the step leads to are found.
+        max_graphs: how many recordings to keep. The one that was used longest ago goes first.
+    """
+    import torch
+
+    from jointscope.internals import support
+    from jointscope.runtime.graphed.step import Graphed
+
+    support.require_supported_torch()
+    if isinstance(train_step, type) or not callable(train_step):
+        raise TypeError(f"train_step must be a function, not {train_step!r:.60}. Pass step, not step(x).")
+    if type(max_graphs) is not int or max_graphs < 1:
+        raise ValueError(f"max_graphs must be a whole number from 1 up, not {max_graphs!r}.")
+    roots = (
+        [static]
+        if isinstance(static, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+        else list(static)
+    )
+    for each in roots:
+        if not isinstance(each, torch.Tensor | torch.nn.Module | torch.optim.Optimizer):
+            raise TypeError(
+                f"static takes tensors, modules and optimizers, not {each!r:.60}. Pass the object itself."
+            )
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            "js.graphed replays CUDA graphs, and CUDA is not available here. Call the step itself."
+        )
+    return Graphed(train_step, roots, max_graphs)

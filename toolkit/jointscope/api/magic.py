@@ -1,0 +1,39 @@
+"""The cell magic."""
+
+import ast
+from typing import Any
+
+from jointscope.api.observe import watch
+from jointscope.api.run import Run
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Registers `%%jointscope`. Importing jointscope in IPython does that too."""
+    from IPython.core.error import UsageError
+    from IPython.display import display
+
+    def jointscope(line: str, cell: str) -> Run:
+        """Runs the cell under js.watch, and shows the run. `%%jointscope NAME` also keeps it as NAME."""
+        if (name := line.partition("#")[0].strip()) and not name.isidentifier():
+            raise UsageError(f"%%jointscope takes a name for the run, or nothing, and not {name!r}.")
+        source = "\n" + shell.transform_cell(cell)  # so that line numbers are the cell's
+        file = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1, raw_code=source)
+        tree = ast.parse(source, file)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        scopes = shell.user_global_ns, shell.user_ns
+        with watch() as run:
+            if name:
+                shell.user_ns[name] = run
+            try:
+                exec(shell.compile(tree, file, "exec"), *scopes)
+                value = (
+                    eval(shell.compile(ast.Expression(last.value), file, "eval"), *scopes) if last else None
+                )
+            except BaseException:
+                display(run)
+                raise
+        if value is not None and not shell.displayhook.semicolon_at_end_of_expression(source):
+            display(value)
+        return run
+
+    shell.register_magic_function(jointscope, "cell")

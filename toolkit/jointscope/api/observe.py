@@ -1,0 +1,168 @@
+"""`capture`, `check` and `watch`. They import torch only when called, so that reading a run never does."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jointscope.analysis.findings import frames
+from jointscope.analysis.findings.autograd import autograd_findings
+from jointscope.analysis.findings.cudagraphs import cudagraph_findings
+from jointscope.analysis.findings.gradients import gradient_findings
+from jointscope.analysis.findings.hooks import hook_findings
+from jointscope.analysis.findings.saved import with_requests
+from jointscope.analysis.findings.streams import with_stream_findings
+from jointscope.api.run import Run
+from jointscope.model import records
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from jointscope.record.session import Observed
+
+
+def capture(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: str | Callable[..., Any] = "inductor",
+    mode: str | None = None,
+    dynamic: bool | None = None,
+    steps: int | None = None,
+    loss: "Callable[[Any], Tensor] | None" = None,
+) -> Run:
+    """Compiles `fn` from scratch, runs forward and backward, and returns what the compiler did.
+
+    Parameters, buffers, gradients, inputs and random state are left as they were. If the compiler
+    fails, the run has the stages that it reached and a `compile-error` finding.
+
+    Args:
+        fn: a function or an `nn.Module`. One that is compiled already keeps its own settings.
+        args, kwargs: what to call it with.
+        backend, mode, dynamic: as for `torch.compile`.
+        steps: how often to run the step. By default once, or until CUDA graphs replay.
+        loss: maps the output to a scalar. By default its `.loss`, or else the sum of the outputs
+            that need a gradient.
+    """
+    check_arguments("capture", fn, args, kwargs, steps, loss)
+    from jointscope.record.capture import capture_step
+    from jointscope.record.step import Step
+
+    chosen = {"backend": None if backend == "inductor" else backend, "mode": mode, "dynamic": dynamic}
+    options = {name: value for name, value in chosen.items() if value is not None}
+    record = _with_findings(
+        capture_step(Step(fn, tuple(args), dict(kwargs or {}), loss), options, steps), _caller()
+    )
+    return Run(lambda: record)
+
+
+def check(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: str | Callable[..., Any] = "inductor",
+) -> Run:
+    """`capture`, plus checks of the gradients.
+
+    Compares each stage of the compiler with eager. Tests each `autograd.Function` on its real
+    inputs against finite differences, with odd gradient layouts, and for writes to what it saved.
+    The step runs several times, and leaves everything as it was. See `run.unchecked` for the gaps.
+    """
+    check_arguments("check", fn, args, kwargs, None, None)
+    from jointscope.checks.check import Checker
+    from jointscope.record import progress
+    from jointscope.record.capture import capture_step
+    from jointscope.record.step import Step
+
+    step = Step(fn, tuple(args), dict(kwargs or {}), None, weighted=True)
+    observed = capture_step(step, {} if backend == "inductor" else {"backend": backend}, None)
+    captured = _with_findings(observed, _caller())
+    with progress.shown(lambda: "checking the gradients"):
+        checker = Checker(step, backend, captured, observed.input_names)
+    listed = {function.name for region in captured.regions for function in region.functions}
+    listed |= {function.name for function in captured.uncaptured}
+    record = replace(
+        captured,
+        findings=(*gradient_findings(checker.faults), *captured.findings),
+        uncaptured=(*captured.uncaptured, *(each for each in checker.called if each.name not in listed)),
+        unchecked=tuple(dict.fromkeys((*captured.unchecked, *checker.unchecked))),
+    )
+    return Run(lambda: record)
+
+
+@contextmanager
+def watch() -> Iterator[Run]:
+    """Records what `torch.compile` does inside a `with` block, and changes nothing about it.
+
+    An exception passes through, and the run still holds all that was seen before it.
+    """
+    from jointscope.record.session import Session
+
+    caller = _caller()
+    with ExitStack() as stack:
+        session = Session(stack)
+        run = Run(lambda: _with_findings(session.observed(), caller))
+        try:
+            yield run
+        except Exception as error:
+            session.blame_compiler(error)
+            raise
+        finally:
+            stack.close()
+            record = _with_findings(session.observed(), caller)
+            run._current = lambda: record
+
+
+def _with_findings(observed: "Observed", caller: records.Source | None) -> records.Run:
+    found = frames.frame_findings(observed.frames)
+    is_eager_on_purpose = observed.entry is None and (observed.run.checkpoints or observed.autograd)
+    if not (observed.ran_compiled_code or is_eager_on_purpose) and not any(
+        frame.failure for frame in observed.frames
+    ):
+        found = (frames.nothing_compiled(observed.frames, observed.entry, caller), *found)
+    run = replace(observed.run, findings=found, uncaptured=frames.uncaptured_functions(observed.frames))
+    around = (*autograd_findings(run, observed.autograd), *hook_findings(run, observed.autograd))
+    run = replace(run, findings=(*run.findings, *cudagraph_findings(run), *around))
+    run = with_requests(run)
+    return with_stream_findings(run, is_whole=not any(frame.breaks for frame in observed.frames))
+
+
+def _caller() -> records.Source | None:
+    from jointscope.fx.sources import user_source
+
+    # IPython's frames lie between a cell and its magic.
+    return user_source(
+        [each for each in traceback.extract_stack() if "IPython" not in Path(each.filename).parts]
+    )
+
+
+def check_arguments(caller: str, fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:
+    if isinstance(fn, type):
+        raise TypeError(f"fn is the class {fn.__name__}. Pass an instance, or for a Function its .apply.")
+    if not callable(fn):
+        raise TypeError(
+            f"fn must be a function or an nn.Module, not {type(fn).__name__}. Pass model, not model(x)."
+        )
+    if type(fn).__module__ == "jointscope.runtime.graphed.step":
+        raise TypeError(
+            "fn is from js.graphed, and keeps its recordings. Pass the step itself, or use js.watch."
+        )
+    if not isinstance(args, tuple | list):
+        fix = "(fn, (), kwargs)" if isinstance(args, Mapping) else "(fn, (x,)), with the comma"
+        raise TypeError(f"args must be a tuple of arguments, not {type(args).__name__}. Write {caller}{fix}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(
+            f"kwargs must be a dict, not {type(kwargs).__name__}. Put positional arguments in args."
+        )
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise ValueError(
+            f"steps must be a whole number from 1 up, not {steps!r}. Leave it out for the default."
+        )
+    if loss is not None and not callable(loss):
+        raise TypeError(
+            f"loss must be a function, not {type(loss).__name__}. Write loss=lambda output: output.sum()."
+        )

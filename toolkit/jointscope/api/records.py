@@ -1,0 +1,159 @@
+"""Records that can draw themselves."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from jointscope.analysis import links
+from jointscope.api.memory import Memory
+from jointscope.model import cudagraphs, records
+from jointscope.model.autograd import Checkpoint
+from jointscope.model.records import Node, Stage
+from jointscope.model.text import count
+from jointscope.view import function_steps, kernel_card, layout
+from jointscope.view.colours import Colouring
+from jointscope.view.graph_dot import graph_to_dot
+from jointscope.view.picture import Picture
+from jointscope.view.saved_tables import Grouping, checkpoint_table, saved_table
+from jointscope.view.stepper import Stepper
+from jointscope.view.table import Table
+from jointscope.view.tree_dot import tree_to_dot
+
+if TYPE_CHECKING:
+    from jointscope.view.tree_view import TreeView
+
+
+class Graph(records.Graph):
+    """One stage of a region, or one body of a Function: its `nodes` in order, and its `code`."""
+
+    def __repr__(self) -> str:
+        return f"<{self.title}: {count(len(self.nodes), 'node')}>"
+
+    def node(self, name: str) -> Node:
+        """The node called `name`."""
+        for node in self.nodes:
+            if node.name == name:
+                return node
+        raise KeyError(f"The {self.title} has no node {name!r}. Its names are in graph.nodes.")
+
+    def within(self, module: str) -> "Graph":
+        """The part that `module` and its children compute, such as "transformer.h.0"."""
+        return links.within_module(self, module)
+
+    def to_dot(self, color: Colouring = "stream") -> str:
+        """The picture as DOT text. Needs no Graphviz."""
+        return graph_to_dot(self, color)
+
+    def to_svg(self, color: Colouring = "stream", *, timeout: float = layout.TIME_LIMIT) -> str:
+        """The picture as SVG text. Raises LayoutError after `timeout` seconds."""
+        return layout.to_svg(self.to_dot(color), timeout)
+
+    def show(self, color: Colouring = "stream", *, timeout: float = layout.TIME_LIMIT) -> Picture:
+        """Shows the picture in a notebook, and returns it."""
+        return Picture.of_dot(self.to_dot(color), f"{self.title}, coloured by {color}", timeout).show()
+
+
+class Kernel(records.Kernel):
+    """One launch of a Triton kernel. A notebook shows it as a card."""
+
+    def _repr_html_(self) -> str:
+        return kernel_card.card(self)
+
+
+@dataclass(frozen=True, repr=False)
+class Function(records.Function):
+    """One call of an `autograd.Function`: its bodies, what it `saved`, and its Triton `kernels`."""
+
+    forward: Graph | None = None
+    backward: Graph | None = None
+    _call: tuple[records.Region | None, int] = dataclasses.field(default=(None, 0), compare=False)
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Triton launches, those of forward first."""
+        return tuple(drawable(super().kernels))
+
+    def show(self) -> Stepper:
+        """Steps through the call in a notebook, from the class to Inductor's code. Returns the stepper."""
+        return Stepper(self.name, function_steps.steps(self, *self._call)).show()
+
+
+@dataclass(frozen=True, repr=False)
+class Region(records.Region):
+    """One compiled frame: its graphs, Inductor's `code`, and what is `saved` and `recomputed`."""
+
+    dynamo: Graph
+    joint: Graph | None = None
+    forward: Graph | None = None
+    backward: Graph | None = None
+    functions: tuple[Function, ...] = ()
+    _measured_bytes: int | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def memory(self) -> Memory:
+        """The timeline of its forward and backward, beside the step's measured peak."""
+        return Memory(self, self._measured_bytes)
+
+    def saved_table(self, by: Grouping = "tensor") -> Table:
+        """What it saves and recomputes, and why: by "tensor", by "module" or by "line"."""
+        return saved_table(self, by)
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """Every launch of a user's Triton kernel, in a Function or not."""
+        graph = records.fullest_graph(self)
+        return tuple(drawable(node.launch) for node in graph.nodes if node.launch)
+
+    def links(self, node: Node) -> dict[Stage, tuple[Node, ...]]:
+        """The nodes that stand for the same op as `node`, in each of the four stages."""
+        return links.same_op(self, node)
+
+
+class Checkpoints(tuple[Checkpoint, ...]):
+    """The checkpointed regions of eager code. They print as a table."""
+
+    def __repr__(self) -> str:
+        return repr(checkpoint_table(self))
+
+    def _repr_html_(self) -> str:
+        return checkpoint_table(self)._repr_html_()
+
+
+class CudaGraphs(cudagraphs.CudaGraphs):
+    """The cudagraph tree: its recordings as `nodes`, and each call of a compiled graph in `events`."""
+
+    def to_dot(self) -> str:
+        return tree_to_dot(self)
+
+    def to_svg(self, *, timeout: float = layout.TIME_LIMIT) -> str:
+        return layout.to_svg(self.to_dot(), timeout)
+
+    def show(self, step: int | None = None, *, timeout: float = layout.TIME_LIMIT) -> "TreeView":
+        """Shows the tree and the steps in a notebook, with `step` lit, or else the last. Returns the view."""
+        from jointscope.view.tree_view import TreeView  # matplotlib takes longer to import than a run to load
+
+        return TreeView(self, step, timeout).show()
+
+
+_DRAWABLE: dict[type, type] = {
+    records.Graph: Graph,
+    records.Kernel: Kernel,
+    records.Function: Function,
+    records.Region: Region,
+    cudagraphs.CudaGraphs: CudaGraphs,
+}
+
+
+def drawable(value: Any) -> Any:
+    """`value`, with each record in it that has a class here turned into that class."""
+    if isinstance(value, tuple) and value and type(value[0]) in _DRAWABLE:
+        return tuple(map(drawable, value))
+    if type(value) not in _DRAWABLE:
+        return value
+    fields = {field.name: drawable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, records.Region):
+        calls = enumerate(fields["functions"])
+        fields["functions"] = tuple(
+            dataclasses.replace(call, _call=(value, number)) for number, call in calls
+        )
+    return _DRAWABLE[type(value)](**fields)

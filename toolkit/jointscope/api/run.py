@@ -1,0 +1,122 @@
+"""The run: everything that one capture or one watched block saw."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from jointscope.api.memory import Memory
+from jointscope.api.records import Checkpoints, CudaGraphs, Function, Region, drawable
+from jointscope.api.streams import Streams
+from jointscope.model import records, runfile
+from jointscope.model.records import Finding
+from jointscope.model.text import count
+from jointscope.view import summary
+
+
+class Run:
+    """What `torch.compile` did. Get one from `capture`, `watch` or `load`."""
+
+    def __init__(self, current: Callable[[], records.Run]) -> None:
+        # A function, because a watched run grows until its block ends.
+        self._current = current
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        """The compiled frames, in the order in which they were met."""
+        run = self._current()
+        return tuple(replace(region, _measured_bytes=run.peak_bytes) for region in drawable(run.regions))
+
+    @property
+    def memory(self) -> Memory:
+        """The timeline of the region with the highest peak."""
+        return largest_region(self).memory
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        """How often each checkpointed region of eager code ran."""
+        return Checkpoints(self._current().checkpoints)
+
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        """Every `autograd.Function` call that Dynamo captured, then those that it could not."""
+        captured = (function for region in self.regions for function in region.functions)
+        return (*captured, *drawable(self._current().uncaptured))
+
+    @property
+    def cudagraphs(self) -> CudaGraphs:
+        """The cudagraph tree, which is empty if no CUDA graph was used."""
+        tree: CudaGraphs = drawable(self._current().cudagraphs)
+        return tree
+
+    @property
+    def streams(self) -> Streams:
+        """What each stream was asked to do, and what the profiler saw on it."""
+        return Streams(self._current())
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self._current().findings
+
+    @property
+    def unchecked(self) -> tuple[str, ...]:
+        """What this run could not see, and how to see it."""
+        return self._current().unchecked
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most that the step allocated at once, above what was there. None under `watch`."""
+        return self._current().peak_bytes
+
+    @property
+    def torch_version(self) -> str:
+        return self._current().torch_version
+
+    @property
+    def device(self) -> str:
+        return self._current().device
+
+    def assert_clean(self, ignore: str | Iterable[str] = ()) -> None:
+        """Raises AssertionError listing the errors and warnings, except "code" or "code:FunctionName"."""
+        __tracebackhide__ = True
+        ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        problems = [
+            finding
+            for finding in self.findings
+            if finding.severity != "info"
+            and not ignored & {finding.code, f"{finding.code}:{finding.function}"}
+        ]
+        if problems:
+            raise AssertionError("\n".join([f"{count(len(problems), 'finding')}:", *map(str, problems)]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the run to one file, which holds graphs and source lines but no tensor data."""
+        runfile.write(self._current(), path)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the explorer as one file, which needs no kernel and no network."""
+        from jointscope.view.explorer import page
+
+        runfile.write_whole(page.as_html(self._current()).encode(), path)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self._current())
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self._current())
+
+    def _ipython_display_(self) -> None:
+        from jointscope.view.explorer import widget
+
+        widget.show(self._current())
+
+
+def largest_region(run: Run) -> Region:
+    if not (regions := run.regions):
+        raise ValueError("This run has no compiled region, and so no memory timeline. Its findings say why.")
+    return max(regions, key=lambda region: region.memory.peak_bytes if region.allocations else -1)
+
+
+def load(path: str | os.PathLike[str], *, max_bytes: int = runfile.MAX_BYTES) -> Run:
+    """Opens a saved run, without importing torch. Refuses one that unpacks past `max_bytes`."""
+    record = runfile.read(path, max_bytes)
+    return Run(lambda: record)

@@ -1,0 +1,113 @@
+"""Time against peak, for our plans and for torch's budgets."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal
+
+from jointscope.api.compile import bytes_in, compile
+from jointscope.api.observe import check_arguments
+from jointscope.model.plan import PeakError, Point
+from jointscope.model.text import byte_size, duration
+from jointscope.view.picture import Picture
+from jointscope.view.table import Table
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SHARES = (0.7, 0.5, 0.35, 0.25)  # of the highest peak among the budgets
+
+
+class Sweep(Picture):
+    """Its `points` have a `kind`, a `label`, `peak_bytes` and `seconds`, or else a `failure`."""
+
+    def __init__(self, points: tuple[Point, ...], is_on_gpu: bool) -> None:
+        from jointscope.view.sweep_plot import figure  # matplotlib takes longer to import than a run to load
+
+        self.points = points
+        drawn = Picture.of_figure(figure(points, is_on_gpu), "sweep")
+        super().__init__(drawn.svg, drawn.png, "sweep")
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                each.kind,
+                each.label,
+                *(
+                    (each.failure, "")
+                    if each.failure
+                    else (byte_size(each.peak_bytes), duration(each.seconds))
+                ),
+            )
+            for each in self.points
+        ]
+        return repr(Table("One step", ("", "asked for", "measured peak", "time"), rows))
+
+
+def sweep(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    peaks: Iterable[int | str] | int | str | None = None,
+    budgets: Iterable[float] | float = (1.0, 0.5, 0.3, 0.15, 0.05),
+    backend: Literal["inductor", "aot_eager"] = "inductor",
+    loss: "Callable[[Any], Tensor] | None" = None,
+) -> Sweep:
+    """Compiles and measures one step for each of torch's budgets and each of our `peaks`.
+
+    By default those are four shares of the highest peak among the budgets. The other arguments are as for
+    `capture`, and like that it leaves the model as it was.
+    """
+    check_arguments("sweep", fn, args, kwargs, None, loss)
+    import torch
+    from tqdm.auto import tqdm
+
+    from jointscope.internals import partitions
+    from jointscope.internals.patches import isolation
+    from jointscope.record.measuring import measure
+    from jointscope.record.step import Step
+
+    planned = functools.partial(compile, fn, backend=backend)
+    planned()  # for its errors, before minutes are spent
+    shares, limits = _listed(budgets), None if peaks is None else list(map(bytes_in, _listed(peaks)))
+    if not all(isinstance(each, int | float) and 0 <= each <= 1 for each in shares) or not (shares or limits):
+        raise ValueError(
+            f"budgets must be numbers from 0 to 1, at least one unless you give peaks, not {shares}."
+        )
+
+    def point(kind: Literal["budget", "peak"], amount: float) -> Point:
+        label = f"{amount:g}" if kind == "budget" else byte_size(amount)
+        bar.set_description_str(f"{kind} {label}")
+        with ExitStack() as stack:
+            stack.callback(bar.update)
+            isolation.isolate(stack)
+            stack.enter_context(partitions.budget(amount if kind == "budget" else 1.0))
+            compiled = planned(peak=int(amount) if kind == "peak" else None)
+            try:
+                nbytes, seconds = measure(Step(compiled, tuple(args), dict(kwargs or {}), loss))
+            except torch.OutOfMemoryError:
+                return Point(kind, label, failure="out of memory")
+            except PeakError as error:
+                return Point(kind, label, failure=f"the lowest is {byte_size(error.lowest_bytes)}")
+        if nbytes is None:
+            raise RuntimeError(
+                "A running profiler keeps the peak from being measured on the CPU. Stop it first."
+            )
+        return Point(kind, label, nbytes, seconds)
+
+    with tqdm(
+        total=len(shares) + len(_SHARES if limits is None else limits), leave=False, disable=None
+    ) as bar:
+        points = [point("budget", each) for each in shares]
+        if limits is None:
+            highest = max(each.peak_bytes for each in points)
+            limits = [int(share * highest) for share in _SHARES if share * highest >= 1024]
+        points += [point("peak", each) for each in limits]
+    with ExitStack() as stack:
+        is_on_gpu = Step(fn, tuple(args), dict(kwargs or {}), loss).keep_state(stack).cuda_device is not None
+    return Sweep(tuple(points), is_on_gpu)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | int | float) else list(given)

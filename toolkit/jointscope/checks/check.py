@@ -1,0 +1,190 @@
+"""Runs every gradient check on one step."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from jointscope.checks import blame
+from jointscope.checks.differences import check_differences
+from jointscope.checks.memory_use import check_layouts, check_saved, stride_reading_line
+from jointscope.checks.numbers import coarsest
+from jointscope.checks.sample import Sample, collect_samples
+from jointscope.checks.stages import Backend, Key, RandomnessDiffers, Reference
+from jointscope.internals.patches import calls, function_calls, interpreter, isolation
+from jointscope.model.faults import Fault, LayoutFault, Mismatch
+from jointscope.model.records import Function, Run, Source, fullest_graph
+from jointscope.record.step import Step
+
+_STAGES: dict[Any, str] = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
+
+
+class Checker:
+    """Collects `faults`, sentences on what stayed `unchecked`, and the Functions that the step `called`."""
+
+    def __init__(self, step: Step, backend: Backend, run: Run, input_names: dict[int, str]) -> None:
+        self.faults: list[Fault] = []
+        self.unchecked: list[str] = []
+        self.called: list[Function] = []
+        self._step, self._run, self._names = step, run, _argument_names(step) | input_names
+        self._functions = [function for region in run.regions for function in region.functions]
+        if calls.is_compiled(step.fn):
+            backend = run.regions[0].backend if run.regions else backend
+        known = list(_STAGES)
+        self._stages = known[: known.index(backend) + 1] if backend in known else [known[0], backend]
+        with ExitStack() as stack:
+            interpreter.allow_cpu_kernels(stack, self.unchecked.append)
+            samples = self._sample_functions()
+            for sample in samples:
+                # A Function may draw random numbers, and change what it closes over.
+                with ExitStack() as probing:
+                    step.keep_state(probing)
+                    self._check_function(sample)
+            self._check_step(samples)
+
+    def _sample_functions(self) -> list[Sample]:
+        with ExitStack() as stack, isolation.eagerly():
+            state = self._step.keep_state(stack)
+            samples, repeats = collect_samples(stack)
+            self._step.run(state)
+        for name, count in Counter(repeats).items():
+            self.unchecked.append(
+                f"{name} was probed once for each kind of arguments, which leaves out {count} of its calls."
+            )
+        self.called = [
+            Function(sample.name, sample.source, False)
+            for sample in samples
+            if not function_calls.is_generated(sample.function)
+        ]
+        return samples
+
+    def _check_step(self, samples: list[Sample]) -> None:
+        reference = Reference(self._step, self._precision())
+        if not any(kind == "gradient" for kind, _ in reference.results):
+            self.unchecked.append(
+                "The step leaves no gradient behind, so only its outputs were compared with eager."
+            )
+        if noisy := reference.too_noisy():
+            names = ", ".join(map(self._describe, noisy[:3])) + (
+                f" and {len(noisy) - 3} more" * (len(noisy) > 3)
+            )
+            self.unchecked.append(
+                f"Rounding alone moves these too much for a useful comparison with eager: {names}."
+            )
+        for backend in self._stages:
+            as_compiled = backend == self._stages[-1] and calls.is_compiled(self._step.fn)
+            try:
+                found = reference.compare("as compiled" if as_compiled else backend)
+            except RandomnessDiffers:
+                self.unchecked.append(
+                    f"{_stage(backend)} draws other random numbers than eager, so it was not compared."
+                )
+                continue
+            except Exception as error:
+                self.unchecked.append(
+                    f"{_stage(backend)} was not compared with eager: it raised {_brief(error)}"
+                )
+                continue
+            if found:
+                mismatch = Mismatch(
+                    _stage(backend), self._describe(found.key), found.error, self._line_of(found.key)
+                )
+                self.faults.append(self._blame(samples, backend, mismatch))
+                return
+
+    def _blame(self, samples: list[Sample], backend: Backend, unexplained: Mismatch) -> Mismatch:
+        for sample in samples:
+            # One that cannot be compiled alone is not shown to be at fault.
+            with suppress(Exception), ExitStack() as probing:
+                self._step.keep_state(probing)
+                if explained := blame.explain(unexplained, sample, backend, self._functions):
+                    return explained
+        for fault in self.faults:
+            if isinstance(fault, LayoutFault) and not fault.raised:
+                return replace(
+                    unexplained, source=fault.source, function=fault.function, cause="assumes a layout"
+                )
+        return unexplained
+
+    def _check_function(self, sample: Sample) -> None:
+        probes = {
+            "finite differences": check_differences,
+            "gradient layouts": check_layouts,
+            "writes to saved tensors": check_saved,
+            "guessed strides": self._check_guessed_strides,
+        }
+        for title, probe in probes.items():
+            try:
+                for result in probe(sample):
+                    (self.unchecked if isinstance(result, str) else self.faults).append(result)  # type: ignore[arg-type]
+            except Exception as error:
+                self.unchecked.append(
+                    f"{sample.name} was not probed for {title}: rerunning it raised {_brief(error)}"
+                )
+
+    def _check_guessed_strides(self, sample: Sample) -> Iterator[Mismatch]:
+        """Also where this step happens to pass the layout that Dynamo guesses."""
+        is_captured = any(function.name == sample.name for function in self._functions)
+        if not is_captured or not (line := stride_reading_line(sample)):
+            return
+        for layout in blame.LAYOUTS:
+            reference = blame.alone(sample, layout)
+            for backend in self._stages:
+                if found := reference.compare(backend):
+                    what = f"the gradient through {sample.name}"
+                    yield Mismatch(
+                        _stage(backend), what, found.error, line, sample.name, "reads strides", layout
+                    )
+                    return
+
+    def _precision(self) -> torch.dtype:
+        graphs = [fullest_graph(region) for region in self._run.regions]
+        nodes = [node for graph in graphs for node in graph.nodes]
+        dtypes = [getattr(torch, node.dtype) for node in nodes if node.dtype]
+        if self._run.device != "cpu" and any(_may_use_tf32(node.op) for node in nodes):
+            dtypes.append(torch.float16)  # which has as many digits
+        return coarsest(dtypes)
+
+    def _describe(self, key: Key) -> str:
+        kind, number = key
+        return (
+            f"output {number}"
+            if kind == "output"
+            else f"the gradient of {self._names.get(number, 'a tensor')}"
+        )
+
+    def _line_of(self, key: Key) -> Source | None:
+        """The line that computes this result."""
+        label = self._describe(key).removeprefix("the ")
+        for region in reversed(self._run.regions):
+            graph = fullest_graph(region)
+            made = {output.node for output in graph.outputs if output.label == label}
+            if source := next((node.source for node in graph.nodes if node.name in made), None):
+                return source
+        return self._run.regions[0].source if self._run.regions else None
+
+
+def _argument_names(step: Step) -> dict[int, str]:
+    with suppress(TypeError, ValueError):  # a builtin has no signature
+        bound = inspect.signature(getattr(step.fn, "forward", step.fn)).bind(*step.args, **step.kwargs)
+        return {id(value): name for name, value in bound.arguments.items()}
+    return {}
+
+
+def _may_use_tf32(op: str) -> bool:
+    backends: Any = torch.backends
+    if "convolution" in op:
+        return bool(backends.cudnn.conv.fp32_precision == "tf32")
+    return "mm" in op and backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _stage(backend: Backend) -> str:
+    return _STAGES.get(backend) or f"The {getattr(backend, '__name__', backend)} backend"
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

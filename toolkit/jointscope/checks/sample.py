@@ -1,0 +1,162 @@
+"""One real call of an autograd.Function, which can be run again on fresh copies of its inputs."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jointscope.checks.buffers import roomy_copy
+from jointscope.checks.numbers import noise_like, seed_everything
+from jointscope.checks.witness import Witness
+from jointscope.fx.objects import tensors_in, with_tensors
+from jointscope.fx.sources import last_return, user_source
+from jointscope.internals.patches import function_calls
+from jointscope.internals.patches.function_calls import FunctionClass
+
+
+@dataclass(frozen=True)
+class Call:
+    """A forward that has run, and awaits its backward."""
+
+    args: tuple[Any, ...]
+    returned: tuple[Any, ...]
+    ctx: Any
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """Those that take a gradient."""
+        return [each for each in self.returned if isinstance(each, Tensor) and each.grad_fn is self.ctx]
+
+    def cotangents(self, seed: int) -> list[Tensor]:
+        return [noise_like(output, 100 * seed + at) for at, output in enumerate(self.outputs)]
+
+
+class Sample:
+    def __init__(self, function: FunctionClass, args: tuple[Any, ...]) -> None:
+        self.function = function
+        self.name = function_calls.function_name(function)
+        self.source = user_source(function_calls.stack_here())
+        backward = function_calls.users_backward(function)
+        self.return_line = last_return(backward) or self.source
+        self.backward_name = getattr(inspect.unwrap(backward), "__name__", "backward")
+        self.args = with_tensors(args, lambda tensor: roomy_copy(tensor.detach()))
+        self.differentiable = [
+            at for at, each in enumerate(args) if isinstance(each, Tensor) and each.requires_grad
+        ]
+        self.first_positions = [
+            next(first for first, other in enumerate(args) if other is each)
+            if isinstance(each, Tensor)
+            else at
+            for at, each in enumerate(args)
+        ]
+        self._device = next(tensors_in(args)).device.type
+        self._autocast = (
+            torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
+        )
+
+    def in_float32(self) -> "Sample":
+        """The same call without autocast, and moved slightly off the grid of its own dtype."""
+        wide = copy.copy(self)
+        wide._autocast = None
+        wide.args = tuple(
+            each * (1 + 2**-10 * noise_like(each, 2000 + at)) if at in self.differentiable else each
+            for at, each in enumerate(with_tensors(self.args, widened))
+        )
+        return wide
+
+    def argument_name(self, position: int) -> str:
+        parameters = list(inspect.signature(self.function.forward).parameters.values())
+        if self.function.setup_context is torch.autograd.Function.setup_context:
+            parameters = parameters[1:]
+        named = [
+            each.name
+            for each in parameters
+            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        ]
+        return named[position] if position < len(named) else f"argument {position}"
+
+    def fresh_arguments(
+        self, widen: bool = False, replaced: dict[int, Tensor] | None = None
+    ) -> tuple[Any, ...]:
+        """Those that need a gradient are not leaves, so forward may change them in place."""
+        args = []
+        for at, value in enumerate(self.args):
+            value = with_tensors((replaced or {}).get(at, value), widened if widen else lambda each: each)
+            if at in self.differentiable:
+                value = value.detach().requires_grad_()
+            args.append(with_tensors(value, roomy_copy))
+        return tuple(args)
+
+    def autocast(self, enabled: bool = True) -> torch.autocast:
+        return torch.autocast(self._device, self._autocast, enabled and self._autocast is not None)
+
+    def forward(
+        self, widen: bool = False, replaced: dict[int, Tensor] | None = None, witness: Witness | None = None
+    ) -> Call:
+        """With `widen`, in float32 or better."""
+        with ExitStack() as stack, torch.enable_grad(), self.autocast(not widen):
+            args = self.fresh_arguments(widen, replaced)
+            seed_everything(0)
+            if witness:
+                witness.watch(stack)
+            returned = self.function.apply(*args)
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        return Call(args, returned, function_calls.ctx_of(returned) or object())
+
+    def backward(
+        self, call: Call, cotangents: Sequence[Tensor], witness: Witness | None = None
+    ) -> dict[int, Tensor]:
+        """The gradient of each differentiable argument, as autograd would pass it on."""
+        given = dict(zip(map(id, call.outputs), cotangents, strict=True))
+        incoming = [
+            given[id(each)]
+            if id(each) in given
+            else torch.zeros_like(each)
+            if isinstance(each, Tensor)
+            else None
+            for each in call.returned
+        ]
+        with ExitStack() as stack, torch.no_grad(), self.autocast(False):
+            if witness:
+                witness.watch(stack)
+            returned = call.ctx.apply(*incoming)
+        returned = returned if isinstance(returned, tuple) else (returned,)
+        return {
+            at: torch.zeros_like(call.args[at])
+            if returned[at] is None
+            else returned[at].sum_to_size(call.args[at].shape).detach().clone()
+            for at in self.differentiable
+        }
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def collect_samples(stack: ExitStack) -> tuple[list[Sample], list[str]]:
+    """The first call of each Function for each kind of arguments, and the names of the calls like those."""
+    samples: list[Sample] = []
+    repeats: list[str] = []
+    seen: set[object] = set()
+
+    def describe(value: Any) -> object:
+        if isinstance(value, Tensor):
+            return value.shape, value.dtype, value.requires_grad, value.is_contiguous()
+        return value if isinstance(value, bool | int | float | str) else type(value)
+
+    def report(function: FunctionClass, args: tuple[Any, ...]) -> None:
+        if any(isinstance(each, Tensor) and each.requires_grad for each in args):
+            kind = function, *map(describe, args)
+            if kind not in seen:
+                seen.add(kind)
+                samples.append(Sample(function, args))
+            elif not function_calls.is_in_backward():  # where a checkpoint repeats the same call
+                repeats.append(function_calls.function_name(function))
+
+    function_calls.on_each_call(stack, report)
+    return samples, repeats

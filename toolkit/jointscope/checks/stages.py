@@ -1,0 +1,149 @@
+"""Runs a step eagerly and at one stage of the compiler, and compares the results."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jointscope.checks.numbers import TOLERANCES, distance, noise_like, norm, seed_everything
+from jointscope.fx.objects import tensors_in
+from jointscope.internals.patches import calls, isolation
+from jointscope.record.step import Step
+
+Backend = str | Callable[..., Any]
+# ("output", its position) or ("gradient", the id of its tensor)
+Key = tuple[str, int]
+Results = dict[Key, Tensor]
+
+_NOISE_FACTOR = 4
+_FEW_ELEMENTS = 16
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    key: Key
+    error: float
+
+
+class RandomnessDiffers(Exception):
+    """The stage drew other random numbers than eager, so its results cannot be compared."""
+
+
+class Reference:
+    """Eager's results, and how much rounding and other random numbers move each of them."""
+
+    def __init__(self, step: Step, precision: torch.dtype) -> None:
+        self._step, self._precision = step, precision
+        self.results = _run(step, None)
+        self._reseeded = _run(step, None, seed=1)
+        shaken = [_run(step, None, shake=(seed, precision)) for seed in (1, 2)]
+        self._sizes = {key: norm(value) for key, value in self.results.items()}
+        self._allowed = {
+            key: max(
+                TOLERANCES[precision] * size,
+                _NOISE_FACTOR * max(_distance(self.results, each, key) for each in shaken),
+            )
+            + self._floor(key)
+            for key, size in self._sizes.items()
+        }
+        self._is_random = any(
+            _distance(self.results, self._reseeded, key) > allowed / 2
+            for key, allowed in self._allowed.items()
+        )
+
+    def too_noisy(self) -> list[Key]:
+        """Results that are not simply zero, whose comparison would miss an error of half their size."""
+        return [
+            key for key, size in self._sizes.items() if self._allowed[key] > size / 2 > 100 * self._floor(key)
+        ]
+
+    def compare(self, backend: Backend) -> Disagreement | None:
+        """The worst output that disagrees, or else the worst gradient."""
+        results = _run(self._step, backend, match_eager_rng=self._is_random)
+        distances = {key: _distance(self.results, results, key) for key in self.results | results}
+        errors = {
+            key: gap / (self._sizes.get(key) or _distance({}, results, key) or 1.0)
+            for key, gap in distances.items()
+            if gap > self._allowed.get(key, 0.0)
+        }
+        if errors and self._is_random and not self._drew_the_same(results):
+            raise RandomnessDiffers
+        worst = max(errors, key=lambda key: (key[0] == "output", errors[key]), default=None)
+        return Disagreement(worst, errors[worst]) if worst else None
+
+    def _floor(self, key: Key) -> float:
+        """A true zero comes out as rounding the size of its neighbours', which few elements may hide."""
+        typical = max(
+            size / math.sqrt(self.results[other].numel() or 1)
+            for other, size in self._sizes.items()
+            if other[0] == key[0]
+        )
+        count = self.results[key].numel()
+        epsilon = torch.finfo(self._precision if count < _FEW_ELEMENTS else torch.float32).eps
+        return _NOISE_FACTOR * epsilon * typical * math.sqrt(count)
+
+    def _drew_the_same(self, results: Results) -> bool:
+        # One number can agree by luck, so it must agree far more closely.
+        return any(
+            _distance(self.results, results, key) + torch.finfo(self._precision).eps * norm(value)
+            < _distance(self.results, self._reseeded, key) / (10 if value.numel() >= _FEW_ELEMENTS else 1000)
+            for key, value in self.results.items()
+            if key[0] == "output"
+        )
+
+
+def _distance(expected: Results, actual: Results, key: Key) -> float:
+    """A gradient that is missing counts as zero."""
+    if key in expected and key in actual:
+        return distance(expected[key], actual[key])
+    return sum(norm(results[key]) for results in (expected, actual) if key in results)
+
+
+def _run(
+    step: Step,
+    backend: Backend | None,
+    seed: int = 0,
+    shake: tuple[int, torch.dtype] | None = None,
+    match_eager_rng: bool = False,
+) -> Results:
+    with ExitStack() as stack:
+        if backend is None:
+            stack.enter_context(isolation.eagerly())
+        else:
+            isolation.isolate(stack)
+            if match_eager_rng:
+                isolation.draw_random_numbers_as_eager_does(stack)
+            if not calls.is_compiled(step.fn):
+                step = replace(step, fn=torch.compile(step.fn, backend=backend))
+            elif backend != "as compiled":
+                stack.enter_context(torch.compiler.set_stance(force_backend=backend))
+        state = step.keep_state(stack)
+        state.forget_gradients()
+        if shake:
+            _shake(state.tensors, *shake)
+        seed_everything(seed)
+        result = step.run(state)
+        outputs = {
+            ("output", at): each
+            for at, each in enumerate(tensors_in(result.output))
+            if each.is_floating_point()
+        }
+        gradients = {("gradient", identity): each for identity, each in result.gradients.items()}
+        return {key: _dense_on_host(each) for key, each in (outputs | gradients).items()}
+
+
+def _shake(tensors: list[Tensor], seed: int, precision: torch.dtype) -> None:
+    """Moves what is trained by about one rounding."""
+    size = max(torch.finfo(precision).eps / 2, 8 * torch.finfo(torch.float32).eps)
+    for at, tensor in enumerate(tensors):
+        if tensor.requires_grad and tensor.layout == torch.strided and 0 not in tensor.stride():
+            tensor.data.mul_(1 + size * noise_like(tensor, 1000 * seed + at, torch.float32))
+
+
+def _dense_on_host(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return (tensor.values() if tensor.is_nested else tensor.to_dense()).to("cpu", copy=True)

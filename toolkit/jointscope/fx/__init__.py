@@ -1,0 +1,1 @@
+"""Reads FX graphs and Python objects: source lines, phases, streams and references."""

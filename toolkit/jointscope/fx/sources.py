@@ -1,0 +1,129 @@
+"""Picks the user's line out of a stack."""
+
+import contextlib
+import inspect
+import itertools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import textwrap
+from collections.abc import Sequence
+from traceback import FrameSummary
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx
+
+from jointscope.internals import fx_meta
+from jointscope.model.records import Source
+
+_FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_PARTLY_EAGER = {
+    os.path.join("torch", "optim", ""): "the optimizer",
+    os.path.join("torch", "nn", "parallel", ""): "DistributedDataParallel",
+    os.path.join("torch", "distributed", "fsdp", ""): "FSDP",
+    os.path.join("torch", "amp", "grad_scaler"): "GradScaler",
+}
+_NEAREST_FRAMES = 3
+_MOVES = re.compile(r"(?<!self)\.data\s*=(?!=)|\.set_\(")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def user_source(stack: Sequence[FrameSummary]) -> Source | None:
+    """The innermost line outside torch, jointscope and the standard library."""
+    frame = next((frame for frame in reversed(stack) if is_users(frame.filename)), None)
+    return source_at(frame.filename, frame.lineno or 0, frame.name) if frame is not None else None
+
+
+def line_of(node: fx.Node) -> str:
+    """The words " at model.py:12", for an error message."""
+    source = user_source(fx_meta.parse_stack(fx_meta.stack_text(node)))
+    return f" at {source}" if source else ""
+
+
+def breaks_on_purpose(stack: Sequence[FrameSummary], explanation: str) -> str | None:
+    """The part of torch, below the user's line, that runs some of itself eagerly by design."""
+    if "`Optimizer." in explanation:  # Dynamo stops at the door of zero_grad, so no frame shows it
+        return "the optimizer"
+    below = itertools.takewhile(lambda frame: not is_users(frame.filename), reversed(stack))
+    files = [explanation, *(frame.filename for frame in below)]
+    return next(
+        (name for folder, name in _PARTLY_EAGER.items() if any(folder in file for file in files)), None
+    )
+
+
+def definition(code: CodeType) -> Source:
+    lines = itertools.count(code.co_firstlineno)
+    below_decorators = next(
+        at for at in lines if not linecache.getline(code.co_filename, at).lstrip().startswith("@")
+    )
+    return source_at(code.co_filename, below_decorators, code.co_name)
+
+
+def hook_source(hook: Any) -> Source | None:
+    code = getattr(getattr(hook, "func", hook), "__code__", None)
+    return definition(code) if code and is_users(code.co_filename) else None
+
+
+def hook_name(hook: Any) -> str:
+    name = getattr(getattr(hook, "func", hook), "__name__", type(hook).__name__).lstrip("_")
+    return f"{name} ({source})" if (source := hook_source(hook)) else name
+
+
+def last_return(function: Any) -> Source | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return None
+    lines = sorted({line for _, _, line in code.co_lines() if line}, reverse=True)
+    sources = (source_at(code.co_filename, line, code.co_name) for line in lines)
+    return next((source for source in sources if source.text.startswith("return")), definition(code))
+
+
+def lines_that_move_tensors(stack: Sequence[FrameSummary]) -> tuple[Source, ...]:
+    """Lines of the user's running functions that give a tensor new storage."""
+    found: dict[Source, None] = {}
+    for frame in [frame for frame in stack if is_users(frame.filename)][-_NEAREST_FRAMES:]:
+        lines = linecache.getlines(frame.filename)
+        at = frame.lineno or 0
+        # From the call, out to the top-level statement that holds it.
+        starts = [number for number, line in enumerate(lines, 1) if line[:1].isalpha()]
+        first, last = (
+            max((n for n in starts if n <= at), default=1),
+            min((n for n in starts if n > at), default=len(lines) + 1),
+        )
+        moving = (
+            number for number in range(first, last) if _MOVES.search(lines[number - 1].partition("#")[0])
+        )
+        found |= dict.fromkeys(source_at(frame.filename, number, frame.name) for number in moving)
+    return tuple(found)
+
+
+def class_text(function: type) -> str:
+    """Put together from its methods, because `inspect` cannot find a class that a notebook cell defined."""
+    parts = [f"class {function.__name__}({', '.join(base.__name__ for base in function.__bases__)}):"]
+    for name in ("forward", "setup_context", "backward"):
+        code = getattr(inspect.unwrap(getattr(function, name)), "__code__", None)
+        if code and is_users(code.co_filename):
+            with contextlib.suppress(OSError):  # defined by exec, or in a plain interpreter
+                parts.append(textwrap.indent(textwrap.dedent(inspect.getsource(code)), "    "))
+    return "\n".join(parts)
+
+
+def source_at(file: str, line: int, function: str) -> Source:
+    return Source(_cell_name(file) or file, line, function, linecache.getline(file, line).strip())
+
+
+def is_users(file: str) -> bool:
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    is_generated = file.startswith(("<eval_with_key>", "<frozen")) or "torchinductor" in file
+    return not (file.startswith(_FRAMEWORK) or is_standard or is_generated)
+
+
+def _cell_name(file: str) -> str | None:
+    """IPython compiles a cell under a temporary path, which means nothing to its author."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    described = shell and shell.compile.format_code_name(file)
+    return described[1] if described else None

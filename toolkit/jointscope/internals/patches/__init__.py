@@ -1,0 +1,1 @@
+"""Monkey patches of torch and Triton. `table.py` lists every target."""

@@ -1,0 +1,57 @@
+"""Notes whose gradient each sum of the joint graph is. Eager autograd chooses the stream by that."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd import graph_capture, graph_capture_wrappers
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from jointscope.internals import streams
+from jointscope.internals.fx_meta import is_accumulation
+from jointscope.internals.listener import Listener
+from jointscope.internals.patches.dynamo import current_compile_id
+from jointscope.internals.patches.patching import wrap
+
+_CONSUMER = "jointscope_consumer"
+
+
+def observe(stack: ExitStack, listener: Listener) -> None:
+    def before_backward(original: Callable[..., None], roots: list[Any]) -> None:
+        original(roots)
+        tracer: Any = getattr(get_proxy_mode(), "tracer", None)
+        if tracer is None or not any(map(streams.stream_of, tracer.graph.nodes)):
+            return
+        pending, seen = [*roots], set()
+        while pending:
+            if (consumer := pending.pop()) is not None and consumer not in seen:
+                seen.add(consumer)
+                consumer.register_prehook(functools.partial(_claim, tracer, consumer._sequence_nr()))
+                pending += (earlier for earlier, _ in consumer.next_functions)
+
+    def assign(original: Callable[..., None], joint: fx.GraphModule) -> None:
+        listener.differentiated(current_compile_id(), joint)
+        original(joint)
+
+    wrap(stack, graph_capture_wrappers, "setup_stacktrace_preservation_hooks", before_backward)
+    wrap(stack, graph_capture, "assign_backward_streams", assign)
+
+
+def consumer_number(node: fx.Node) -> int | None:
+    """The autograd number of the forward op whose result's gradient `node` completes."""
+    number: int | None = node.meta.get(_CONSUMER)
+    return number
+
+
+def _claim(tracer: Any, number: int, gradients: tuple[Any, ...]) -> None:
+    for gradient in gradients:
+        if isinstance(gradient, FunctionalTensor):
+            # Not from_functional(), which would add the gradient's pending updates to the graph.
+            traced = tracer.tensor_tracker.get(torch._from_functional_tensor(gradient.elem))
+            # The first claim holds: an op such as `x + 1` hands the same gradient on.
+            if traced and is_accumulation(traced.proxy.node):
+                traced.proxy.node.meta.setdefault(_CONSUMER, number)

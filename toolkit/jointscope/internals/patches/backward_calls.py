@@ -1,0 +1,69 @@
+"""Knows which call of `backward()` or `grad()` is under way. Every step pays for this, so it does little."""
+
+import itertools
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from traceback import FrameSummary
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._guards import CompileContext
+
+from jointscope.internals.errors import is_about_donation
+from jointscope.internals.listener import Listener
+from jointscope.internals.patches.patching import substitute
+
+_NEAREST_FRAMES = 24
+
+
+class BackwardCalls:
+    """The outermost call only: a reentrant checkpoint makes calls of its own."""
+
+    def __init__(self, stack: ExitStack, listener: Listener) -> None:
+        self.number = 0
+        self.are_followed = False  # plain ones too
+        self.retains = self.is_partial = False
+        self.graph: int | None = None  # the compiled graph that it reached last
+        self.on_unusual: Callable[[], None] = lambda: None
+        self._frame: FrameType | None = None
+        self._listener = listener
+        substitute(stack, torch.autograd, "_engine_run_backward", self._engine)
+
+    @property
+    def stack(self) -> list[FrameSummary]:
+        """The call's, also where it is asked for in one of autograd's threads."""
+        return callers(self._frame or sys._getframe())
+
+    def _engine(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def run(
+            outputs: Any, gradients: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            if not (retain or inputs or self.are_followed) or self._frame or CompileContext.try_get():
+                return original(outputs, gradients, retain, create, inputs, *args, **kwargs)
+            self._frame, self.retains, self.is_partial = sys._getframe(), retain, bool(inputs)
+            self.number += 1
+            if retain or inputs:
+                self.are_followed = True
+                self.on_unusual()
+            try:
+                return original(outputs, gradients, retain, create, inputs, *args, **kwargs)
+            except RuntimeError as error:
+                if is_about_donation(error):
+                    self._listener.autograd_refused("donated", self.graph, self.stack)
+                raise
+            finally:
+                self._frame = None
+
+        return run
+
+
+def callers(frame: FrameType) -> list[FrameSummary]:
+    """Like `traceback.extract_stack`, but it opens no file."""
+    nearest = itertools.islice(traceback.walk_stack(frame), _NEAREST_FRAMES)
+    return [
+        FrameSummary(each.f_code.co_filename, line, each.f_code.co_name, lookup_line=False)
+        for each, line in nearest
+    ][::-1]

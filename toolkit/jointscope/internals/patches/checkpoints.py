@@ -1,0 +1,98 @@
+"""Counts the runs of each region that eager code has put under `checkpoint`."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch._guards import CompileContext
+from torch.utils import checkpoint
+
+from jointscope.internals.listener import Checkpointed, Listener, Recompute
+from jointscope.internals.patches.backward_calls import BackwardCalls, callers
+from jointscope.internals.patches.patching import wrap
+
+
+def is_checkpoints(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == checkpoint.__name__
+
+
+class Checkpoints:
+    def __init__(self, stack: ExitStack, listener: Listener, calls: BackwardCalls) -> None:
+        self._listener, self._calls = listener, calls
+        self._regions: weakref.WeakKeyDictionary[Any, Checkpointed] = weakref.WeakKeyDictionary()
+        # Compiled code notes itself here, by the pack hook that it runs under.
+        self.graphs_under: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+        wrap(stack, checkpoint._checkpoint_hook, "__init__", self._forward)
+        wrap(stack, checkpoint._recomputation_hook, "__init__", self._recompute)
+        wrap(stack, checkpoint.CheckpointFunction, "forward", self._reentrant_forward)
+        wrap(stack, checkpoint.CheckpointFunction, "backward", self._reentrant_backward)
+        wrap(stack, checkpoint.GraphExecGroup, "__enter__", self._enter_group)
+
+    def _forward(self, original: Callable[..., None], hooks: Any, frame: Any) -> None:
+        original(hooks, frame)
+        cells = zip(frame.recompute_fn.__code__.co_freevars, frame.recompute_fn.__closure__, strict=True)
+        function = next((cell.cell_contents for name, cell in cells if name == "fn"), None)
+        if not (region := self._begin(frame, function, reentrant=False)):
+            return
+        self.graphs_under[hooks.pack_hook], unpack = region.graphs, hooks.unpack_hook
+        taken_by: dict[int, int] = {}
+
+        def counted(holder: Any) -> Any:
+            call = self._call(region)
+            call.overlaps |= taken_by.setdefault(id(holder), call.number) != call.number
+            try:
+                return unpack(holder)
+            except checkpoint.CheckpointError:
+                call.failed = True
+                raise
+
+        counted.__module__ = unpack.__module__
+        hooks.unpack_hook = counted
+
+    def _recompute(self, original: Callable[..., None], hooks: Any, frame: Any, *args: Any) -> None:
+        original(hooks, frame, *args)
+        if region := self._regions.get(frame()):
+            call = self._call(region)
+            call.runs += 1
+            call.graphs = self.graphs_under[hooks.pack_hook] = []
+
+    def _reentrant_forward(self, original: Callable[..., Any], ctx: Any, function: Any, *args: Any) -> Any:
+        if any(ctx.needs_input_grad):
+            self._begin(ctx, function, reentrant=True)
+        return original(ctx, function, *args)
+
+    def _reentrant_backward(self, original: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
+        if region := self._regions.get(ctx):
+            call, is_valid = self._call(region), torch.autograd._is_checkpoint_valid()
+            call.runs, call.failed = call.runs + is_valid, not is_valid
+        return original(ctx, *gradients)
+
+    def _enter_group(self, original: Callable[..., Any], group: Any) -> Any:
+        if _is_in_group():
+            self._listener.autograd_refused("nested", None, callers(sys._getframe()))
+        return original(group)
+
+    def _begin(self, owner: Any, function: Any, reentrant: bool) -> Checkpointed | None:
+        if CompileContext.try_get():  # the compiler is tracing it
+            return None
+        while hasattr(function, "func"):
+            function = function.func
+        named = getattr(function, "__self__", function) if hasattr(function, "__func__") else function
+        named = getattr(named, "_orig_mod", named)
+        name = getattr(named, "__name__", type(named).__name__)
+        region = Checkpointed(name, callers(sys._getframe()), reentrant, weakref.ref(owner))
+        self._regions[owner], self._calls.are_followed = region, True
+        self._listener.checkpointed(region)
+        return region
+
+    def _call(self, region: Checkpointed) -> Recompute:
+        if not region.calls or region.calls[-1].number != self._calls.number:
+            region.calls.append(Recompute(self._calls.number, self._calls.stack, _is_in_group()))
+        return region.calls[-1]
+
+
+def _is_in_group() -> bool:
+    return checkpoint.GraphExecGroup._get_current_group() is not None

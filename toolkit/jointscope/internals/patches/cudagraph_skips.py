@@ -1,0 +1,57 @@
+"""Reports graphs, and parts of graphs, that Inductor leaves out of CUDA graphs as it compiles them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.scheduler import Scheduler
+
+from jointscope.internals.fx_meta import parse_stack, stack_text
+from jointscope.internals.listener import Listener
+from jointscope.internals.patches.dynamo import current_compile_id
+from jointscope.internals.patches.patching import wrap
+
+
+def observe(stack: ExitStack, listener: Listener) -> None:
+    left_out: dict[tuple[str, str], None] = {}  # a reason and a stack, for the graph being compiled
+
+    def should_partition(
+        original: Callable[..., Any], scheduler: Scheduler, node: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        reason = original(scheduler, node, *args, **kwargs)
+        if reason and config.triton.cudagraphs and node.node is not None:
+            left_out[str(reason), min(filter(None, map(stack_text, node.node.origins)), default="")] = None
+        return reason
+
+    # Torch logs some of these skips, and some only once.
+    def post_compile(
+        original: Callable[..., None], graph: Any, inputs: Any, constants: Any, options: Any
+    ) -> None:
+        was_on = bool(options["cudagraphs"])
+        original(graph, inputs, constants, options)
+        parts = list(left_out)
+        left_out.clear()
+        if config.triton.cudagraphs and options["cudagraphs"]:
+            for reason, stack in parts:
+                listener.cudagraphs_skipped(current_compile_id(), reason, parse_stack(stack), False)
+        elif config.triton.cudagraphs and (
+            was_on or not options["is_backward"]
+        ):  # or it just follows forward
+            reason, stack = _why_skipped(graph, parts)
+            listener.cudagraphs_skipped(current_compile_id(), reason, parse_stack(stack), True)
+
+    wrap(stack, Scheduler, "should_partition", should_partition)
+    wrap(stack, CompiledFxGraph, "post_compile", post_compile)
+
+
+def _why_skipped(graph: Any, parts: list[tuple[str, str]]) -> tuple[str, str]:
+    if "cuda" not in graph.device_types:
+        return "no tensor on a GPU", ""
+    if message := graph.disabled_cudagraphs_reason:
+        reason = message.removeprefix("skipping cudagraphs due to ").partition("Found from")[0]
+        return " ".join(reason.split()).rstrip("."), message
+    if failed := getattr(graph.cudagraph_info, "cudagraph_fail_reasons", None):
+        return ", ".join(failed), ""
+    return parts[0] if parts else ("a setting that rules them out", "")

@@ -1,0 +1,210 @@
+"""Reports what the cudagraph tree manager does with each call. A replay must cost next to nothing."""
+
+import functools
+import itertools
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+from torch._inductor import cudagraph_trees
+from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, MarkStepBox
+from torch._inductor.cudagraph_utils import WrappedFunction
+
+from jointscope.internals import tree_nodes
+from jointscope.internals.graph_calls import GraphCall, Queue, Recorded, Served
+from jointscope.internals.listener import Listener
+from jointscope.internals.overwrites import Leaf, Leaves, Overwrites
+from jointscope.internals.patches.patching import intercept_reads, substitute, wrap
+
+_QUEUE_LENGTH = 1000
+# A loop that adds to a `.grad` in the pool does so again and again.
+_GRADIENTS_A_CHECK = 31
+# For a backward's recording, those whose gradients it goes on to make.
+_leaves: weakref.WeakKeyDictionary[Any, Leaves] = weakref.WeakKeyDictionary()
+
+
+@dataclass(slots=True)
+class _Replay:
+    served: tuple[Served, Served]  # by whether the user has just marked a new step
+    node: weakref.ref[Any]
+    turns: Iterator[Leaf] | None = None  # a replay has time to look at one
+
+
+def observe(stack: ExitStack, listener: Listener) -> None:
+    observer = _Observer(listener)
+    substitute(stack, CUDAGraphTreeManager, "execute_node", observer.replayer)
+    wrap(stack, CUDAGraphTreeManager, "run_eager", observer.warm_up)
+    wrap(stack, CUDAGraphTreeManager, "record_function", observer.record)
+    wrap(stack, CUDAGraphTreeManager, "dealloc_current_path_weakrefs", observer.invalidate)
+    wrap(stack, cudagraph_trees, "remove_unaligned_input_idxs", observer.drop_unaligned)
+    intercept_reads(stack, WrappedFunction, "model", observer.look_out_for_fallback)
+
+
+class _Observer:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._overwrites = Overwrites(listener)
+        self._replays: dict[int, _Replay] = {}  # by the id of the recording
+        self._functions: weakref.WeakKeyDictionary[Any, tree_nodes.Functions] = weakref.WeakKeyDictionary()
+        self._unaligned: set[int] = set()
+        # Those whose next replay needs nothing but a place in the queue.
+        self._plain: dict[int, _Replay] = {}
+        self._listener.queue_cudagraph_calls(queue := Queue())
+        self._queue = queue
+        self._marks, self._gradients_seen = MarkStepBox.mark_step_counter, 0
+        self._is_broken = False
+
+    def replayer(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        plain, calls, seconds = self._plain, self._queue.calls, self._queue.seconds
+
+        # Each Python call in here would add about a microsecond.
+        def replay(manager: Any, node: Any, inputs: list[Any]) -> Any:
+            start = perf_counter()
+            outputs = original(manager, node, inputs)
+            known = plain.get(id(node))
+            if not known or len(calls) >= _QUEUE_LENGTH:
+                self._safely(self._replayed, manager, node, perf_counter() - start)
+                return outputs
+            calls.append(known.served[self._marks != MarkStepBox.mark_step_counter])
+            seconds.append(perf_counter() - start)
+            self._marks = MarkStepBox.mark_step_counter
+            if known.turns and getattr((leaf := next(known.turns))[2](), "grad", None) is not None:
+                if not self._gradients_seen % _GRADIENTS_A_CHECK:
+                    self._safely(self._overwrites.check_gradients, [leaf])
+                self._gradients_seen += 1
+            return outputs
+
+        return replay
+
+    def warm_up(self, original: Callable[..., Any], manager: Any, inputs: list[Any], function_id: Any) -> Any:
+        def describe() -> GraphCall:
+            function = self._prepare(manager, function_id, inputs)
+            differences = {} if function_id in manager.warmed_up_functions else function.new_sizes
+            return GraphCall(
+                function.graphed, "warm-up", tree_nodes.why_warm_up(manager, function_id), None, differences
+            )
+
+        call, at_root, start = self._safely(describe), manager.current_node is None, perf_counter()
+        outputs = original(manager, inputs, function_id)
+        self._safely(self._report, call, at_root, perf_counter() - start)
+        return outputs
+
+    def record(self, original: Callable[..., Any], manager: Any, inputs: list[Any], function_id: Any) -> Any:
+        def report(seconds: float) -> None:
+            pool = self._overwrites.pool = tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
+            known = self._adopt(manager, sum(map(len, pool)))
+            served = known.served[False]
+            call = replace(
+                served.call, kind="record", differences=differences, stack=traceback.extract_stack()
+            )
+            if leaves := self._report(call, served.at_root, seconds):
+                _leaves[manager.current_node], known.turns = leaves, itertools.cycle(leaves)
+
+        self._safely(self._prepare, manager, function_id, inputs)
+        differences = self._safely(tree_nodes.differences, manager, function_id, inputs)
+        start = perf_counter()
+        outputs = original(manager, inputs, function_id)
+        self._safely(report, perf_counter() - start)
+        return outputs
+
+    def invalidate(self, original: Callable[..., None], manager: Any) -> None:
+        self._plain.clear()
+        self._safely(self._overwrites.invalidating, manager)
+        original(manager)
+
+    def drop_unaligned(self, original: Callable[..., Any], inputs: list[Any], static: Any) -> Any:
+        aligned = original(inputs, static)
+        self._unaligned = {at for at in set(static) - set(aligned) if not isinstance(inputs[at], int)}
+        return aligned
+
+    def look_out_for_fallback(self, wrapped: Any, model: Callable[..., Any], reader: FrameType) -> Any:
+        """The dispatcher takes a function's own code only to run it without a graph."""
+        if reader.f_code.co_qualname != "CUDAGraphTreeManager._run":
+            return model
+        manager = reader.f_locals["self"]
+
+        def fall_back(inputs: list[Any]) -> Any:
+            start = perf_counter()
+            outputs = model(inputs)
+            self._safely(self._fell_back, manager, wrapped.id, perf_counter() - start)
+            return outputs
+
+        return fall_back
+
+    def _fell_back(self, manager: Any, function_id: Any, seconds: float) -> None:
+        function = self._function(manager, function_id, [])
+        function.fallback = function.fallback or tree_nodes.fallback(manager, function_id, function.graphed)
+        at_root = manager.current_node is None or manager.can_start_new_generation()
+        self._report(function.fallback, at_root, seconds)
+
+    def _replayed(self, manager: Any, node: Any, seconds: float) -> None:
+        known = self._replays.get(id(node)) or self._adopt(manager, None)
+        self._serve(known.served[False], seconds)
+        if (leaves := _leaves.get(node, ())) and not known.turns:  # an earlier block saw it recorded
+            known.turns = itertools.cycle(leaves)
+            self._overwrites.pool = tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
+        self._overwrites.replayed(known.served[False].at_root, leaves)
+        if not self._overwrites.stale:
+            self._plain[id(node)] = known
+
+    def _report(self, call: GraphCall, at_root: bool, seconds: float) -> Leaves:
+        self._serve(Served(call, at_root, False), seconds)
+        return self._overwrites.prepared(call, at_root)
+
+    def _serve(self, served: Served, seconds: float) -> None:
+        # torch.compiler.reset sets the counter back, and that begins a step too.
+        is_marked, self._marks = self._marks != MarkStepBox.mark_step_counter, MarkStepBox.mark_step_counter
+        self._listener.cudagraph_called(replace(served, is_marked=True) if is_marked else served, seconds)
+
+    def _safely(self, read: Callable[..., Any], *args: Any) -> Any:
+        """The manager's insides change between releases, and the user's loop must not fail for that."""
+        if self._is_broken:
+            return None
+        try:
+            return read(*args)
+        except Exception as error:
+            self._is_broken = True
+            self._listener.note(
+                f"jointscope failed to read the cudagraph tree ({error!r:.200}), so its history is "
+                "incomplete. That is a bug in jointscope; please report it."
+            )
+
+    def _function(self, manager: Any, function_id: Any, inputs: list[Any]) -> tree_nodes.Function:
+        functions = self._functions.setdefault(manager, tree_nodes.Functions())
+        unaligned, self._unaligned = self._unaligned, set()
+        return functions.get(manager, function_id, inputs, unaligned)
+
+    def _prepare(self, manager: Any, function_id: Any, inputs: list[Any]) -> tree_nodes.Function:
+        function = self._function(manager, function_id, inputs)
+        self._overwrites.paths += bool(self._queue.calls)  # plain replays count none
+        self._overwrites.learn(function.graphed, manager.ids_to_funcs[function_id], inputs, manager)
+        return function
+
+    def _forget(self, identity: int, reference: object) -> None:
+        del self._replays[identity]
+        self._plain.pop(identity, None)
+
+    def _adopt(self, manager: Any, pool_bytes: int | None) -> _Replay:
+        """Describes the current recording, after any of its ancestors that were made before we looked."""
+        parent = None
+        for node in manager.current_node._path_from_root:
+            if id(node) not in self._replays:
+                function = self._function(manager, node.wrapped_function.id, node.reconstructed_inputs)
+                inputs, outputs = (
+                    tree_nodes.inputs_of(node, function.misaligned),
+                    tree_nodes.output_bytes(node),
+                )
+                pool = pool_bytes if node is manager.current_node else None
+                recorded = Recorded(function.graphed, parent, inputs, outputs, pool)
+                call = GraphCall(function.graphed, "replay", "a recording fitted the call", recorded)
+                forget = weakref.ref(node, functools.partial(self._forget, id(node)))
+                self._replays[id(node)] = _Replay(
+                    (Served(call, not parent, False), Served(call, not parent, True)), forget
+                )
+            parent = self._replays[id(node)].served[False].call.recorded
+        return self._replays[id(manager.current_node)]

@@ -1,0 +1,108 @@
+"""Reports each frame that Dynamo compiles: its breaks, its graph and the Functions in it."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import CodeType
+from typing import Any
+
+from torch import fx
+from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._guards import CompileContext
+
+from jointscope.internals import errors
+from jointscope.internals.listener import DynamoGraph, FrameStart, FunctionCall, GraphInput, Listener
+from jointscope.internals.patches import calls
+from jointscope.internals.patches.function_tracing import trace_call
+from jointscope.internals.patches.patching import wrap
+
+
+def current_compile_id() -> str:
+    return str(CompileContext.current_compile_id())
+
+
+def current_frame() -> FrameStart:
+    translator = InstructionTranslator.current_tx()
+    return _frame(current_compile_id(), translator.f_code, translator.f_globals, translator.f_locals)
+
+
+def _frame(
+    compile_id: str, code: CodeType, global_names: dict[str, Any], local_names: dict[str, Any]
+) -> FrameStart:
+    variables = {name: global_names[name] for name in code.co_names if name in global_names} | local_names
+    return FrameStart(compile_id, code, calls.frame_name(code), variables, calls.calling_modules())
+
+
+def graph_inputs(module: fx.GraphModule, examples: list[Any]) -> dict[str, GraphInput]:
+    return {
+        node.name: GraphInput(node.meta["grapharg"].source.name, value)
+        for node, value in zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
+        if "grapharg" in node.meta and node.meta["grapharg"].source
+    }
+
+
+def observe(stack: ExitStack, listener: Listener) -> None:
+    # Dynamo starts over with a new OutputGraph after a break, and the old one's calls are void.
+    function_calls: dict[str, list[tuple[OutputGraph, FunctionCall]]] = {}
+
+    def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        compile_id = str(given["compile_id"])
+        listener.frame_started(_frame(compile_id, given["code"], given["globals"], given["locals"]))
+        rewritten = None
+        try:
+            result = original(*args, **kwargs)
+            rewritten = result.guarded_code and result.guarded_code.code
+            return result
+        except Exception as error:
+            if errors.is_recompile_limit(error):
+                listener.hit_recompile_limit(compile_id)
+            elif errors.is_graph_break(error):
+                listener.broke(compile_id, errors.describe_break(error))
+            if given["one_graph"] or not errors.is_graph_break(error):
+                listener.failed(compile_id, errors.describe_failure(error, while_compiling=True))
+            raise
+        finally:
+            function_calls.pop(compile_id, None)
+            listener.frame_finished(compile_id, rewritten)
+
+    def explain_recompile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        reasons = original(*args, **kwargs)
+        if reasons:
+            listener.recompiling(current_compile_id(), *errors.describe_guard(reasons[0]))
+        return reasons
+
+    def log_break(original: Callable[..., Any], tx: Any, code_options: Any, reason: str, exc: Any) -> Any:
+        listener.broke(current_compile_id(), errors.describe_break(exc))
+        return original(tx, code_options, reason, exc)
+
+    def apply_function(original: Callable[..., Any], variable: Any, tx: Any, *args: Any) -> Any:
+        result, call = trace_call(lambda: original(variable, tx, *args), variable.fn_cls, tx.output)
+        function_calls.setdefault(current_compile_id(), []).append((tx.output, call))
+        return result
+
+    def call_backend(
+        original: Callable[..., Any], output: OutputGraph, module: fx.GraphModule, examples: list[Any]
+    ) -> Any:
+        functions = [call for owner, call in function_calls.get(current_compile_id(), ()) if owner is output]
+        for call in functions:
+            call.inlined[:] = [node for node in call.inlined if not node._erased]
+        graph = DynamoGraph(module, backend_name(output), graph_inputs(module, examples), functions)
+        listener.traced(current_compile_id(), graph)
+        return original(output, module, examples)
+
+    wrap(stack, convert_frame, "_compile", compile_frame)
+    wrap(stack, convert_frame, "get_and_maybe_log_recompilation_reasons", explain_recompile)
+    wrap(stack, InstructionTranslatorBase, "log_graph_break", log_break)
+    wrap(stack, AutogradFunctionVariable, "call_apply", apply_function)
+    wrap(stack, OutputGraph, "call_user_compiler", call_backend)
+
+
+def backend_name(output: OutputGraph) -> str:
+    backend: Any = output.compiler_fn
+    splitter = getattr(eval_frame.innermost_backend(backend), "__self__", None)
+    backend = getattr(splitter, "backend_compile_fn", backend)  # DDP stands in front of the user's
+    return str(getattr(backend, "__name__", None) or getattr(backend, "_compiler_name", "custom"))

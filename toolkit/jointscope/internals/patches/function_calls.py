@@ -1,0 +1,106 @@
+"""Sees eager calls of autograd.Functions, and what their code does with tensors."""
+
+import functools
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction, FunctionCtx
+from torch.utils import _triton
+
+from jointscope.internals.fx_meta import registered_name
+from jointscope.internals.patches.patching import wrap
+
+FunctionClass = type[torch.autograd.Function]
+
+
+def on_each_call(stack: ExitStack, report: Callable[[FunctionClass, tuple[Any, ...]], None]) -> None:
+    """Reports the class and the arguments of each of the user's Functions that runs with gradients on.
+
+    `apply` cannot be wrapped: people bind it to names of their own. But every call makes a ctx
+    first, and looks up `forward` right after.
+    """
+
+    def make_ctx(ctx: Any) -> None:
+        function = ctx._forward_cls
+        if not torch.is_grad_enabled() or _is_torchs_own(function):
+            return
+        forward, own = function.forward, vars(function).get("forward")
+
+        @functools.wraps(forward)
+        def forward_once(*args: Any, **kwargs: Any) -> Any:
+            if own is None:
+                del function.forward
+            else:
+                function.forward = own
+            report(function, args[1:] if args and isinstance(args[0], FunctionCtx) else args)
+            return forward(*args, **kwargs)
+
+        function.forward = staticmethod(forward_once)
+
+    BackwardCFunction.__init__ = make_ctx  # type: ignore[method-assign, assignment]
+    stack.callback(delattr, BackwardCFunction, "__init__")
+
+
+def function_name(function: FunctionClass) -> str:
+    """For a custom op, whose Function torch generates, that is the op's: "namespace::op"."""
+    op = _generated_from(function).get("op") if is_generated(function) else None
+    return str(op.name()) if op else function.__name__
+
+
+def is_generated(function: type) -> bool:
+    return function.__name__.startswith("GeneratedBackwardFor_")
+
+
+def users_backward(function: FunctionClass) -> Any:
+    """For a custom op, that is the function that was given to `register_autograd`."""
+    if is_generated(function):
+        return getattr(_generated_from(function).get("info"), "_backward_fn", None) or function.backward
+    return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+
+
+def _generated_from(function: FunctionClass) -> dict[str, Any]:
+    return dict(inspect.getclosurevars(function.forward).nonlocals)
+
+
+def ctx_of(outputs: Sequence[Any]) -> Any:
+    """The ctx of the call that returned `outputs`. Its `apply` runs backward on exactly the tensors given."""
+    nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))
+    return next((node for node in nodes if isinstance(node, BackwardCFunction)), None)
+
+
+def on_each_launch(stack: ExitStack, report: Callable[[str, list[Any]], None]) -> None:
+    """Reports the name and the arguments of each Triton kernel, just before it runs."""
+    if not _triton.has_triton_package():
+        return
+    from triton.runtime import JITFunction
+
+    def launch(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            report(kernel.fn.__name__, [*args, *kwargs.values()])
+            return original(kernel, *args, **kwargs)
+
+    wrap(stack, JITFunction, "run", launch)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_custom_op(target: Any) -> bool:
+    name = registered_name(target)
+    return name is not None and not name.startswith(("aten::", "prims::", "profiler::"))
+
+
+def stack_here() -> list[FrameSummary]:
+    return traceback.StackSummary.extract(traceback.walk_stack(sys._getframe(1)), lookup_lines=False)[::-1]
+
+
+def _is_torchs_own(function: type) -> bool:
+    return function.__module__.startswith("torch.") and not is_generated(function)

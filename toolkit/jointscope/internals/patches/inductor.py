@@ -1,0 +1,138 @@
+"""Reports Inductor's code, and which kernel each node went into."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+from torch._inductor import compile_fx, ir
+from torch._inductor.codecache import FxGraphCache
+from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.graph import GraphLowering
+
+from jointscope.internals import allocations
+from jointscope.internals.listener import GeneratedCode, Listener
+from jointscope.internals.patches.dynamo import current_compile_id
+from jointscope.internals.patches.patching import wrap
+from jointscope.internals.triton_kernels import copied_arguments, is_launch, launch_key
+
+Kernels = dict[str, list[str]]
+
+
+@dataclass
+class _Compile:
+    lowering: Any = None
+    placements: list[tuple[fx.Node, str]] = field(default_factory=list)
+    computed_outputs: set[int] = field(default_factory=set)
+    copies_left: dict[tuple[int, int], Sequence[str]] = field(default_factory=dict)
+
+
+def observe(stack: ExitStack, listener: Listener) -> None:
+    # Torch's own provenance tracking maps nodes to kernels too, but it writes into the generated code.
+    compiling: list[_Compile] = []
+
+    def compile_graph(original: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        inputs_before = {node.name: _input_names(node) for node in module.graph.nodes}
+        launches_before = {launch_key(node): node.name for node in module.graph.nodes if is_launch(node)}
+        returned: Any = module.graph.output_node().args[0]
+        output_names = [getattr(value, "name", "") for value in returned]
+        compiling.append(seen := _Compile())
+        try:
+            compiled = original(module, *args, **kwargs)
+        finally:
+            compiling.pop()
+        text = getattr(compiled, "source_code", None) or ""
+        # Fusion and autotuning define kernels that they then discard.
+        launched = {kernel for kernel in {kernel for _, kernel in seen.placements} if kernel in text}
+        kernels: Kernels = defaultdict(list)
+        for node, kernel in dict.fromkeys(seen.placements):
+            if node.graph is module.graph and kernel in launched:
+                name = launches_before.get(launch_key(node), node.name) if is_launch(node) else node.name
+                kernels[name].append(kernel)
+        _follow_replacements(kernels, inputs_before, module.graph)
+        code = GeneratedCode(
+            is_backward=bool(kwargs.get("is_backward")),
+            text=text,
+            kernels={name: kernels[name] for name in inputs_before},
+            computed_outputs={name for at, name in enumerate(output_names) if at in seen.computed_outputs},
+            copies_left=seen.copies_left,
+        )
+        read = functools.partial(allocations.of_code, text, seen.lowering, inputs_before, output_names)
+        listener.generated(current_compile_id(), code, read)
+        return compiled
+
+    def remove_copies(original: Callable[..., Any], updater: Any, graph: fx.Graph, **options: Any) -> Any:
+        result = original(updater, graph, **options)
+        if compiling:
+            launches = filter(is_launch, graph.nodes)
+            compiling[-1].copies_left |= {launch_key(node): copied_arguments(node) for node in launches}
+        return result
+
+    # Subgraphs are finalised first, so the last call is the whole graph's.
+    def finalize(original: Callable[..., None], lowering: Any) -> None:
+        original(lowering)
+        if compiling:
+            compiling[-1].lowering = lowering
+            buffers = (getattr(output, "maybe_get_name", lambda: None)() for output in lowering.graph_outputs)
+            compiling[-1].computed_outputs = {
+                at
+                for at, name in enumerate(buffers)
+                if isinstance(lowering.name_to_buffer.get(name), ir.ComputedBuffer)
+            }
+
+    def define_kernel(
+        original: Callable[..., str], scheduling: Any, source: str, schedule: Any, *args: Any, **kwargs: Any
+    ) -> str:
+        name = original(scheduling, source, schedule, *args, **kwargs)
+        # A schedule also holds markers for the start and end of a reduction loop.
+        members = [member for item in schedule if hasattr(item, "get_nodes") for member in item.get_nodes()]
+        place([origin for member in members if member.node for origin in member.node.origins], name)
+        return name
+
+    def call_extern(
+        original: Callable[..., None], op: Any, wrapper: Any, kernel_name: str | None = None
+    ) -> None:
+        original(op, wrapper, kernel_name)
+        if name := kernel_name or op.try_get_kernel_name():
+            place([op.fx_node] if op.fx_node else [], name)
+
+    def place(nodes: list[fx.Node], kernel: str) -> None:
+        if compiling:
+            compiling[-1].placements.extend((node, kernel) for node in nodes)
+
+    wrap(stack, compile_fx, "_compile_fx_inner", compile_graph)
+    wrap(stack, post_grad, "reinplace_inplaceable_ops", remove_copies)
+    wrap(stack, GraphLowering, "finalize", finalize)
+    wrap(stack, TritonScheduling, "define_kernel", define_kernel)
+    wrap(stack, CppScheduling, "define_kernel", define_kernel)
+    wrap(stack, ir.ExternKernel, "codegen_comment", call_extern)
+    # A hit schedules nothing. Compiled kernels have caches of their own, which stay in use.
+    wrap(stack, FxGraphCache, "_lookup_graph", lambda *args, **kwargs: (None, {}))
+
+
+def _follow_replacements(kernels: Kernels, inputs_before: dict[str, list[str]], graph: fx.Graph) -> None:
+    """Gives a node that Inductor's passes replaced the kernels of what took its place."""
+    after = {node.name: node for node in graph.nodes}
+    stands_for: Kernels = {}
+    for node in graph.nodes:
+        if node.name not in inputs_before:
+            inherited = [kernel for name in _input_names(node) for kernel in stands_for.get(name, ())]
+            stands_for[node.name] = kernels[node.name] or inherited
+    for user, inputs in reversed(inputs_before.items()):
+        now = _input_names(after[user]) if user in after else []
+        for position, name in enumerate(inputs):
+            if name in after or kernels[name]:
+                continue
+            if user not in after:
+                kernels[name] = kernels[user]
+            elif len(now) == len(inputs):
+                kernels[name] = list(dict.fromkeys(stands_for.get(now[position], ())))
+
+
+def _input_names(node: fx.Node) -> list[str]:
+    return [source.name for source in node.all_input_nodes]

@@ -1,0 +1,144 @@
+"""Runs Triton kernels on CPU tensors in Triton's interpreter, also under torch.compile.
+
+TRITON_INTERPRET=1 cannot do that: it makes kernels a type that Dynamo does not recognise.
+"""
+
+import functools
+import os
+import types
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._higher_order_ops import triton_kernel_wrap
+from torch.utils import _triton
+
+from jointscope.internals.fx_meta import tensors_in, value_of
+from jointscope.internals.patches.dynamo import backend_name
+from jointscope.internals.patches.patching import assign, wrap
+from jointscope.internals.triton_kernels import is_launch, triton_op_name
+
+Note = Callable[[str], None]
+
+
+def allow_cpu_kernels(stack: ExitStack, note: Note) -> None:
+    if not _triton.has_triton_package():
+        return
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        note(
+            "TRITON_INTERPRET=1 hides Triton kernels from Dynamo. Unset it and restart Python: "
+            "jointscope interprets kernels on CPU tensors by itself."
+        )
+    _interpret_cpu_launches(stack, note)
+    _avoid_inductor(stack, note)
+    if not torch.accelerator.is_available():
+        _trace_without_a_driver(stack)
+
+
+def _interpret_cpu_launches(stack: ExitStack, note: Note) -> None:
+    from triton.runtime import Autotuner, JITFunction, interpreter
+
+    @functools.cache
+    def interpreted(function: Any) -> Any:
+        # The interpreter adds its own names to the function's globals, so it gets a copy.
+        scope = dict(function.__globals__)
+        twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+        twin.__annotations__ = function.__annotations__
+        return interpreter.InterpretedFunction(twin)
+
+    def call_helper(original: Callable[..., Any], helper: Any, *args: Any, **kwargs: Any) -> Any:
+        # InterpretedFunction.__call__ leaves these patches in place, which breaks later compiles.
+        patches = interpreter._patch_lang(helper.fn)
+        try:
+            return interpreted(helper.fn).rewrite()(*args, **kwargs)
+        finally:
+            patches.restore()
+
+    # A loop's bound is an array of one element, which newer NumPy no longer turns into an int.
+    def patch_tensors(original: Callable[..., None], tensor: Any, patches: Any) -> None:
+        original(tensor, patches)
+        patches.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def launch(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _all_on_cpu((*args, *kwargs.values())):
+            return original(kernel, *args, **kwargs)
+        note(
+            f"The Triton kernel {kernel.fn.__name__} got CPU tensors and ran in Triton's interpreter. "
+            "Its behaviour on a GPU was not seen."
+        )
+        with ExitStack() as helpers:
+            wrap(helpers, JITFunction, "__call__", call_helper)
+            wrap(helpers, interpreter, "_patch_lang_tensor", patch_tensors)
+            try:
+                return interpreted(kernel.fn).run(*args, **kwargs)
+            except Exception as error:
+                error.add_note(
+                    f"{kernel.fn.__name__} got CPU tensors, and so ran in Triton's interpreter. That lacks "
+                    "libdevice and inline assembly. If the kernel needs them, run it on a GPU."
+                )
+                raise
+
+    def time_config(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        # With equal times, the first config wins.
+        return [0.0] * 3 if _all_on_cpu((*args, *kwargs.values())) else original(tuner, *args, **kwargs)
+
+    wrap(stack, JITFunction, "run", launch)
+    wrap(stack, Autotuner, "_bench", time_config)
+
+
+def _avoid_inductor(stack: ExitStack, note: Note) -> None:
+    def call_backend(original: Callable[..., Any], output: Any, module: fx.GraphModule, *args: Any) -> Any:
+        with ExitStack() as swap:
+            if backend_name(output) == "inductor" and _launches_on_cpu(module):
+                note(
+                    "Inductor cannot compile Triton kernels for CPU tensors, so the regions that have "
+                    "them were compiled with aot_eager. Run on a GPU to see Inductor's code."
+                )
+                assign(swap, output, "compiler_fn", lookup_backend("aot_eager"))
+            return original(output, module, *args)
+
+    wrap(stack, OutputGraph, "call_user_compiler", call_backend)
+
+
+def _trace_without_a_driver(stack: ExitStack) -> None:
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import KernelInterface, driver
+
+    def recognise_kernel(original: Callable[..., Any], builder: Any, value: Any) -> Any:
+        if not issubclass(type(value), KernelInterface):
+            return original(builder, value)
+        with ExitStack() as only_now:
+            assign(only_now, _triton, "has_triton", lambda **options: True)
+            return original(builder, value)
+
+    # Torch finds the written arguments in the kernel's IR, which needs a target but no device.
+    def generate_ir(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as only_now:
+            target = GPUTarget("cuda", 90, 32)
+            assign(only_now, driver, "_active", types.SimpleNamespace(get_current_target=lambda: target))
+            return original(*args, **kwargs)
+
+    wrap(stack, VariableBuilder, "_wrap", recognise_kernel)
+    wrap(stack, triton_kernel_wrap, "generate_ttir", generate_ir)
+
+
+def _launches_on_cpu(root: fx.GraphModule) -> bool:
+    nodes = (
+        node for module in root.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes
+    )
+    return any(
+        _all_on_cpu(tensors_in([value_of(source) for source in node.all_input_nodes]), fake=True)
+        for node in nodes
+        if is_launch(node) or triton_op_name(node.target)
+    )
+
+
+def _all_on_cpu(arguments: Any, fake: bool = False) -> bool:
+    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    # A GPU can read pinned memory.
+    return bool(tensors) and all(tensor.is_cpu and (fake or not tensor.is_pinned()) for tensor in tensors)

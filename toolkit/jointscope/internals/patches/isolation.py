@@ -1,0 +1,146 @@
+"""Lets a step compile from scratch while everything that the user compiled before stays warm."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C._dynamo import eval_frame as c_eval_frame
+from torch._dynamo import convert_frame, eval_frame, guards, pgo
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import graph_capture
+from torch._higher_order_ops import utils as higher_order_utils
+from torch._inductor import config as inductor_config
+from torch._inductor import cudagraph_trees
+
+from jointscope.internals.fx_meta import tensors_in, value_of
+from jointscope.internals.patches.patching import assign, wrap
+
+_COMPILE_AS_USUAL = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
+# An entry that claims to be for an object that no frame has is not counted as an earlier compile.
+_FOR_ANOTHER_OBJECT = {"<jointscope>": weakref.ref(torch)}
+# Torch gives up on a frame at 256 entries, retired ones included.
+_MAX_ENTRIES = 64
+
+
+class _PrivateCallback(functools.partial[Any]):
+    """Dynamo's callback under an identity that none of the user's cache entries matches.
+
+    A partial adds no Python frame, which would hide its caller from `torch.compiler.disable`.
+    """
+
+    owner: object
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _PrivateCallback)
+            and self.owner is other.owner
+            and eval_frame.innermost_backend(self.func) == eval_frame.innermost_backend(other.func)
+        )
+
+    def __hash__(self) -> int:
+        return id(self.owner)
+
+
+def isolate(stack: ExitStack) -> None:
+    _isolate_dynamo_cache(stack)
+    _isolate_cudagraph_trees(stack)
+    # Shapes seen elsewhere must not make these graphs dynamic, nor these shapes the user's.
+    assign(stack, pgo, "_CODE_STATE", None)
+    assign(stack, pgo, "_INIT_CODE_STATE", None)
+    # The skipped pass is not in the cache's key, so nothing may be written to that cache.
+    wrap(stack, graph_capture, "sync_deallocations", _skip_on_cpu)
+    stack.enter_context(
+        functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+    )
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Turns torch.compile off, except where an op such as `cond` needs it in eager too."""
+
+    @contextmanager
+    def trace_bodies(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with torch.compiler.set_stance("default"), original(*args, **kwargs) as backend:
+            yield backend
+
+    with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
+        wrap(stack, higher_order_utils, "setup_compilation_env", trace_bodies)
+        yield
+
+
+def draw_random_numbers_as_eager_does(stack: ExitStack) -> None:
+    stack.enter_context(inductor_config.patch(fallback_random=True))
+
+
+def _isolate_dynamo_cache(stack: ExitStack) -> None:
+    owner = object()
+
+    def choose_callback(original: Callable[..., Any], callback: Any) -> Any:
+        chosen = original(callback)
+        if not chosen:
+            return chosen
+        private = _PrivateCallback(chosen)
+        private.owner = owner
+        return private
+
+    for code in _seen_codes():
+        # A frame that Dynamo gave up on is otherwise never offered to it again.
+        c_eval_frame.set_code_exec_strategy(code, _COMPILE_AS_USUAL)
+        for entry in _entries(code):
+            assign(stack, entry.guard_manager, "id_matched_objs", _FOR_ANOTHER_OBJECT)
+    stack.callback(_drop_entries, owner)
+    wrap(stack, eval_frame, "_callback_from_stance", choose_callback)
+
+
+def _drop_entries(owner: object) -> None:
+    for code in _seen_codes():
+        entries = _entries(code)
+        ours = [entry for entry in entries if getattr(entry.backend, "owner", None) is owner]
+        if len(ours) == len(entries) or (ours and len(entries) > _MAX_ENTRIES):
+            c_eval_frame.reset_code(code)
+            continue
+        c_eval_frame.set_code_exec_strategy(code, _COMPILE_AS_USUAL)
+        for manager in [entry.guard_manager for entry in ours]:
+            retired = guards.DeletedGuardManagerWrapper("compiled by jointscope.capture")
+            retired.id_matched_objs = _FOR_ANOTHER_OBJECT  # type: ignore[assignment]
+            if invalidate := getattr(guards, "_invalidate_cache_entry", None):
+                invalidate(manager, retired)
+            elif manager.extra_state:
+                manager.extra_state.invalidate(manager.cache_entry, retired)
+
+
+def _isolate_cudagraph_trees(stack: ExitStack) -> None:
+    # A step in the user's tree would overwrite the outputs that they hold.
+    containers = getattr(cudagraph_trees.local, "tree_manager_containers", {})
+    users = dict(containers)
+
+    def restore() -> None:
+        for container in containers.values():
+            if container.tree_manager:
+                container.tree_manager.shutdown()
+        containers.clear()
+        containers.update(users)
+
+    stack.callback(restore)
+    containers.clear()
+    assign(stack, cudagraph_trees.MarkStepBox, "mark_step_counter", 0)
+
+
+def _skip_on_cpu(original: Callable[..., None], joint: fx.GraphModule) -> None:
+    # The pass guards device memory, and raises on CPU streams.
+    if not all(tensor.is_cpu for node in joint.graph.nodes for tensor in tensors_in(value_of(node))):
+        original(joint)
+
+
+def _seen_codes() -> list[types.CodeType]:
+    return [code for reference in convert_frame.input_codes.seen if (code := reference())]
+
+
+def _entries(code: types.CodeType) -> list[Any]:
+    return list(c_eval_frame._debug_get_cache_entry_list(code))

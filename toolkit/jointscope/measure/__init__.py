@@ -1,0 +1,1 @@
+"""The timer, the cost model, and measurements of memory and kernels."""

@@ -1,0 +1,199 @@
+"""The order-keeping partitioner: each op runs in the phase where the user ran it."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from jointscope.fx.phases import joint_phases
+from jointscope.fx.sources import line_of
+from jointscope.internals import effects, fx_meta, partitions
+from jointscope.passes.partition.graphs import Halves
+
+_SIZE_QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
+
+
+class PartitionError(RuntimeError):
+    """A joint graph that cannot be cut as it was asked to be."""
+
+
+def partition(joint: fx.GraphModule, output_count: int) -> tuple[fx.GraphModule, fx.GraphModule]:
+    returned: Any = joint.graph.output_node().args[0]
+    results, gradients = list(returned[:output_count]), list(returned[output_count:])
+    joint.graph.eliminate_dead_code(partitions.must_run)
+    early = _forward_nodes(joint.graph, results)
+    cut = _Cut(joint, early, results)
+    for node in joint.graph.nodes:
+        if node.op == "call_function" and node not in early:
+            cut.add_to_backward(node)
+    return cut.finish(gradients)
+
+
+def _forward_nodes(joint: fx.Graph, results: list[Any]) -> set[fx.Node]:
+    phases = joint_phases(joint)
+    early = {node for node, phase in phases.items() if phase == "forward" and node.op != "output"}
+    # A pass may have merged a forward op into an equal one of backward.
+    early |= {result for result in results if isinstance(result, fx.Node)}
+    for node in reversed(joint.nodes):
+        if node in early:
+            early.update(node.all_input_nodes)
+    for node in joint.nodes:
+        is_part = effects.is_selection(node) or effects.short_name(node) in _SIZE_QUERIES
+        if is_part and node.all_input_nodes[0] in early:
+            early.add(node)
+    return early
+
+
+def _replayable(joint: fx.Graph, early: set[fx.Node]) -> set[fx.Node]:
+    """The forward nodes that backward computes again, if it needs them."""
+    written = {
+        fx_meta.memory_owner(target)
+        for node in early
+        if not partitions.is_write_back(node)
+        for target in effects.written_by(node)
+    }
+    found = set()
+    for node in (node for node in joint.nodes if node in early and node.op == "call_function"):
+        sources, asked = node.all_input_nodes, partitions.checkpoint_asks(node)
+        if asked == "recompute" and partitions.is_impure(effects.maker_of(node)):
+            raise PartitionError(
+                f"{effects.users_op(node)}{line_of(node)} has a side effect, and the checkpoint around it "
+                "would repeat that in backward. Move it out of the checkpoint, or have a selective "
+                "checkpoint's policy save it."
+            )
+        if effects.is_number(node):  # arithmetic on sizes is free, and Inductor takes no booleans
+            if all(map(effects.is_number, sources)):
+                found.add(node)
+        elif asked == "recompute" and not partitions.cannot_be_replayed(effects.maker_of(node)):
+            regions = {partitions.checkpoint_of(each) for each in (node, *node.users) if each in early}
+            is_changed = isinstance(fx_meta.value_of(node), Tensor) and fx_meta.memory_owner(node) in written
+            if len(regions - {None}) < 2 and not is_changed:  # or it is the next region's input
+                found.add(node)
+    return found
+
+
+class _Cut:
+    def __init__(self, joint: fx.GraphModule, early: set[fx.Node], results: list[Any]) -> None:
+        self._joint, self._replayable = joint, _replayable(joint.graph, early)
+        self._is_functional = all(
+            partitions.is_write_back(node) for node in joint.graph.nodes if effects.written_by(node)
+        )
+        self._writers: dict[object, list[fx.Node]] = defaultdict(list)
+        self._in_forward: dict[fx.Node, fx.Node] = {}
+        self._in_backward: dict[fx.Node, fx.Node] = {}
+        self._copies: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
+        self._unread: list[tuple[fx.Node, fx.Node]] = []
+        forward, backward = fx.Graph(), fx.Graph()
+        for node in joint.graph.nodes:
+            if node in early and not partitions.is_backwards_own_input(node):
+                self._in_forward[node] = forward.node_copy(node, self._in_forward.__getitem__)
+                for target in effects.written_by(node):
+                    self._writers[fx_meta.memory_owner(target)].append(node)
+        for is_late in (partitions.is_backwards_own_input, partitions.is_given_to_both):
+            for node in filter(is_late, joint.graph.find_nodes(op="placeholder")):
+                self._in_backward[node] = backward.node_copy(node)
+        described = joint.graph.output_node().meta.get("desc") or []
+        forward.output(tuple(fx.node.map_arg(results, self._in_forward.__getitem__)))
+        forward.output_node().meta["desc"] = described[: len(results)]
+        self._end = backward.output(())
+        self._end.meta["desc"] = described[len(results) :]
+        self._halves = Halves(fx.GraphModule(joint, forward), fx.GraphModule(joint, backward), len(results))
+
+    def add_to_backward(self, node: fx.Node) -> None:
+        self._replay(node.all_input_nodes)
+        self._add(node)
+
+    def finish(self, gradients: list[Any]) -> tuple[fx.GraphModule, fx.GraphModule]:
+        halves = self._halves
+        self._replay(node for node in gradients if isinstance(node, fx.Node))
+        self._end.args = (tuple(fx.node.map_arg(gradients, lambda node: self._read(node, None))),)
+        for source, reader in self._unread:
+            if all((source, each) in self._unread for each in halves.crossing[source].users):
+                reader.replace_input_with(halves.crossing[source], halves.empty_like(source, reader))
+        halves.drop_unread()
+        if self._is_functional:
+            halves.save_each_storage_once()
+        for module in (halves.forward, halves.backward):
+            _free_tuples_early(module.graph)
+        return halves.finish()
+
+    def _replay(self, wanted: Iterable[fx.Node]) -> None:
+        """Adds the checkpointed ops that `wanted` takes, and that backward has not computed yet."""
+        missing, pending = set(), list(wanted)
+        for node in pending:
+            if node in self._replayable and node not in self._in_backward and node not in missing:
+                missing.add(node)
+                pending += node.all_input_nodes
+        for node in sorted(missing):
+            self._add(node)
+
+    def _add(self, node: fx.Node) -> None:
+        if node in self._in_backward:
+            return
+        arguments = {source: self._read(source, node) for source in node.all_input_nodes}
+        with self._end.graph.inserting_before(self._end):
+            copy = self._in_backward[node] = self._end.graph.node_copy(node, arguments.__getitem__)
+        if node in self._in_forward and partitions.draws_random_numbers(node):
+            self._repeat_random_numbers(node, copy)
+        for source in set(node.all_input_nodes) - set(effects.read_by(node)):
+            original = self._in_forward.get(source)
+            is_dense = getattr(fx_meta.value_of(source), "layout", None) == torch.strided
+            if is_dense and effects.is_builtin(node) and original in self._halves.crossing:
+                self._unread.append((original, copy))
+
+    def _read(self, source: fx.Node, reader: fx.Node | None) -> fx.Node:
+        if source.op == "get_attr" and source not in self._in_backward:
+            backward, name = self._halves.backward, str(source.target)
+            setattr(backward, name, getattr(self._joint, name))
+            with backward.graph.inserting_before(self._end):
+                self._in_backward[source] = backward.graph.node_copy(source)
+        if source in self._in_backward:
+            return self._in_backward[source]
+        value = self._in_forward[source]
+        if writer := self._overwriter(source, reader):
+            if (source, writer) not in self._copies:
+                clone = torch.ops.aten.clone.default
+                self._copies[source, writer] = self._halves.emit(
+                    self._in_forward[writer], value, "kept", clone, value
+                )
+            value = self._copies[source, writer]
+        return self._halves.receive(value)
+
+    def _overwriter(self, source: fx.Node, reader: fx.Node | None) -> fx.Node | None:
+        """The forward op that changes `source` after the moment at which `reader` means to see it."""
+        if not self._writers or not isinstance(fx_meta.value_of(source), Tensor):
+            return None
+        if reader and source in effects.written_by(reader):
+            return None
+        writers = self._writers.get(fx_meta.memory_owner(source), ())
+        is_replayed = reader in self._in_forward
+        return next(
+            (
+                each
+                for each in writers
+                if partitions.is_write_back(each) or (reader and is_replayed and reader < each)
+            ),
+            None,
+        )
+
+    def _repeat_random_numbers(self, node: fx.Node, replay: fx.Node) -> None:
+        emit, first = self._halves.emit, self._in_forward[node]
+        state_and_value = partitions.random_state_like(node), fx_meta.value_of(node)
+        save = partitions.run_and_save_rng_state
+        both = emit(first, node, "and_state", save, node.target, *first.args, value=state_and_value)
+        both.kwargs = first.kwargs
+        state = emit(first, node, "random_state", operator.getitem, both, 0, value=state_and_value[0])
+        first.target, first.args, first.kwargs = operator.getitem, (both, 1), {}
+        op: Any = node.target
+        replay.args = (self._halves.receive(state), op, *replay.args)
+        replay.target = partitions.run_with_rng_state
+
+
+def _free_tuples_early(graph: fx.Graph) -> None:
+    """A tuple keeps all of its members alive until the last is taken out."""
+    for node in list(graph.nodes):
+        for member in sorted(filter(effects.is_selection, node.users), reverse=True):
+            node.append(member)

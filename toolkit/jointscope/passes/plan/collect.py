@@ -1,0 +1,157 @@
+"""Reads a forward and a backward graph as a problem for the solver."""
+
+from collections.abc import Callable, Iterator
+
+from torch import fx
+
+from jointscope.internals import effects, fx_meta, partitions
+from jointscope.measure.benchmarks import Device
+from jointscope.passes.partition.graphs import Halves
+from jointscope.passes.plan.kernels import Kernels
+from jointscope.passes.plan.problem import Problem, Stage, Value
+
+# Below this share of what is saved, or of the largest tensor, a tensor is simply kept.
+_SHARE_OF_ALL, _SHARE_OF_LARGEST = 1 / 1500, 1 / 64
+
+
+class Reading:
+    """A value is the large results of one of `ops`. `packed_size` says what a hook would leave of one."""
+
+    def __init__(
+        self, halves: Halves, device: Device, fuses: bool, packed_size: Callable[[fx.Node], int | None]
+    ) -> None:
+        self._halves, self._device, self._packed_size = halves, device, packed_size
+        self.forward, self.backward = (
+            Kernels(each, device, fuses) for each in (halves.forward, halves.backward)
+        )
+        self._saved = {effects.base_of(node) for node in halves.crossing}
+        self._outputs = {effects.base_of(node) for node in halves.outputs if isinstance(node, fx.Node)}
+        self._changed = partitions.changed_in(halves.forward.graph)
+        self._origins = {placeholder: node for node, placeholder in halves.crossing.items()}
+        written = {effects.base_of(each) for node in self.backward.place for each in effects.written_by(node)}
+        self._fixed = (self._saved & self._outputs) | {
+            effects.base_of(self._origins.get(each, each)) for each in written
+        }
+        sizes = [self.forward.nbytes(tensor) for tensor in self._saved if tensor.op == "call_function"]
+        self._small = min(_SHARE_OF_ALL * sum(sizes), _SHARE_OF_LARGEST * max(sizes, default=0))
+        self.results = {op: found for op in self.forward.place if (found := list(self._large_results(op)))}
+        self.ops = list(self.results)
+        self.position = {tensor: at for at, op in enumerate(self.ops) for tensor in self.results[op]}
+        self.recipes = [self._recipe(op) for op in self.ops]
+        self.stages: list[list[fx.Node]] = []  # the nodes of each
+        self.problem = self._problem()
+
+    def origin_of(self, node: fx.Node) -> fx.Node | None:
+        """The forward node that backward's `node` is the placeholder of."""
+        return self._origins.get(node)
+
+    def value_behind(self, node: fx.Node) -> int | None:
+        """For a node of backward that is a value or a view of one."""
+        origin = self.origin_of(effects.base_of(node))
+        return None if origin is None else self.position.get(effects.base_of(origin))
+
+    def is_rerun(self, node: fx.Node) -> bool:
+        """Whether backward computes this node of forward in passing, and never saves it."""
+        if effects.is_view(node) or effects.short_name(node) == "inductor_lookup_seed":
+            return True
+        op = effects.maker_of(node)
+        if (
+            op.op != "call_function"
+            or node in self.position
+            or node in self._fixed
+            or effects.is_number(node)
+        ):
+            return False
+        return self.forward.is_fused(op) and self._is_large(node)
+
+    def _is_large(self, node: fx.Node) -> bool:
+        """A tuple is, since only its members are saved."""
+        return self.forward.nbytes(node) > self._small or isinstance(fx_meta.value_of(node), tuple | list)
+
+    def _large_results(self, op: fx.Node) -> Iterator[fx.Node]:
+        for tensor in self.forward.results(op) if op.op != "output" and not effects.written_by(op) else ():
+            is_stored = self.forward.is_stored(tensor) or not self._can_repeat(op)
+            if is_stored and tensor not in self._fixed and self.forward.nbytes(tensor) > self._small:
+                yield tensor
+
+    def _can_repeat(self, op: fx.Node) -> bool:
+        return effects.is_builtin(op) and not (
+            partitions.is_impure(op)
+            or effects.has_hidden_effects(op)
+            or partitions.draws_random_numbers(op)
+            or partitions.cannot_be_replayed(op)
+            or partitions.checkpoint_asks(op) == "save"
+            or any(effects.base_of(source) in self._changed for source in op.all_input_nodes)
+        )
+
+    def _recipe(self, op: fx.Node) -> list[fx.Node] | None:
+        """The nodes to run again for it."""
+        found = {op: None}
+        for node in (pending := [op]):
+            fresh = [each for each in node.all_input_nodes if each not in found and self.is_rerun(each)]
+            found |= dict.fromkeys(fresh)
+            pending += fresh
+        ops = (node for node in found if not effects.is_selection(node))
+        # The caller may write to an output. A large one is a value, which is then never kept.
+        sources = {
+            effects.base_of(source) for node in found for source in node.all_input_nodes
+        } - found.keys()
+        is_exposed = any(
+            each not in self._saved and each not in self.position for each in sources & self._outputs
+        )
+        return list(found) if all(map(self._can_repeat, ops)) and not is_exposed else None
+
+    def _problem(self) -> Problem:
+        # As if nothing were saved: the last read of all is that of the output.
+        end = len(self.forward.nodes) - 1
+        last_use = {tensor: at for at, reads in enumerate(self.forward.reads[:end]) for tensor in reads}
+        small = {each for each in self._saved if each not in self.position and each.op == "call_function"}
+        seconds, _, during = self.forward.profile(last_use | dict.fromkeys(self._outputs | small, end))
+        values = [self._value(at, last_use) for at in range(len(self.ops))]
+        tangents = filter(fx_meta.is_tangent, self._halves.backward.graph.find_nodes(op="placeholder"))
+        made_here = (each for each in self._outputs | small if each.op == "call_function")
+        copies = self.forward.layout_copies()
+        held = copies + sum(map(self.forward.nbytes, (*made_here, *tangents)))
+        stages: list[Stage] = []
+        for nodes, reads, time, before, now in zip(
+            self.backward.nodes,
+            self.backward.reads,
+            *self.backward.profile(self.backward.last_read),
+            strict=True,
+        ):
+            read = {at for at in map(self.value_behind, reads) if at is not None}
+            if read or not stages:
+                for at in read:
+                    values[at].reads.append(len(stages))
+                stages.append(Stage(0.0, held + before, held + now, 0))
+                self.stages.append([])
+            else:
+                stages[-1].rest = max(stages[-1].rest, held + now)
+            stages[-1].seconds += time
+            self.stages[-1] += nodes
+        return Problem(values, stages, [copies + each for each in during], seconds)
+
+    def _value(self, at: int, last_use: dict[fx.Node, int]) -> Value:
+        op, recipe, device = self.ops[at], self.recipes[at], self._device
+        results, made = self.results[op], self.forward.place[op]
+        nbytes, last = (
+            sum(map(self.forward.nbytes, results)),
+            max(last_use.get(each, made) for each in results),
+        )
+        value = Value(nbytes, max(last, made))
+        if self._outputs.intersection(results):  # the caller may write to it
+            value.keep_seconds = None
+        elif last <= made and self.forward.is_fused(op):  # or it need not be written out
+            value.keep_seconds = nbytes / device.bytes_a_second
+        if recipe:
+            ops = {node for node in recipe if not effects.is_view(node)}
+            value.recompute_seconds, value.workspace = self.forward.cost(ops, results)
+            sources = (source for node in recipe for source in node.all_input_nodes)
+            value.sources = tuple({self.position[each] for each in sources if each in self.position})
+        value.copy_seconds = device.seconds_to_copy(nbytes)
+        if None not in (packed := list(map(self._packed_size, results))):
+            value.packed_bytes = sum(filter(None, packed))
+            value.pack_seconds = 2 * device.seconds_to_move(nbytes + value.packed_bytes)
+        feeders = tuple(fx_meta.stack_text(self.ops[source]) for source in sorted(value.sources))
+        value.likeness = fx_meta.stack_text(op), op.target, nbytes, feeders
+        return value

@@ -1,0 +1,1 @@
+"""Assigns CUDA streams to nodes, and inserts the waits between them."""

@@ -1,0 +1,168 @@
+"""Orders a forward or backward graph into runs of one stream each, with the waits that they need."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, fx
+
+from jointscope.analysis.happens_before import missing_waits
+from jointscope.fx.commands import Commands
+from jointscope.internals import effects, fx_meta, streams
+from jointscope.internals.streams import Stream, set_stream, side_stream, stream_of
+from jointscope.model.records import Access, Command, Phase
+
+# Every op reads this and the caller writes it, so each stream forks from the caller's and joins it again.
+# A CUDA graph needs that.
+_TURN = Access(-1, "the caller's turn")
+_SHORT_MICROSECONDS = 5.0
+_Run = list[Command]
+
+
+def synchronise(module: fx.GraphModule, phase: Phase) -> None:
+    """Adds no wait that another implies. Memory that crosses streams is kept until its readers are done."""
+    graph = module.graph
+    nodes = {node.name: node for node in graph.nodes}
+    commands = commands_of(module, phase)
+    enter, *ops, leave = (command for command in commands if command.action in ("enter", "run", "leave"))
+    runs = [[enter], *_runs([enter, *ops], nodes), [leave]]
+    waits = missing_waits([replace(run[0], accesses=_accesses(run)) for run in runs])
+    awaited = {wait.earlier: event for event, wait in enumerate(waits)}
+    waits_of = defaultdict(list)
+    for wait in waits:
+        waits_of[wait.later].append(awaited[wait.earlier])
+
+    order = _Reordering(graph)
+    for at, run in enumerate(runs):
+        stream = side_stream(stream_of(nodes[run[0].node])) if run[0].node else None
+        for event in waits_of[at]:
+            order.add(streams.wait_event, stream, event)
+        members = [nodes[op.node] for op in run if op.node]
+        if members:  # backward frees its inputs, and any stream may have made them
+            crossing = _crossing(
+                [each for node in members for each in node.all_input_nodes], stream, phase == "backward"
+            )
+        else:
+            crossing = _crossing(_results(graph, phase), None, False) if at else []
+        if crossing:
+            order.add(streams.keep_alive, stream, *crossing)
+        for node in members:
+            order.place(node)
+        if at in awaited:
+            order.add(streams.record_event, stream, awaited[at])
+    order.finish()
+    module.recompile()
+
+
+def commands_of(module: fx.GraphModule, phase: Phase) -> list[Command]:
+    """As the recorder sees the graph, but with the rule that the caller's stream starts and ends all work."""
+    turns = {"run": _TURN, "enter": replace(_TURN, mode="write"), "leave": replace(_TURN, mode="write")}
+    return [
+        replace(command, accesses=(*command.accesses, turns[command.action]))
+        if command.action in turns
+        else command
+        for command in Commands(with_host=True).as_compiled(module, phase)
+    ]
+
+
+def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
+    """Gathers each stream's ops for as long as no other stream needs them, so that they can fuse."""
+    waits = missing_waits(commands)
+    awaited, waiting = {wait.earlier for wait in waits}, {wait.later for wait in waits}
+    closed: list[_Run] = []
+    growing: dict[str | None, _Run] = defaultdict(list)
+
+    run_of: dict[fx.Node, _Run] = {}
+
+    def close(stream: str | None, holding: Callable[[Command], bool] = bool) -> None:
+        if any(map(holding, growing[stream])):
+            closed.append(growing.pop(stream))
+
+    def is_long(op: Command) -> bool:
+        node = nodes[op.node]
+        return effects.is_heavy(node) or not effects.is_builtin(node) or op.microseconds > _SHORT_MICROSECONDS
+
+    for at, op in enumerate(commands[1:], 1):
+        node = nodes[op.node]
+        if at in waiting:  # short ops may as well wait too, and fuse with this one
+            close(op.stream, is_long)
+        needed = {id(run_of[source]) for source in _sources(node) if source in run_of}
+        for other in [stream for stream in growing if stream != op.stream]:
+            # No wait is needed for a tensor's shape or for random numbers, but the order of launch counts.
+            if id(growing[other]) in needed:
+                close(other)
+            elif effects.is_random(node):
+                close(other, lambda earlier: effects.is_random(nodes[earlier.node]))
+        growing[op.stream].append(op)
+        run_of[node] = growing[op.stream]
+        if at in awaited:
+            close(op.stream)
+    return [*closed, *filter(None, growing.values())]
+
+
+def _sources(node: fx.Node) -> Iterator[fx.Node]:
+    """The ops and inputs whose results `node` takes, be that through views or sizes."""
+    pending = [*node.all_input_nodes]
+    for source in pending:
+        if effects.is_view(source) or effects.is_selection(source) or effects.is_number(source):
+            pending += (each for each in source.all_input_nodes if each not in pending)
+        else:
+            yield source
+
+
+def _accesses(run: _Run) -> tuple[Access, ...]:
+    return tuple(dict.fromkeys(access for command in run for access in command.accesses))
+
+
+def _results(graph: fx.Graph, phase: Phase) -> list[fx.Node]:
+    """What the caller gets, and not what is only saved. A later caller may be on another stream."""
+    returned: Any = graph.output_node().args[0]
+    labels = fx_meta.output_labels(graph.output_node(), str) if phase == "forward" else []
+    visible = (node for node, label in itertools.zip_longest(returned, labels, fillvalue="result") if label)
+    return [node for node in visible if isinstance(node, fx.Node)]
+
+
+def _crossing(sources: list[fx.Node], stream: Stream | None, with_inputs: bool) -> list[fx.Node]:
+    """The tensors behind `sources` that another stream made, and that it could reuse once they are freed."""
+    found: dict[fx.Node, None] = {}
+    for source in map(effects.base_of, sources):
+        maker = effects.maker_of(source)
+        if maker.op == "call_function":  # an empty tensor is made anew by each run that takes it
+            crosses = side_stream(stream_of(maker)) != stream and not effects.only_allocates(maker)
+        else:
+            crosses = with_inputs and maker.op == "placeholder"
+        if crosses and isinstance(fx_meta.value_of(source), Tensor):
+            found[source] = None
+    return list(found)
+
+
+class _Reordering:
+    """Moves nodes to the end of the graph. What launches nothing comes right before its first reader."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph, self._end = graph, graph.output_node()
+        self._waiting = {node: None for node in graph.nodes if node.op not in ("placeholder", "output")}
+
+    def place(self, node: fx.Node) -> None:
+        pending = [node]
+        while pending:
+            first = next((source for source in pending[-1].all_input_nodes if source in self._waiting), None)
+            if first:
+                pending.append(first)
+            elif (ready := pending.pop()) in self._waiting:
+                del self._waiting[ready]
+                self._end.prepend(ready)
+                pending += (user for user in ready.users if effects.is_selection(user))
+
+    def add(self, op: Callable[..., None], stream: Stream | None, *args: Any) -> None:
+        for argument in args:
+            if isinstance(argument, fx.Node):
+                self.place(argument)
+        with self._graph.inserting_before(self._end):
+            set_stream(self._graph.call_function(op, args), stream)
+
+    def finish(self) -> None:
+        for node in list(self._waiting):
+            self.place(node)

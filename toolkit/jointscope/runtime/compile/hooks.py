@@ -1,0 +1,103 @@
+"""Decides which hooks one frame's saved tensors get, and keeps a graph from outliving those."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from jointscope.internals import saved_hooks
+from jointscope.internals.saved_hooks import Pair
+from jointscope.model.records import Saved
+from jointscope.passes.hooks import inlining, offload
+from jointscope.passes.hooks.round_trip import HookError
+from jointscope.passes.partition.graphs import Halves
+from jointscope.passes.streams import assign
+from jointscope.record.describer import Describer
+from jointscope.runtime.compile.fingerprint import attributes_named, fingerprint
+
+
+def as_pairs(given: Any, what: str) -> list[Pair]:
+    pairs = given if isinstance(given, list) else [] if given is None else [given]
+    for pair in pairs:
+        if not (isinstance(pair, tuple) and len(pair) == 2 and all(map(callable, pair))):
+            raise TypeError(
+                f"{what} a tuple (pack, unpack) of two functions, a list of such tuples, or None, "
+                f"not {given!r:.80}. js.hooks has some."
+            )
+    return pairs
+
+
+class Hooks:
+    """`given` is js.compile's `saved`. It counts as the innermost pair."""
+
+    def __init__(self, given: Any, backend: str, module: fx.GraphModule, inputs: list[Any]) -> None:
+        self._given, self._backend = given, backend
+        self.are_inlined = self._current() is not None
+        self._names = attributes_named(self._current())
+        self._before = fingerprint(self._current(), (), self._names)
+        self._cannot_be_traced = False
+        self.pairs = [] if callable(given) else as_pairs(self._current(), "saved must be")
+        self._describer = Describer(module, inputs) if callable(given) else None
+
+    def cut(self, partition: Callable[..., Any], joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        if self._describer:
+            self._describer.learn_joint(joint)
+        forward, backward = partition(joint, inputs, **options)
+        if not self.are_inlined:
+            return forward, backward
+        halves = Halves(forward, backward, options["num_fwd_outputs"])
+        try:
+            does_something = inlining.inline(halves, self._choose(halves), self._backend)
+            # Hooks that only look on, as a profiler's do, go on seeing every step.
+            self.are_inlined = does_something or self._given is not None
+        except HookError as error:
+            if self._given is not None:
+                raise
+            # Such a program runs under torch.compile, and so it must here.
+            warnings.warn(f"{error} Until then they run around the graphs.", stacklevel=1)
+            self.are_inlined, self._cannot_be_traced = False, True
+        if not assign.side_streams(forward.graph):
+            offload.overlap_moves(halves)
+        return halves.finish()
+
+    def guard(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+        """Once the frame is compiled. Returns what is to be called in the place of `compiled`."""
+        given, names, current = self._given, self._names, self._current()
+        after = fingerprint(current, (), names)
+        # What tracing changed is the hooks' own scratch, such as a count of their calls.
+        ignored = {path for path in self._before if self._before[path] != after.get(path)}
+        if self._cannot_be_traced:  # they run as Python, and so may read what they like
+            ignored |= {path for path in after if len(path) == 2 and path[1] != "<code>"}
+        expected = None if current is None else fingerprint(current, ignored, names)
+
+        def is_unchanged() -> bool:
+            hooks = given if given is not None else saved_hooks.around()
+            return expected == (None if hooks is None else fingerprint(hooks, ignored, names))
+
+        def call(*args: Any) -> Sequence[Any]:
+            with saved_hooks.set_aside():
+                return compiled(*args)
+
+        saved_hooks.recompile_unless(is_unchanged, "the saved-tensor hooks are the same")
+        return call if self.are_inlined else compiled
+
+    def _current(self) -> Any:
+        return self._given if self._given is not None else saved_hooks.around()
+
+    def _choose(self, halves: Halves) -> dict[fx.Node, list[Pair]]:
+        if self._describer is None:
+            return dict.fromkeys(inlining.activations(halves), self.pairs)
+        nodes = {node.name: node for node in halves.crossing}
+        records = self._describer.saved(halves.forward, halves.backward, len(halves.outputs))
+        return {nodes[each.node]: self._ask_policy(each) for each in records}
+
+    def _ask_policy(self, record: Saved) -> list[Pair]:
+        try:
+            answer = self._given(record)
+        except (AttributeError, TypeError) as error:
+            raise HookError(
+                f"saved= is one function, and so is taken as a policy. On the record of {record.name} "
+                f"it failed with {type(error).__name__}: {error}. If it is a hook, pass (pack, unpack)."
+            ) from error
+        return as_pairs(answer, f"For {record.name}, the policy must return")

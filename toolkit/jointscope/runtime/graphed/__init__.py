@@ -1,0 +1,1 @@
+"""Records and replays a whole step as one CUDA graph, for `js.graphed`."""

@@ -1,0 +1,70 @@
+"""Sorts a call's arguments into tensors to copy, objects to use in place, and what picks the recording."""
+
+import inspect
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jointscope.fx import objects
+from jointscope.internals.graph_calls import Difference
+from jointscope.runtime.graphed.slots import SCALARS
+
+Path = tuple[Any, ...]
+
+
+class Arguments:
+    """Calls with equal `key`s can share a recording. `static` has the ids of tensors that are not copied."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Container[int]) -> None:
+        self.args, self.kwargs, self._static = args, kwargs, static
+        self.copied: dict[Path, Tensor] = {}
+        self.in_place: dict[Path, Any] = {}
+        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        self.key: dict[Path, Any] = {("grad mode",): torch.is_grad_enabled(), ("autocast",): autocast}
+        for name, value in (*enumerate(args), *kwargs.items()):
+            self._add((name,), value)
+
+    def differences(self, older: dict[Path, Any], step: Callable[..., Any]) -> Iterator[Difference]:
+        for path in dict.fromkeys((*self.key, *older)):
+            then, now, name = older.get(path), self.key.get(path), name_of(path, step)
+            shapes = [
+                each[0] for each in (then, now) if isinstance(each, tuple) and isinstance(each[0], torch.Size)
+            ]
+            if len(set(shapes)) == 2 and len(shapes[0]) == len(shapes[1]):
+                sizes = enumerate(zip(shapes[0], shapes[1], strict=True))
+                yield from (Difference("size", name, at, pair) for at, pair in sizes if pair[0] != pair[1])
+            elif then != now:
+                yield Difference("moved" if isinstance(self.in_place.get(path), Tensor) else "value", name)
+
+    def _add(self, path: Path, value: Any) -> None:
+        if (
+            isinstance(value, Tensor)
+            and not isinstance(value, nn.Parameter)
+            and id(value) not in self._static
+        ):
+            self.copied[path] = value
+            self.key[path] = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        elif isinstance(value, SCALARS):
+            self.key[path] = type(value), value
+        elif (members := objects.members(value)) or isinstance(value, list | tuple | dict):
+            self.key[path] = (type(value),)
+            for name, member in members.items():
+                self._add((*path, name), member)
+        else:
+            self.in_place[path] = value
+            self.key[path] = (id(value),)
+
+
+def name_of(path: Path, step: Callable[..., Any]) -> str:
+    first, *rest = path
+    if isinstance(first, int):
+        parameters = inspect.signature(getattr(step, "forward", step)).parameters.values()
+        named = [
+            each.name
+            for each in parameters
+            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        ]
+        first = named[first] if first < len(named) else f"argument {first}"
+    return str(first) + "".join(f"[{key!r}]" for key in rest)

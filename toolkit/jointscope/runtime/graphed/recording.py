@@ -1,0 +1,170 @@
+"""One whole step as a CUDA graph, with the copies that make a replay look like an eager call."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jointscope.fx import objects
+from jointscope.fx.sources import user_source
+from jointscope.internals import autograd, cuda_capture, tree_nodes
+from jointscope.internals.cuda_capture import Inspector, Uncapturable
+from jointscope.internals.fx_meta import storage_of
+from jointscope.internals.graph_calls import Graphed, Input, Recorded
+from jointscope.model.source import Source
+from jointscope.record import history
+from jointscope.record.reach import reachable
+from jointscope.runtime.graphed.arguments import Arguments, name_of
+from jointscope.runtime.graphed.gradients import Gradients
+from jointscope.runtime.graphed.snapshot import Snapshot
+
+_PLAIN_RESULTS = "Return tensors, or tuples, lists, dicts and dataclasses of them."
+_IN_PLACE = "Update a tensor on the GPU in place, or do that outside the step."
+
+
+class CaptureError(RuntimeError):
+    """A step that cannot be a CUDA graph."""
+
+
+class Recording:
+    """Recording runs no kernel, and leaves the caller's tensors as they were."""
+
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        arguments: Arguments,
+        snapshot: Snapshot,
+        graph: torch.cuda.CUDAGraph,
+        pool: Any,
+    ) -> None:
+        self.key, self.snapshot, self._graph = arguments.key, snapshot, graph
+        self._buffers = [_buffer_like(tensor) for tensor in arguments.copied.values()]
+        self._targets = [_without_repeats(buffer.detach()) for buffer in self._buffers]
+        self._is_plain = not any(buffer.requires_grad or 0 in buffer.stride() for buffer in self._buffers)
+        static = [(name, tensor) for name, tensor in snapshot.found.tensors.values() if tensor.is_cuda]
+        copied = [
+            (name_of(path, step), each) for path, each in zip(arguments.copied, self._buffers, strict=True)
+        ]
+        self.gradients = Gradients([tensor for _, tensor in static])
+        versions = [autograd.version_of(tensor) for _, tensor in static]
+        inspector = Inspector(
+            {storage_of(buffer): name for name, buffer in copied},
+            dict.fromkeys(self.gradients.replaced_storages, "a gradient"),
+        )
+        self.gradients.before_recording()
+        try:
+            self._output = self._capture(step, arguments, pool, inspector)
+        finally:
+            exchanged, self.counters = snapshot.undo_step()
+            self.gradients.after_recording(inspector.touched)
+        for name in exchanged:
+            raise _error(step, None, f"gives {name} a new value in Python", _IN_PLACE)
+        for name in (name for name, buffer in copied if autograd.version_of(buffer)):  # by a compiled kernel
+            raise _error(step, None, *cuda_capture.writes_to_input(name).args)
+        self._written = [
+            each for (_, each), old in zip(static, versions, strict=True) if autograd.version_of(each) != old
+        ]
+        in_pool = tree_nodes.ranges_of_pool(pool)
+        if self._returns_hidden_tensors(in_pool):
+            raise _error(step, None, "returns tensors inside an object that cannot be cloned", _PLAIN_RESULTS)
+        self._watch_what_else_it_read(inspector, in_pool)
+        copied += (("a gradient", each) for each in self.gradients.stand_ins.values())
+        self._inputs = [Input(name, "static", tensor.nbytes) for name, tensor in static]
+        self._inputs += (
+            Input(name, "copied", _without_repeats(tensor.detach()).nbytes) for name, tensor in copied
+        )
+        self._output_bytes = sum(
+            each.nbytes for each in (*objects.tensors_in(self._output), *self.gradients.new)
+        )
+        self._pool_bytes = sum(map(len, in_pool))
+
+    def described(self, graphed: Graphed) -> Recorded:
+        return Recorded(graphed, None, self._inputs, self._output_bytes, self._pool_bytes)
+
+    def fits(self, arguments: Arguments) -> bool:
+        return arguments.key == self.key and self.snapshot.holds() and self.gradients.fit()
+
+    def replay(self, arguments: Arguments) -> Any:
+        given = list(arguments.copied.values())
+        sources = given if self._is_plain else [_without_repeats(tensor.detach()) for tensor in given]
+        cuda_capture.copy_all(self._targets, sources)
+        old_gradients = self.gradients.copy_in()
+        self._graph.replay()
+        self.gradients.hand_out(old_gradients)
+        for tensor, buffer in () if self._is_plain else zip(given, self._buffers, strict=True):
+            if buffer.grad is not None:
+                tensor.backward(buffer.grad.clone())
+        if self._written:
+            torch.autograd.graph.increment_version(self._written)
+        # Clones, since the next replay of any recording may write over the pool.
+        return objects.with_tensors(self._output, Tensor.clone)
+
+    def _returns_hidden_tensors(self, in_pool: list[range]) -> bool:
+        cloned = set(map(id, objects.tensors_in(self._output)))
+        others = (
+            each for each in reachable([self._output]) if isinstance(each, Tensor) and id(each) not in cloned
+        )
+        return any(each.data_ptr() in part for each in others for part in in_pool)
+
+    def _watch_what_else_it_read(self, inspector: Inspector, in_pool: list[range]) -> None:
+        ours = set(map(id, (*self.gradients.stand_ins.values(), *self._buffers)))
+        alive = (each for reference in inspector.touched.values() if (each := reference()) is not None)
+        on_gpu = (each for each in alive if each.is_cuda and id(each) not in ours)
+        self.snapshot.also_watch(
+            each for each in on_gpu if not any(each.data_ptr() in part for part in in_pool)
+        )
+
+    def _capture(
+        self, step: Callable[..., Any], arguments: Arguments, pool: Any, inspector: Inspector
+    ) -> Any:
+        buffers = dict(zip(map(id, arguments.copied.values()), self._buffers, strict=True))
+        unused = iter(self._buffers)
+        args, kwargs = objects.with_tensors(
+            (arguments.args, arguments.kwargs), lambda each: next(unused) if id(each) in buffers else each
+        )
+        try:
+            with cuda_capture.capturing(self._graph, pool, self.snapshot.found.generators), inspector:
+                return objects.with_tensors(step(*args, **kwargs), Tensor.detach)
+        except (Uncapturable, RuntimeError, AssertionError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise _error(
+                step, user_source(traceback.extract_tb(error.__traceback__)), *_explained(error)
+            ) from error
+
+
+def _explained(error: Exception) -> tuple[str, str]:
+    text = str(error).strip().partition("\n")[0]
+    if isinstance(error, Uncapturable):
+        return error.args[0], error.args[1]
+    if "synchronizing CUDA operation" in text:
+        return (
+            "makes the host wait for the GPU, or copies between the two",
+            "Return the tensor, and read it after the step.",
+        )
+    if "capturable" in text:
+        return (
+            "steps an optimizer that keeps its state on the host",
+            "Make the optimizer with capturable=True.",
+        )
+    return f"failed during the capture ({text})", "Move it out of the step."
+
+
+def _error(step: Callable[..., Any], source: Source | None, what: str, fix: str) -> CaptureError:
+    entry = history.describe_entry(step)
+    where = f"{source} (`{source.text}`)" if source else f"the step ({entry.source})"
+    return CaptureError(
+        f"js.graphed cannot record {entry.name}: {where} {what}. {fix} This call changed no tensor."
+    )
+
+
+def _buffer_like(tensor: Tensor) -> Tensor:
+    buffer = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return buffer.requires_grad_(tensor.requires_grad)
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor cannot be copied into."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
