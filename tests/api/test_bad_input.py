@@ -36,17 +36,6 @@ def test_an_old_torch_is_refused(monkeypatch):
             use()
 
 
-def test_a_torch_that_lost_a_seam_is_refused_and_left_unpatched(monkeypatch):
-    from torch._dynamo import convert_frame
-    from torch._functorch._aot_autograd import graph_compile
-
-    before = convert_frame._compile
-    monkeypatch.delattr(graph_compile, "_aot_stage2a_partition")
-    with pytest.raises(RuntimeError, match=r"has no .*_aot_stage2a_partition"), js.watch():
-        pass
-    assert convert_frame._compile is before
-
-
 def test_a_newer_torch_is_tried_and_declared_untested(monkeypatch):
     monkeypatch.setattr("jointscope.internals.support.NEWEST_TESTED", (2, 10))
     assert "untested" in js.capture(torch.sin, (leaf(3),), backend="aot_eager").unchecked[0]

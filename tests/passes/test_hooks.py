@@ -16,7 +16,7 @@ from programs.small import Cubed, Net, codes, finding, leaf, ops
 
 
 @dataclasses.dataclass
-class Boxed:
+class BoxedFn:
     parts: dict
     shape: torch.Size
 
@@ -34,7 +34,7 @@ HOOKS = {
     ),
     "subclass": (lambda x: TwoTensor(x, x * 3) * 2, lambda both: (both.a + both.b) / 8),
     "nested": (
-        lambda x: Boxed({"low": [x.flatten() - torch.tensor(1.0)]}, x.shape),
+        lambda x: BoxedFn({"low": [x.flatten() - torch.tensor(1.0)]}, x.shape),
         lambda box: box.parts["low"][0].view(box.shape) + 1,
     ),
 }

@@ -10,9 +10,10 @@ import torchvision
 
 import jointscope as js
 from jointscope.measure import benchmarks
-from jointscope.passes.plan import hoisting, solver
+from jointscope.measure.costs import CostModel
+from jointscope.passes.plan import collect, hoisting, solver
 from jointscope.passes.plan.kernels import Kernels
-from jointscope.runtime.compile import planner as planned_module
+from jointscope.runtime.compile import planner
 from programs import real_models
 from programs.partition import random_program, results
 
@@ -82,7 +83,7 @@ def test_it_fits_with_noisy_times_and_where_fusion_undoes_the_plan(backend, seed
         factor = 4 ** random.Random(f"{seed}{what}").uniform(-1, 1)
         return factor * 1e10 if what == "memory" else (factor * 1e-3, 0)
 
-    monkeypatch.setattr(benchmarks.Device, "_cached", noisy)
+    monkeypatch.setattr(benchmarks.Benchmarks, "_cached", noisy)
     assert_fits(mib, "cpu", backend)
 
 
@@ -122,8 +123,8 @@ def test_the_plan_can_be_read_and_saved(tmp_path):
 
 
 def test_a_second_try_leaves_one_region_with_the_users_names(backend, monkeypatch):
-    monkeypatch.setattr(planned_module, "_EXTRA", -0.3)  # so that the first try is over the limit
-    monkeypatch.setattr(planned_module, "_TRIES", 1)
+    monkeypatch.setattr(planner, "_MARGIN", -0.3)  # so that the first try is over the limit
+    monkeypatch.setattr(planner, "_TRIES", 1)
     given, planned = arguments(layers=3), js.compile(residual, backend=backend, peak="12MiB")
     with js.watch() as run:
         torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
@@ -160,7 +161,10 @@ def test_a_random_program_keeps_its_results_under_the_lowest_peak(seed):
 
 @pytest.mark.parametrize("seed", [7, 12, 49, 80, 84])  # of the first 100, those in which something moves
 def test_a_random_program_keeps_its_results_when_all_that_may_move_up_does(seed, monkeypatch):
-    monkeypatch.setattr(planned_module, "Kernels", lambda module, device, _: Kernels(module, device, True))
+    def hoist_as_if_fused(kernels):
+        hoisting.hoist(Kernels(kernels.nodes[0][0].graph.owning_module, CostModel(torch.device("cpu")), True))
+
+    monkeypatch.setattr(collect, "hoist", hoist_as_if_fused)
     monkeypatch.setattr(hoisting, "_holds_less", lambda *_: True)
     program, text = random_program(seed)
     planned = js.compile(program, peak="1GiB", backend="aot_eager", dynamic=bool(seed % 2))

@@ -32,9 +32,19 @@ def chain(seed, length, copy_seconds=None, period=None):
     )
 
 
+def kept(problem, solution):
+    """The values that backward uses without first fetching or recomputing them."""
+    found, known = set(), set(solution.offloaded)
+    for number, recomputed in enumerate(solution.recomputed):
+        known.update(recomputed)
+        sources = {source for at in recomputed for source in problem.values[at].sources}
+        found |= (sources | {at for at, value in enumerate(problem.values) if number in value.reads}) - known
+    return found
+
+
 def replay(problem, solution):
     """The most that a stage finds in memory. Fails if something is missing there."""
-    present, peak = set(solution.kept), 0
+    present, peak = kept(problem, solution), 0
     for number, (recomputed, dropped) in enumerate(zip(solution.recomputed, solution.dropped, strict=True)):
         present |= {at for at in solution.offloaded if number in problem.values[at].reads}
         for at in recomputed:

@@ -144,7 +144,7 @@ def test_a_backward_outside_the_block_is_declared_missing():
 
 
 def test_a_fault_in_the_recorder_does_not_reach_the_step(monkeypatch, recorder_faults):
-    monkeypatch.setattr(Recorder, "partitioned", lambda *args: 1 / 0)
+    monkeypatch.setattr(Recorder, "on_partition", lambda *args: 1 / 0)
     x = leaf(3)
     with js.watch() as run:
         torch.testing.assert_close(torch.compile(torch.sin, backend="aot_eager")(x), x.sin())

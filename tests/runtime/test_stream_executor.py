@@ -59,9 +59,9 @@ def test_each_saved_view_of_one_tensor_is_kept_for_its_reader():
 
     def fn(x, weight):
         with maker:
-            halves = (x.t() @ x).chunk(2, -1)
+            graphs = (x.t() @ x).chunk(2, -1)
         total = 0
-        for half, reader in zip(halves, readers, strict=True):
+        for half, reader in zip(graphs, readers, strict=True):
             with reader:
                 product = half @ weight
             total = total + product

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-from jointscope.internals.fx_meta import holds_or_unknown
 from jointscope.internals.saved_hooks import is_traced
 from jointscope.passes.hooks.inlining import lossy
 from jointscope.passes.hooks.offload import OFFLOAD
@@ -37,7 +37,7 @@ def _pack_fp8(x: Tensor) -> Any:
     # With a scale for each short row, one pass over the tensor does it, and Inductor can fuse all of this.
     is_long = isinstance(width := x.shape[-1], int) and width > _LONGEST_ROW and width % _PIECE == 0
     rows = x.unflatten(-1, (-1, _PIECE)) if is_long else x
-    counts = (n for n in range(1, rows.dim()) if holds_or_unknown(math.prod(rows.shape[-n:]) >= _BLOCK))
+    counts = (n for n in range(1, rows.dim()) if guard_or_true(math.prod(rows.shape[-n:]) >= _BLOCK))
     # Compiled code keeps masks away from lossy hooks, and would pay for this at every element.
     has_masks = not is_traced(x)
     finite = rows.masked_fill(rows == -math.inf, 0) if has_masks else rows
@@ -75,7 +75,7 @@ def _unpack_int8(packed: Any) -> Tensor:
 
 
 def _can_shrink(x: Tensor) -> bool:
-    return x.is_floating_point() and x.itemsize > 1 and x.dim() > 0 and holds_or_unknown(x.numel() > 0)
+    return x.is_floating_point() and x.itemsize > 1 and x.dim() > 0 and guard_or_true(x.numel() > 0)
 
 
 def _scale(x: Tensor, dimensions: list[int], largest: float) -> Tensor:

@@ -76,16 +76,16 @@ class _UsersProgram:
             )
         if later.phase == "backward":
             return "backward's ends" if earlier.action == "enter" or later.action == "leave" else "backward"
-        is_write_back = "copy_" in (earlier.op, later.op)
-        is_between_ops = earlier.node and conflict.hazard == "read after write" and not is_write_back
+        is_input_mutation = "copy_" in (earlier.op, later.op)
+        is_between_ops = earlier.node and conflict.hazard == "read after write" and not is_input_mutation
         if is_between_ops and later.node in self._joint and not self._read_in_joint(later.node, earlier.node):
             return "merged"
         first, second = self._position(earlier), self._position(later)
         if first is not None and second is not None and self._order.follows(second, first):
-            return "write-back" if is_write_back else "dropped"
+            return "write-back" if is_input_mutation else "dropped"
         if (earlier.stream, later.stream) in self._racing:
             return "user"
-        return "write-back" if is_write_back else "rewritten"
+        return "write-back" if is_input_mutation else "rewritten"
 
     def _read_in_joint(self, reader: str, maker: str) -> bool:
         """Whether the op had this input before the partitioner merged equal ops."""

@@ -49,10 +49,10 @@ def timeline(region: Region) -> Timeline | None:
         return None
     late = {node.name: node for node in region.backward.nodes} if region.backward else {}
     early = {node.name: node for node in region.forward.nodes}
-    return laid_out(first, second, early, late, {output.node for output in region.forward.outputs})
+    return build_timeline(first, second, early, late, {output.node for output in region.forward.outputs})
 
 
-def laid_out(
+def build_timeline(
     first: Allocations,
     second: Allocations | None,
     early: dict[str, Node],

@@ -41,10 +41,10 @@ def compile(
     from jointscope.internals import backends, support
     from jointscope.internals.patches import calls
     from jointscope.runtime.compile.backend import Backend
-    from jointscope.runtime.compile.fingerprint import Alike
+    from jointscope.runtime.compile.fingerprint import ByFingerprint
     from jointscope.runtime.compile.hooks import as_pairs
 
-    support.require_supported_torch()
+    support.warn_if_untested("js.compile")
     if isinstance(fn, type) or not callable(fn):
         raise TypeError(f"fn must be a function or an nn.Module, not {fn!r:.60}. Pass model, not model(x).")
     if calls.is_compiled(fn):
@@ -80,7 +80,9 @@ def compile(
     if limit and (conflict := next((text for text, given in conflicts.items() if given), None)):
         raise ValueError(f"peak= cannot be combined with {conflict}. Leave one of them out.")
     return torch.compile(
-        fn, backend=Backend(backend, streams, settings, cut, Alike(saved), limit), **torch_compile_options
+        fn,
+        backend=Backend(backend, streams, settings, cut, ByFingerprint(saved), limit),
+        **torch_compile_options,
     )
 
 
@@ -127,7 +129,7 @@ def graphed(
     from jointscope.internals import support
     from jointscope.runtime.graphed.step import Graphed
 
-    support.require_supported_torch()
+    support.warn_if_untested("js.graphed")
     if isinstance(train_step, type) or not callable(train_step):
         raise TypeError(f"train_step must be a function, not {train_step!r:.60}. Pass step, not step(x).")
     if type(max_graphs) is not int or max_graphs < 1:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from jointscope.checks.numbers import noise_like
 from jointscope.model.faults import Layout
+from jointscope.record.step import noise_like
 
 LAYOUTS: tuple[Layout, ...] = ("sliced", "transposed", "stride-0")
 # A sliced gradient's strides are twice the dense ones, and a kernel may apply them to any tensor.

@@ -15,6 +15,7 @@ from jointscope.checks.memory_use import check_layouts, check_saved, stride_read
 from jointscope.checks.numbers import coarsest
 from jointscope.checks.sample import Sample, collect_samples
 from jointscope.checks.stages import Backend, Key, RandomnessDiffers, Reference
+from jointscope.internals.listener import Listener, subscribe
 from jointscope.internals.patches import calls, function_calls, interpreter, isolation
 from jointscope.model.faults import Fault, LayoutFault, Mismatch
 from jointscope.model.records import Function, Run, Source, fullest_graph
@@ -23,7 +24,7 @@ from jointscope.record.step import Step
 _STAGES: dict[Any, str] = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
 
 
-class Checker:
+class Checker(Listener):
     """Collects `faults`, sentences on what stayed `unchecked`, and the Functions that the step `called`."""
 
     def __init__(self, step: Step, backend: Backend, run: Run, input_names: dict[int, str]) -> None:
@@ -37,7 +38,8 @@ class Checker:
         known = list(_STAGES)
         self._stages = known[: known.index(backend) + 1] if backend in known else [known[0], backend]
         with ExitStack() as stack:
-            interpreter.allow_cpu_kernels(stack, self.unchecked.append)
+            subscribe(stack, self)
+            interpreter.allow_cpu_kernels(stack)
             samples = self._sample_functions()
             for sample in samples:
                 # A Function may draw random numbers, and change what it closes over.
@@ -45,6 +47,9 @@ class Checker:
                     step.keep_state(probing)
                     self._check_function(sample)
             self._check_step(samples)
+
+    def note(self, text: str) -> None:
+        self.unchecked.append(text)
 
     def _sample_functions(self) -> list[Sample]:
         with ExitStack() as stack, isolation.eagerly():

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from jointscope.checks.buffers import roomy_copy
-from jointscope.checks.numbers import TOLERANCES, coarsest, distance, noise_like, norm
+from jointscope.checks.numbers import TOLERANCES, coarsest, distance, norm
 from jointscope.checks.sample import Call, Sample, widened
 from jointscope.checks.witness import Witness
 from jointscope.model.faults import WrongGradient
+from jointscope.record.step import noise_like
 
 _DIRECTIONS = 6
 # Relative to each element. The first suits most functions, and the rest are tried only if it does not.

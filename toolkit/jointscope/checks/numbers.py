@@ -25,13 +25,6 @@ def seed_everything(seed: int) -> None:
     numpy.random.seed(seed)
 
 
-def noise_like(tensor: Tensor, seed: int, dtype: torch.dtype | None = None) -> Tensor:
-    """The same numbers whatever `tensor`'s layout, and no global generator is touched."""
-    # Far from the seeds that people use, or the noise would repeat their own random inputs.
-    generator = torch.Generator(tensor.device).manual_seed(0x5EED_0000 + seed)
-    return torch.randn(tensor.shape, generator=generator, device=tensor.device).to(dtype or tensor.dtype)
-
-
 def norm(tensor: Tensor) -> float:
     """Of the finite elements."""
     return float(_wide(tensor).nan_to_num(0, 0, 0).norm())

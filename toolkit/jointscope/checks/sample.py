@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from jointscope.checks.buffers import roomy_copy
-from jointscope.checks.numbers import noise_like, seed_everything
+from jointscope.checks.numbers import seed_everything
 from jointscope.checks.witness import Witness
-from jointscope.fx.objects import tensors_in, with_tensors
+from jointscope.fx.objects import map_tensors, tensors_in
 from jointscope.fx.sources import last_return, user_source
 from jointscope.internals.patches import function_calls
 from jointscope.internals.patches.function_calls import FunctionClass
+from jointscope.record.step import noise_like
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Sample:
         backward = function_calls.users_backward(function)
         self.return_line = last_return(backward) or self.source
         self.backward_name = getattr(inspect.unwrap(backward), "__name__", "backward")
-        self.args = with_tensors(args, lambda tensor: roomy_copy(tensor.detach()))
+        self.args = map_tensors(args, lambda tensor: roomy_copy(tensor.detach()))
         self.differentiable = [
             at for at, each in enumerate(args) if isinstance(each, Tensor) and each.requires_grad
         ]
@@ -65,7 +66,7 @@ class Sample:
         wide._autocast = None
         wide.args = tuple(
             each * (1 + 2**-10 * noise_like(each, 2000 + at)) if at in self.differentiable else each
-            for at, each in enumerate(with_tensors(self.args, widened))
+            for at, each in enumerate(map_tensors(self.args, widened))
         )
         return wide
 
@@ -86,10 +87,10 @@ class Sample:
         """Those that need a gradient are not leaves, so forward may change them in place."""
         args = []
         for at, value in enumerate(self.args):
-            value = with_tensors((replaced or {}).get(at, value), widened if widen else lambda each: each)
+            value = map_tensors((replaced or {}).get(at, value), widened if widen else lambda each: each)
             if at in self.differentiable:
                 value = value.detach().requires_grad_()
-            args.append(with_tensors(value, roomy_copy))
+            args.append(map_tensors(value, roomy_copy))
         return tuple(args)
 
     def autocast(self, enabled: bool = True) -> torch.autocast:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jointscope.checks.numbers import TOLERANCES, distance, noise_like, norm, seed_everything
+from jointscope.checks.numbers import TOLERANCES, distance, norm, seed_everything
 from jointscope.fx.objects import tensors_in
 from jointscope.internals.patches import calls, isolation
-from jointscope.record.step import Step
+from jointscope.record.step import Step, noise_like
 
 Backend = str | Callable[..., Any]
 # ("output", its position) or ("gradient", the id of its tensor)
@@ -116,7 +116,7 @@ def _run(
         else:
             isolation.isolate(stack)
             if match_eager_rng:
-                isolation.draw_random_numbers_as_eager_does(stack)
+                isolation.use_eager_rng(stack)
             if not calls.is_compiled(step.fn):
                 step = replace(step, fn=torch.compile(step.fn, backend=backend))
             elif backend != "as compiled":

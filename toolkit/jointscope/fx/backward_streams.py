@@ -21,7 +21,7 @@ def decide(joint: fx.Graph) -> dict[fx.Node, tuple[Stream | None, StreamRule]]:
     chosen = {node: stream_of(node) for node in joint.nodes} | dict.fromkeys(sums)
     rules: dict[fx.Node, StreamRule] = dict.fromkeys(backward, "forward op")
     for node in backward:
-        if (number := fx_meta.autograd_number(node)) in forward:
+        if (number := fx_meta.sequence_number(node)) in forward:
             chosen[node] = forward[number]
     # Last to first, so that a sum which feeds another finds that one's stream.
     for node in reversed(sums):
@@ -44,11 +44,11 @@ def in_eager(joint: fx.Graph, leaves: Mapping[fx.Node, fx.Node]) -> dict[fx.Node
     """
     forward, sums = _forward_streams(joint), {}
     for node in filter(fx_meta.is_accumulation, reversed(joint.nodes)):
-        number = accumulation.consumer_number(node)
+        number = accumulation.consumer_sequence_number(node)
         if number is not None:
             sums[node] = forward.get(number)
         elif node in leaves:
-            readers = (user for user in leaves[node].users if fx_meta.tensors_in(fx_meta.value_of(user)))
+            readers = (user for user in leaves[node].users if fx_meta.tensors_of(user))
             sums[node] = stream_of(min(readers))
         else:
             sums[node] = next((sums[user] for user in node.users if user in sums), None)
@@ -59,5 +59,5 @@ def _forward_streams(joint: fx.Graph) -> dict[int | None, Stream | None]:
     # Ops that need no gradient repeat the last number, so the first holder is the owner.
     numbered = (node for node in reversed(joint.nodes) if fx_meta.tagged_phase(node) == "forward")
     return {
-        number: stream_of(node) for node in numbered if (number := fx_meta.autograd_number(node)) is not None
+        number: stream_of(node) for node in numbered if (number := fx_meta.sequence_number(node)) is not None
     }

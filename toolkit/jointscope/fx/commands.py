@@ -135,19 +135,19 @@ class _Walk:
             self.end_of[node] = len(self.commands) - 1
 
     def _op(self, node: fx.Node, name: str) -> None:
-        written, blocks = effects.written_by(node), effects.blocks_host(node)
+        written, blocks = effects.mutated_inputs(node), effects.syncs_with_host(node)
         if self._is_functional:
-            is_alias = effects.is_view(node) or effects.is_selection(node)
+            is_alias = effects.is_view(node) or effects.is_getitem(node)
             made = self._memory.compute(node, is_alias or bool(written))
-            launches = not is_alias and not effects.is_number(node)
+            launches = not is_alias and not effects.is_scalar(node)
         else:
             made = self._memory.compute(node, None)
             launches = bool(made or written)
             self._note_autograd(node)
         if not launches and not blocks:
             return
-        sources = effects.read_by(node)
-        is_empty = effects.only_allocates(node)
+        sources = effects.read_inputs(node)
+        is_empty = effects.is_empty_op(node)
         accesses = (
             *(access for source in sources if source not in written for access in self._memory.reads(source)),
             *(

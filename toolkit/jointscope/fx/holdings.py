@@ -84,7 +84,7 @@ class Holdings:
     def _tensors(self, node: fx.Node) -> list[tuple[object, Tensor]]:
         if node not in self._known_tensors:
             # Beside a GPU, CPU tensors do not race: the host does its own work in order.
-            tensors = fx_meta.tensors_in(fx_meta.value_of(node))
+            tensors = fx_meta.tensors_of(node)
             counted = (tensor for tensor in tensors if self._with_host or not tensor.is_cpu)
             self._known_tensors[node] = [(fx_meta.storage_of(tensor), tensor) for tensor in counted]
         return self._known_tensors[node]

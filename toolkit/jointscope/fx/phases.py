@@ -26,6 +26,6 @@ def joint_phases(graph: fx.Graph) -> dict[fx.Node, Phase]:
             past_forward = False
         if node not in phases:
             users = [phases[user] for user in node.users if user.op != "output"]
-            serves = users or node in gradients or effects.written_by(node)
+            serves = users or node in gradients or effects.mutated_inputs(node)
             phases[node] = "backward" if past_forward and serves and "forward" not in users else "forward"
     return phases

@@ -1,6 +1,7 @@
 """Picks the user's line out of a stack."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import linecache
@@ -9,6 +10,7 @@ import re
 import sys
 import sysconfig
 import textwrap
+import traceback
 from collections.abc import Sequence
 from traceback import FrameSummary
 from types import CodeType
@@ -61,6 +63,24 @@ def definition(code: CodeType) -> Source:
         at for at in lines if not linecache.getline(code.co_filename, at).lstrip().startswith("@")
     )
     return source_at(code.co_filename, below_decorators, code.co_name)
+
+
+def describe_callable(target: Any) -> tuple[str, Source | None]:
+    """The name of a function or a module, and its definition, or else the line that is calling."""
+    function = function_of(target)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    name = (function.__qualname__ if code else function.__name__).rpartition("<locals>.")[2]
+    source = definition(code) if code else user_source(traceback.extract_stack())
+    return type(target).__name__ if isinstance(target, torch.nn.Module) else name, source
+
+
+def function_of(target: Any) -> Any:
+    """The function that a call of `target` runs."""
+    if isinstance(target, functools.partial):
+        return function_of(target.func)
+    if isinstance(target, torch.nn.Module):
+        return target.forward
+    return target if inspect.isroutine(target) else type(target).__call__
 
 
 def hook_source(hook: Any) -> Source | None:

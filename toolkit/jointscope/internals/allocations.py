@@ -4,7 +4,7 @@ import ast
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -12,18 +12,14 @@ from torch import fx
 from torch._inductor import ir
 
 from jointscope.internals import effects, fx_meta
+from jointscope.model.memory import Allocations, Block
 
 
-@dataclass
-class Block:
-    node: str
-    nbytes: int
-    freed: int | None = None
-    returned_as: list[str] = field(default_factory=list)
+class _Ledger:
+    """Counts references to each block, as Python does for the variables of a graph's code.
 
-
-class Ledger:
-    """Time is the number of blocks made so far. Memory goes by its block's position or its input's name."""
+    A block is known by its position in `blocks`, and an input by its name. Time counts allocations.
+    """
 
     def __init__(self, inputs: Iterable[str]) -> None:
         self.blocks: list[Block] = []
@@ -42,7 +38,7 @@ class Ledger:
         for memory in self._held.pop(variable, ()):
             self._holders[memory] -= 1
             if self._holders[memory] == 0 and isinstance(memory, int):
-                self.blocks[memory].freed = len(self.blocks)
+                self.blocks[memory] = replace(self.blocks[memory], freed=len(self.blocks))
             elif self._holders[memory] == 0:
                 self.inputs_freed[str(memory)] = len(self.blocks)
 
@@ -50,7 +46,8 @@ class Ledger:
         self.share(("returned", name), variables)
         for memory in self._held["returned", name]:
             if isinstance(memory, int):
-                self.blocks[memory].returned_as.append(name)
+                block = self.blocks[memory]
+                self.blocks[memory] = replace(block, returned_as=(*block.returned_as, name))
 
     def _hold(self, variable: object, memories: set[int | str]) -> None:
         self._holders.update(memories)
@@ -58,9 +55,9 @@ class Ledger:
         self._held[variable] = memories
 
 
-def of_graph(graph: fx.Graph, device: str) -> Ledger:
+def of_graph(graph: fx.Graph, device: str) -> Allocations:
     """Each op allocates its results, and each value is freed after its last reader."""
-    ledger = Ledger(node.name for node in graph.find_nodes(op="placeholder"))
+    ledger = _Ledger(node.name for node in graph.find_nodes(op="placeholder"))
     last_reader = {source: node for node in graph.nodes for source in (node, *node.all_input_nodes)}
     for node in graph.nodes:
         sources = node.all_input_nodes
@@ -70,7 +67,7 @@ def of_graph(graph: fx.Graph, device: str) -> Ledger:
             break
         if effects.is_view(node):
             ledger.share(node.name, [sources[0].name])
-        elif effects.is_selection(node):
+        elif effects.is_getitem(node):
             ledger.share(node.name, [(sources[0].name, node.args[1])])
         elif node.op == "call_function":
             for variable, tensor in _results(node):
@@ -83,7 +80,7 @@ def of_graph(graph: fx.Graph, device: str) -> Ledger:
             if last_reader[source] is node:
                 for variable in (source.name, *(variable for variable, _ in _results(source))):
                     ledger.drop(variable)
-    return ledger
+    return Allocations(tuple(ledger.blocks), ledger.inputs_freed)
 
 
 def _results(node: fx.Node) -> Iterator[tuple[object, Any]]:
@@ -96,14 +93,14 @@ def _results(node: fx.Node) -> Iterator[tuple[object, Any]]:
 
 def of_code(
     text: str, lowering: Any, known: Collection[str], outputs: Sequence[str], device: str
-) -> Ledger | None:
+) -> Allocations | None:
     """Reads the wrapper's own allocations, reuses and `del`s. None if it is not one Python function."""
     if lowering is None or lowering.cpp_wrapper or "\ndef partition_" in text:
         return None
     calls = (each for each in ast.walk(ast.parse(text)) if getattr(each, "name", None) == "call")
     if (call := next(calls, None)) is None:
         return None
-    ledger, taken_out = Ledger(lowering.graph_input_names), set()
+    ledger, taken_out = _Ledger(lowering.graph_input_names), set()
     assigned = set(_names(call))
     for statement in _statements(call):
         if isinstance(statement, ast.Delete):
@@ -134,7 +131,7 @@ def of_code(
                 for source in sources if is_alias else ():  # its memory is reused
                     ledger.drop(source)
                 ledger.make(target.id, _origin(buffer, known), _nbytes(buffer, lowering))
-    return ledger
+    return Allocations(tuple(ledger.blocks), ledger.inputs_freed, fused=True)
 
 
 def _results_of_call(buffer: Any, device: str) -> list[Any]:
@@ -171,7 +168,7 @@ def _origin(buffer: Any, known: Collection[str]) -> str:
 def _nbytes(buffer: Any, lowering: Any) -> int:
     def hint(size: Any) -> int:
         value = sympy.sympify(size).xreplace(lowering.sizevars.shape_env.backed_var_to_val)
-        return int(value) if isinstance(value, int) or value.is_number else 0
+        return int(value) if isinstance(value, int) or value.is_scalar else 0
 
     sizes, strides = list(map(hint, buffer.layout.size)), map(hint, buffer.layout.stride)
     span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))

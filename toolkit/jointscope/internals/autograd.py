@@ -48,7 +48,7 @@ def accumulation_hooks(tensor: Tensor) -> list[Any]:
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
-def next_node_number() -> int:
+def next_sequence_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 

@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from types import SimpleNamespace
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import fx
@@ -18,44 +17,16 @@ from torch._inductor import config as inductor_config
 from torch._inductor.utils import BoxedBool
 
 from jointscope.internals import partitions
-from jointscope.internals.allocations import Ledger
 from jointscope.internals.fx_meta import value_of
 from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.partitions import Partitioner
-from jointscope.internals.patches import inductor
-from jointscope.internals.patches.dynamo import current_compile_id
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.patches import inductor, table
+from jointscope.model.memory import Allocations
+from jointscope.model.records import Phase
 
-Phase = Literal["forward", "backward"]
 # Takes its arguments as a list, which it may empty to free them early.
-Boxed = Callable[[list[Any]], Sequence[Any]]
+BoxedFn = Callable[[list[Any]], Sequence[Any]]
 NAMES = ("inductor", "aot_eager")
-
-
-class Announce:
-    """What js.compile tells whoever is recording. Each does nothing until `observe` wraps it."""
-
-    @staticmethod
-    def took_over(honours_streams: bool) -> None: ...
-
-    @staticmethod
-    def scheduled(module: fx.GraphModule, phase: Phase) -> None: ...
-
-    @staticmethod
-    def starting_over() -> None: ...
-
-    @staticmethod
-    def planned(plan: Any) -> None: ...
-
-
-def observe(stack: ExitStack, listener: Listener) -> None:
-    for event in ("took_over", "scheduled", "starting_over", "planned"):
-
-        def report(original: Callable[..., None], *args: Any, event: str = event) -> None:
-            getattr(listener, event)(current_compile_id(), *args)
-            original(*args)
-
-        wrap(stack, Announce, event, report)
 
 
 def honours_streams(backend: str) -> bool | None:
@@ -76,7 +47,7 @@ def uses_cuda_graphs(settings: dict[str, Any]) -> bool:
     return bool(settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs))
 
 
-def compile_plainly(backend: str, module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
+def compile_default(backend: str, module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Any:
     if backend == "aot_eager":
         return debugging.aot_eager(module, inputs)
     return compile_fx.compile_fx(module, inputs, config_patches=settings)
@@ -93,12 +64,12 @@ class Codegen:
         placeholders = module.graph.find_nodes(op="placeholder")
         self._examples = {node.name: example for node, example in zip(placeholders, inputs, strict=True)}
 
-    def whole(self) -> Boxed:
+    def whole(self) -> BoxedFn:
         if self._compile is None:
             return uncompiled(self._module)
         return self._compile(self._module, self._inputs, **self._options)
 
-    def piece(self, piece: fx.GraphModule) -> Boxed:
+    def piece(self, piece: fx.GraphModule) -> BoxedFn:
         if self._compile is None:
             return uncompiled(piece)
         examples = [
@@ -122,12 +93,12 @@ def compile_with(
     inputs: list[Any],
     settings: dict[str, Any],
     on_joint: Callable[[fx.GraphModule], bool],
-    lower: Callable[[fx.GraphModule, Literal["forward", "backward", "inference"], Codegen], Boxed],
+    lower: Callable[[fx.GraphModule, Literal["forward", "backward", "inference"], Codegen], BoxedFn],
     partition: Partitioner,
 ) -> Any:
     """`on_joint` edits the joint graph, and returns whether torch must merge no more of its ops."""
     users_pass: Any = functorch_config.joint_custom_pass
-    is_training, torchs = False, partitions.torchs_own(backend)
+    is_training, torchs = False, partitions.default_partitioner(backend)
 
     def joint_pass(joint: fx.GraphModule, joint_inputs: Any) -> fx.GraphModule:
         nonlocal is_training
@@ -135,7 +106,7 @@ def compile_with(
         if users_pass:
             joint = users_pass(joint, joint_inputs)
         if on_joint(joint):
-            stack.enter_context(functorch_config.patch(cse=False))
+            table.CUSTOM_PASSES.assign(stack, "cse", False)
         return joint
 
     def cut(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -145,15 +116,17 @@ def compile_with(
     def inner(graph: fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
         kind: Any = "backward" if options.get("is_backward") else "forward" if is_training else "inference"
         # Inductor pickles its settings for the key of a cache that is right for any partition.
-        with inductor_config.patch(custom_partitioner_fn=None):
+        with ExitStack() as only_now:
+            table.CUSTOM_PASSES.assign(only_now, "custom_partitioner_fn", None)
             compiled: Any = lower(graph, kind, Codegen(backend, graph, examples, options))
         compiled._boxed_call = True
         return compiled
 
     with ExitStack() as stack:
-        # Neither our pass nor the streams are in that cache's key.
-        caches: Any = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
-        stack.enter_context(functorch_config.patch(joint_custom_pass=joint_pass, **caches))
+        table.CUSTOM_PASSES.assign(stack, "joint_custom_pass", joint_pass)
+        # Neither that pass nor the streams are in these caches' keys.
+        table.CUSTOM_PASSES.assign(stack, "enable_autograd_cache", False)
+        table.CUSTOM_PASSES.assign(stack, "enable_remote_autograd_cache", False)
         if backend == "aot_eager":
             return aot_autograd(
                 fw_compiler=inner,
@@ -161,25 +134,25 @@ def compile_with(
                 partition_fn=cut,
                 keep_inference_input_mutations=True,
             )(module, inputs)
-        stack.enter_context(inductor_config.patch(custom_partitioner_fn=partitions.ForInductor(cut)))
+        table.CUSTOM_PASSES.assign(stack, "custom_partitioner_fn", partitions.ForInductor(cut))
         return compile_fx.compile_fx(module, inputs, inner, config_patches=settings)
 
 
-def compile_both_and_read(stack: ExitStack, backend: str) -> dict[Phase, Callable[[str], Ledger | None]]:
-    """Inductor now compiles backward with forward. The result fills with readers of its allocations."""
-    readers: dict[Phase, Callable[[str], Ledger | None]] = {}
+class CodeReader(Listener):
+    """While `stack` is open, Inductor compiles backward with forward, and this reads their allocations."""
 
-    def generated(compile_id: str, code: GeneratedCode, read: Callable[[str], Ledger | None]) -> None:
-        readers["backward" if code.is_backward else "forward"] = read
+    def __init__(self, stack: ExitStack) -> None:
+        self.allocations: dict[Phase, Callable[[str], Allocations | None]] = {}  # each takes a device
+        inductor.observe(stack, self)
+        table.PLAN_SETTINGS.assign(stack, "force_non_lazy_backward_lowering", True)
+        # With reuse, Inductor holds on to a dead buffer until it needs another of that size.
+        table.PLAN_SETTINGS.assign(stack, "allow_buffer_reuse", False)
 
-    inductor.observe(stack, cast(Listener, SimpleNamespace(generated=generated)))
-    stack.enter_context(functorch_config.patch(force_non_lazy_backward_lowering=backend == "inductor"))
-    # Or Inductor would hold on to a dead buffer until it needs another of that size.
-    stack.enter_context(inductor_config.patch(allow_buffer_reuse=False))
-    return readers
+    def on_inductor_code(self, code: GeneratedCode, read: Callable[[str], Allocations | None]) -> None:
+        self.allocations["backward" if code.is_backward else "forward"] = read
 
 
-def uncompiled(module: fx.GraphModule) -> Boxed:
+def uncompiled(module: fx.GraphModule) -> BoxedFn:
     return debugging.boxed_nop(fx.GraphModule(module, copy_of(module.graph)), [])
 
 
@@ -189,7 +162,7 @@ def copy_of(graph: fx.Graph) -> fx.Graph:
     return copy
 
 
-def merge_equal_ops(module: fx.GraphModule, group_of: Callable[[fx.Node], Any]) -> None:
+def cse_within_groups(module: fx.GraphModule, group_of: Callable[[fx.Node], Any]) -> None:
     """Torch's common subexpression elimination, but only among the nodes of one group."""
     if not functorch_config.cse:
         return

@@ -3,20 +3,17 @@
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import convert_frame
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jointscope.internals.effects import written_arguments
 from jointscope.internals.fx_meta import storage_of, tensors_in
-from jointscope.internals.graph_calls import GraphCall, Served
-from jointscope.internals.listener import Listener
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.patches import table
 
 _RECORD_STREAM = torch.ops.aten.record_stream.default  # which claims to write
 # The allocators keep pointers to a graph whose capture broke off.
@@ -33,21 +30,6 @@ def writes_to_input(name: str) -> Uncapturable:
 
 class NeedsCompiling(BaseException):
     """Not an Exception, which Dynamo would take for a failure of its own."""
-
-
-class Announce:
-    """What js.graphed tells whoever is recording."""
-
-    @staticmethod
-    def called(call: GraphCall, seconds: float) -> None: ...
-
-
-def observe(stack: ExitStack, listener: Listener) -> None:
-    def report(original: Callable[..., None], call: GraphCall, seconds: float) -> None:
-        listener.cudagraph_called(Served(call, at_root=True, is_marked=True), seconds)
-        original(call, seconds)
-
-    wrap(stack, Announce, "called", report)
 
 
 class Inspector(TorchDispatchMode):
@@ -118,8 +100,8 @@ def capturing(
         # These raise before CUDA sees the fault, so the capture can end in order.
         stack.callback(_set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
         _set_sync_debug_mode(2)
-        wrap(stack, torch._C, "_cuda_synchronize", refuse_to_wait)
-        wrap(stack, convert_frame, "_compile", refuse)
+        table.CAPTURE_GUARDS.wrap(stack, "_cuda_synchronize", refuse_to_wait)
+        table.CAPTURE_GUARDS.wrap(stack, "_compile", refuse)
         for generator in generators:
             graph.register_generator_state(generator)
         graph.capture_begin(pool, capture_error_mode="thread_local")

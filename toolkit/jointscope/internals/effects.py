@@ -29,7 +29,7 @@ _ARITHMETIC = (
 _ASSIGNMENTS = {"setitem", *(f"i{op}" for op in _ARITHMETIC)}
 _METADATA_ONLY = {"requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-READING_VALUES = {"item", "_local_scalar_dense", "tolist", "nonzero"}
+DATA_DEPENDENT_OPS = {"item", "_local_scalar_dense", "tolist", "nonzero"}
 # These run their first body once, where they stand.
 _WRAPPERS = ("autograd_function_apply", "tag_activation_checkpoint", "wrap")
 
@@ -40,7 +40,7 @@ def short_name(node: fx.Node) -> str:
     return name.split(".")[1] if "." in name else name
 
 
-def written_by(node: fx.Node) -> list[fx.Node]:
+def mutated_inputs(node: fx.Node) -> list[fx.Node]:
     """The arguments whose elements `node` changes."""
     written: list[fx.Node] = []
     if node.op.startswith("call"):
@@ -128,7 +128,7 @@ def _is_plain(index: Any) -> bool:
 
 def is_view(node: fx.Node) -> bool:
     """By its operator alone: after a pass, example values may not share the storage that real ones do."""
-    if is_selection(node):
+    if is_getitem(node):
         return isinstance(node.args[0], fx.Node) and is_view(node.args[0])
     if not node.all_input_nodes:  # the conjugate of a complex number
         return False
@@ -137,7 +137,7 @@ def is_view(node: fx.Node) -> bool:
     )
 
 
-def is_selection(node: fx.Node) -> bool:
+def is_getitem(node: fx.Node) -> bool:
     """One of an op's several results."""
     return node.target is operator.getitem
 
@@ -149,20 +149,20 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
-def maker_of(node: fx.Node) -> fx.Node:
+def producer_of(node: fx.Node) -> fx.Node:
     """The op that `node` is one result of, or else `node`."""
-    return maker_of(node.all_input_nodes[0]) if is_selection(node) else node
+    return producer_of(node.all_input_nodes[0]) if is_getitem(node) else node
 
 
-def is_number(node: fx.Node) -> bool:
+def is_scalar(node: fx.Node) -> bool:
     return isinstance(value_of(node), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
 
 
-def only_allocates(node: fx.Node) -> bool:
+def is_empty_op(node: fx.Node) -> bool:
     return short_name(node) in _EMPTY
 
 
-def read_by(node: fx.Node) -> list[fx.Node]:
+def read_inputs(node: fx.Node) -> list[fx.Node]:
     """The arguments whose elements it takes, and not just their shape or type."""
     name = short_name(node)
     if name.endswith("_like") or name.startswith("new_"):
@@ -170,9 +170,9 @@ def read_by(node: fx.Node) -> list[fx.Node]:
     return node.all_input_nodes[:1] if name in ("to", "type_as", "reshape_as") else node.all_input_nodes
 
 
-def blocks_host(node: fx.Node) -> bool:
+def syncs_with_host(node: fx.Node) -> bool:
     """Whether the host waits for the node's stream, because it needs a value from the device."""
-    if short_name(node) in READING_VALUES:
+    if short_name(node) in DATA_DEPENDENT_OPS:
         return True
     return copies_to_host(node) and not (node.kwargs.get("non_blocking") or True in node.args[2:3])
 
@@ -183,7 +183,7 @@ def copies_to_host(node: fx.Node) -> bool:
     return bool(results) and all(each.is_cpu for each in results) and any(each.is_cuda for each in sources)
 
 
-def users_op(node: fx.Node) -> str:
+def unwrapped_op_name(node: fx.Node) -> str:
     """Its name, also where torch wraps it to keep its side effects in order."""
     return str(node.args[1]) if op_name(node) == "with_effects" else op_name(node)
 
@@ -204,7 +204,7 @@ def is_random(node: fx.Node) -> bool:
     return seeded or "rng_state" in short_name(node)
 
 
-def is_heavy(node: fx.Node) -> bool:
+def is_compute_intensive(node: fx.Node) -> bool:
     """A matrix product, a convolution or attention: a kernel of its own, which nothing fuses with."""
     return getattr(node.target, "overloadpacket", None) in flop_registry
 

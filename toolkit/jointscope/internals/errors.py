@@ -12,7 +12,8 @@ from torch._inductor.exc import InductorError
 from torch.utils.checkpoint import CheckpointError
 
 from jointscope.internals.fx_meta import parse_stack
-from jointscope.internals.listener import CompileFailure, GraphBreak
+from jointscope.model.frames import Break, Failure
+from jointscope.model.records import Phase
 
 _BLAMED = "_jointscope_function"
 _COMPILER_FILES = re.compile(
@@ -61,7 +62,8 @@ def blame_function(error: BaseException, function: type) -> None:
     setattr(error, _BLAMED, function)
 
 
-def describe_break(error: BaseException) -> GraphBreak:
+def describe_break(error: BaseException) -> tuple[Break, list[FrameSummary], type | None]:
+    """The break without its source line, its stack, and the autograd.Function that it is in."""
     # A break inside a loop or a higher-order op is raised again as a break of that construct.
     chain = [error, *(link for link in _causes(error) if is_graph_break(link))]
     root = chain[-1]
@@ -70,18 +72,23 @@ def describe_break(error: BaseException) -> GraphBreak:
     text = str(getattr(root, "msg", root))
     explanation = re.search(r"Explanation: (.*)", text)
     backward = function and getattr(inspect.unwrap(function.backward), "__name__", "backward")
-    return GraphBreak(
+    phase: Phase = "backward" if any(frame.name == backward for frame in stack) else "forward"
+    found = Break(
         kind=str(getattr(root, "gb_type", None) or text.partition("\n")[0]),
         explanation=explanation[1].strip() if explanation else "",
-        stack=[*traceback.extract_stack(), *stack],
+        source=None,
         in_checkpoint=any("checkpoint" in str(getattr(link, "_hop_name", "")) for link in chain),
         in_loop=any("in loop" in str(getattr(link, "gb_type", "")) for link in chain),
-        function=function,
-        in_backward=any(frame.name == backward for frame in stack),
+        function=function and function.__name__,
+        function_phase=function and phase,
     )
+    return found, [*traceback.extract_stack(), *stack], function
 
 
-def describe_failure(error: BaseException, while_compiling: bool = False) -> CompileFailure:
+def describe_failure(
+    error: BaseException, while_compiling: bool = False
+) -> tuple[Failure, list[FrameSummary]]:
+    """The failure without its source line, and its stack."""
     inner = getattr(error, "inner_exception", error)
     if isinstance(error, InductorError):
         stage = "Inductor"
@@ -95,7 +102,7 @@ def describe_failure(error: BaseException, while_compiling: bool = False) -> Com
     # AOTAutograd and Inductor quote the stack of the node that they failed on.
     stack = _user_stack(error) or parse_stack(text) or traceback.extract_tb(inner.__traceback__)
     message = re.split(r"\n\s*(?:Hint:|Developer debug|from user code|While executing|target:)", text)[0]
-    return CompileFailure(stage, type(inner).__name__, " ".join(message.split())[:500], stack)
+    return Failure(stage, type(inner).__name__, " ".join(message.split())[:500], None), stack
 
 
 def describe_guard(reason: str) -> tuple[str, list[FrameSummary]]:

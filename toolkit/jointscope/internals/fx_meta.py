@@ -1,15 +1,15 @@
 """Reads what the compiler leaves on FX nodes. Reading must add no guard on a dynamic size."""
 
+import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from traceback import FrameSummary
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd import descriptors
-from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 
@@ -31,15 +31,46 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def tensors_of(*nodes: fx.Node) -> list[Tensor]:
+    """The fake tensors that these nodes produce."""
+    return [tensor for node in nodes for tensor in tensors_in(value_of(node))]
+
+
+def device_of(graph: fx.Graph) -> torch.device:
+    """The first accelerator that the graph uses, or else the CPU."""
+    tensors = (tensor for node in graph.nodes for tensor in tensors_of(node))
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
+def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """The nodes of `module`, and of its subgraphs such as the body of a checkpoint."""
+    return (
+        node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
+    )
+
+
+def with_ancestors(nodes: Iterable[fx.Node], include: Callable[[fx.Node], object]) -> list[fx.Node]:
+    """`nodes`, then the nodes that feed them, nearest first. It stops at each that `include` rejects."""
+    found = dict.fromkeys(nodes)
+    for node in (pending := list(found)):
+        fresh = [source for source in node.all_input_nodes if source not in found and include(source)]
+        found |= dict.fromkeys(fresh)
+        pending += fresh
+    return pending
+
+
 def size_hint(size: int | torch.SymInt) -> int:
     """A dynamic size as it was when the frame was compiled, or 0 if it is ragged or depends on the data."""
     hint = getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
     return hint if isinstance(hint, int) else 0
 
 
-def holds_or_unknown(condition: Any) -> bool:
-    """For a condition on sizes, which may depend on data. This one does guard."""
-    return guard_or_true(condition)
+def numel(tensor: Tensor) -> int:
+    return math.prod(map(size_hint, tensor.shape))
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    return numel(tensor) * tensor.element_size()
 
 
 def storage_bytes(tensor: Tensor) -> int:
@@ -111,7 +142,7 @@ def op_name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def registered_name(target: Any) -> str | None:
+def qualified_op_name(target: Any) -> str | None:
     """An operator's "namespace::op", or None for any other callable."""
     name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
     return name if isinstance(name, str) else None
@@ -145,7 +176,7 @@ def is_accumulation(node: fx.Node) -> bool:
     return bool(node.meta.get("is_gradient_acc"))
 
 
-def autograd_number(node: fx.Node) -> int | None:
+def sequence_number(node: fx.Node) -> int | None:
     """What a forward op shares with its backward nodes, where it can be trusted."""
     return node.meta.get("seq_nr") if tagged_phase(node) and not is_accumulation(node) else None
 

@@ -5,10 +5,7 @@ from dataclasses import dataclass, field
 from traceback import FrameSummary
 from typing import Literal
 
-GraphPhase = Literal["forward", "backward", "inference", "step"]
-# What differs between a call and a recording: an address, a size, a Python value, an output that has
-# not been freed, or a place in the pool. "graph" is another compiled graph altogether.
-Cause = Literal["moved", "size", "value", "alive", "pool", "graph"]
+from jointscope.model.cudagraphs import Cause, EventKind, GraphInput, GraphPhase
 
 
 @dataclass(frozen=True)
@@ -31,19 +28,11 @@ class Difference:
     sizes: tuple[int, ...] = field(default=(), compare=False)
 
 
-@dataclass(frozen=True)
-class Input:
-    name: str
-    role: Literal["static", "pool", "copied"]
-    nbytes: int
-    misaligned: bool = False
-
-
 @dataclass(frozen=True, eq=False)
 class Recorded:
     graphed: Graphed
     parent: "Recorded | None"
-    inputs: Sequence[Input]
+    inputs: Sequence[GraphInput]
     output_bytes: int
     pool_bytes: int | None
 
@@ -53,7 +42,7 @@ class GraphCall:
     """Replays of one recording are one object. `differences` has how many older siblings each rules out."""
 
     graphed: Graphed
-    kind: Literal["warm-up", "record", "replay", "fallback"]
+    kind: EventKind
     reason: str = ""
     recorded: Recorded | None = None
     differences: dict[Difference, int] = field(default_factory=dict)

@@ -1,15 +1,21 @@
-"""What the seams report. Graphs are live, and later passes change them: copy what you need at once."""
+"""The events that torch's patches, js.compile and js.graphed report, and who is subscribed to them."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from traceback import FrameSummary
 from types import CodeType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from torch import fx, nn
 
-from jointscope.internals.allocations import Ledger
 from jointscope.internals.graph_calls import Overwrite, Queue, Served
+from jointscope.model.memory import Allocations
+from jointscope.model.plan import Plan
+from jointscope.model.records import Phase
+
+Stack = Sequence[FrameSummary]
 
 
 @dataclass(frozen=True)
@@ -22,27 +28,8 @@ class FrameStart:
 
     @property
     def module(self) -> Any:
-        """The one whose method this is, or else the one that called it."""
+        """The module whose method this frame is, or else the module that called it."""
         return self.variables.get("self", self.calling_modules[-1] if self.calling_modules else None)
-
-
-@dataclass(frozen=True)
-class GraphBreak:
-    kind: str
-    explanation: str
-    stack: Sequence[FrameSummary]
-    in_checkpoint: bool
-    function: type | None
-    in_backward: bool
-    in_loop: bool
-
-
-@dataclass(frozen=True)
-class CompileFailure:
-    stage: str
-    exception: str
-    message: str
-    stack: Sequence[FrameSummary]
 
 
 @dataclass(frozen=True)
@@ -50,7 +37,7 @@ class FunctionCall:
     """`apply` is None where no gradient was needed, and Dynamo inlined forward as `inlined`."""
 
     function: type
-    stack: Sequence[FrameSummary]
+    stack: Stack
     apply: fx.Node | None
     bodies: tuple[fx.GraphModule, ...]
     inlined: list[fx.Node]
@@ -88,12 +75,12 @@ class GeneratedCode:
 
 
 @dataclass(slots=True)
-class Tally:
-    """Goes on changing after it is reported. The greatest `latest` is that of the call under way."""
+class CallCounter:
+    """Keeps counting after it is reported. The counter with the greatest `latest` was called last."""
 
     count: int = 0
     latest: int = 0
-    is_of_graph: bool = False
+    is_graph: bool = False
 
 
 @dataclass
@@ -101,7 +88,7 @@ class Recompute:
     """What one backward call did with a checkpointed region. `graphs` are AOTAutograd's numbers."""
 
     number: int
-    stack: Sequence[FrameSummary]
+    stack: Stack
     in_group: bool
     runs: int = 0
     graphs: list[int] = field(default_factory=list)
@@ -111,104 +98,121 @@ class Recompute:
 
 @dataclass
 class Checkpointed:
-    """One forward of a checkpointed region. It goes on changing for as long as `owner()` lives."""
+    """One forward of a checkpointed region. Its lists keep growing while `owner()` lives."""
 
     name: str
-    stack: Sequence[FrameSummary]
+    stack: Stack
     reentrant: bool
     owner: Callable[[], Any]
     graphs: list[int] = field(default_factory=list)
     calls: list[Recompute] = field(default_factory=list)
 
 
-class Listener(Protocol):
-    def entered(self, target: Any, tally: Tally) -> None:
+class Listener:
+    """Graphs are live, and later passes change them: copy what you need at once."""
+
+    def on_entry_call(self, target: Any, counter: CallCounter) -> None:
         """A `torch.compile`d function or module is called for the first time."""
 
-    def ran(self, code: CodeType, tally: Tally) -> None:
-        """Code that Dynamo rewrote calls its compiled graph for the first time."""
+    def on_graph_call(self, code: CodeType, counter: CallCounter) -> None:
+        """Bytecode that Dynamo rewrote calls its compiled graph for the first time."""
 
-    def frame_started(self, frame: FrameStart) -> None: ...
+    def on_frame_start(self, frame: FrameStart) -> None: ...
 
-    def frame_finished(self, compile_id: str, rewritten: CodeType | None) -> None: ...
+    def on_frame_error(self, compile_id: str, error: Exception, fullgraph: bool) -> None: ...
 
-    def recompiling(self, compile_id: str, failed_guard: str, stack: Sequence[FrameSummary]) -> None: ...
+    def on_frame_end(self, compile_id: str, rewritten: CodeType | None) -> None: ...
 
-    def hit_recompile_limit(self, compile_id: str) -> None: ...
+    def on_recompile(self, guard_failure: str) -> None: ...
 
-    def broke(self, compile_id: str, graph_break: GraphBreak) -> None: ...
+    def on_graph_break(self, error: Exception) -> None: ...
 
-    def failed(self, compile_id: str, failure: CompileFailure) -> None: ...
+    def on_dynamo_graph(self, graph: DynamoGraph) -> None: ...
 
-    def traced(self, compile_id: str, graph: DynamoGraph) -> None: ...
-
-    def took_over(self, compile_id: str, honours_streams: bool) -> None:
-        """js.compile handles this frame's streams."""
-
-    def starting_over(self, compile_id: str) -> None:
-        """js.compile drops the graphs that it has made of this frame."""
-
-    def planned(self, compile_id: str, plan: Any) -> None:
-        """The record of the plan that the latest graphs follow."""
-
-    def differentiated(self, compile_id: str, joint: fx.GraphModule) -> None:
+    def on_joint_traced(self, joint: fx.GraphModule) -> None:
         """The joint graph before any pass."""
 
-    def about_to_rewrite(self, compile_id: str, joint: fx.GraphModule) -> None:
+    def on_joint_passes(self, joint: fx.GraphModule) -> None:
         """The joint graph before Inductor's passes, which remove some forward nodes."""
 
-    def joined(self, compile_id: str, joint: fx.GraphModule, expressions: list[str | None]) -> None:
-        """The joint graph as the partitioner gets it."""
+    def on_joint_graph(self, joint: fx.GraphModule, expressions: list[str | None]) -> None:
+        """The joint graph as the partitioner gets it, and Dynamo's expression for each input."""
 
-    def partitioned(
-        self, compile_id: str, graph: int, forward: fx.GraphModule, backward: fx.GraphModule, saved_count: int
+    def on_partition(
+        self, aot_id: int, forward: fx.GraphModule, backward: fx.GraphModule, saved: int
     ) -> None:
-        """`graph` is AOTAutograd's number for the pair."""
+        """The last `saved` outputs of `forward` are for backward."""
 
-    def lowered_for_inference(
-        self, compile_id: str, forward: fx.GraphModule, expressions: list[str | None]
-    ) -> None: ...
+    def on_inference_graph(self, forward: fx.GraphModule, expressions: list[str | None]) -> None: ...
 
-    def scheduled(
-        self, compile_id: str, module: fx.GraphModule, phase: Literal["forward", "backward"]
-    ) -> None:
+    def on_inductor_code(self, code: GeneratedCode, read: Callable[[str], Allocations | None]) -> None:
+        """`read` parses the allocations on one device out of the code."""
+
+    def on_kernel_access(self, launch: tuple[int, int], access: KernelAccess) -> None: ...
+
+    def on_own_streams(self, honours_streams: bool) -> None:
+        """js.compile, and not torch, handles this frame's streams."""
+
+    def on_stream_schedule(self, module: fx.GraphModule, phase: Phase) -> None:
         """A graph as js.compile will run it, waits included."""
 
-    def generated(
-        self, compile_id: str, code: GeneratedCode, allocations: Callable[[str], Ledger | None]
-    ) -> None:
-        """`allocations` reads those on one device out of the code."""
+    def on_plan(self, plan: Plan | None) -> None:
+        """The memory plan that the latest graphs follow, or None if js.compile discards them."""
 
-    def analysed_kernel(self, compile_id: str, launch: tuple[int, int], access: KernelAccess) -> None: ...
+    def on_cudagraph_call(self, served: Served, seconds: float) -> None: ...
 
-    def cudagraph_called(self, served: Served, seconds: float) -> None: ...
+    def on_cudagraph_queue(self, queue: Queue) -> None:
+        """Replays will be appended to `queue`, which is quicker than an event for each."""
 
-    def queue_cudagraph_calls(self, queue: Queue) -> None:
-        """Replays are put here, since that is quicker. They come before whatever is reported next."""
+    def on_cudagraph_overwrite(self, overwrite: Overwrite) -> None: ...
 
-    def cudagraph_overwrote(self, overwrite: Overwrite) -> None: ...
+    def on_cudagraph_skip(self, reason: str, stack: Stack, wholly: bool) -> None: ...
 
-    def cudagraphs_skipped(
-        self, compile_id: str, reason: str, stack: Sequence[FrameSummary], wholly: bool
+    def on_checkpoint(self, region: Checkpointed) -> None: ...
+
+    def on_partial_backward(self, aot_id: int, stack: Stack, wanted: int, total: int, retains: bool) -> None:
+        """A backward call wants only some of a compiled graph's gradients."""
+
+    def on_backward_error(
+        self, kind: Literal["donated", "nested"], aot_id: int | None, stack: Stack
     ) -> None: ...
 
-    def checkpointed(self, region: Checkpointed) -> None: ...
+    def on_hooks(self, aot_id: int, pack: Any, stack: Stack, changed: bool | None) -> None:
+        """Saved-tensor hooks ran around a compiled graph. `changed` is None until they have unpacked."""
 
-    def partly_differentiated(
-        self, graph: int, stack: Sequence[FrameSummary], wanted: int, computed: int, retains: bool
-    ) -> None: ...
-
-    def hooks_ran(self, graph: int, pack: Any, stack: Sequence[FrameSummary], changed: bool | None) -> None:
-        """Around a compiled graph. Once they have unpacked, `changed` is whether a tensor is another one."""
-
-    def hooks_restrided(
-        self, graph: int, pack: Any, stack: Sequence[FrameSummary], position: int, strides: Sequence[Any]
-    ) -> None:
-        """`strides` are those of the saved tensor, and those that it came back with."""
-
-    def autograd_refused(
-        self, kind: Literal["donated", "nested"], graph: int | None, stack: Sequence[FrameSummary]
-    ) -> None: ...
+    def on_new_strides(self, aot_id: int, pack: Any, stack: Stack, position: int, strides: Any) -> None:
+        """Hooks changed a saved tensor's layout. `strides` has those from before and after."""
 
     def note(self, text: str) -> None:
-        """Something that the run must own up to."""
+        """Record a limitation in `run.unchecked`."""
+
+
+listeners: list[Listener] = []
+
+
+def subscribe(stack: ExitStack, listener: Listener) -> None:
+    listeners.append(listener)
+    stack.callback(listeners.remove, listener)
+
+
+def report_limitation(text: str) -> None:
+    """Adds a line to the `unchecked` of each run that is being recorded, or warns if there is none."""
+    for listener in listeners:
+        listener.note(text)
+    if not listeners:
+        warnings.warn(text, stacklevel=2)
+
+
+def report_bug(function: Callable[..., Any], error: Exception) -> None:
+    report_limitation(
+        f"jointscope failed while recording ({function.__name__}: {error!r:.200}), so this run is "
+        "incomplete. That is a bug in jointscope; please report it."
+    )
+
+
+def forgive(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls recording code, whose failure must not fail the user's step. Returns None if it raises."""
+    try:
+        return function(*args)
+    except Exception as error:
+        report_bug(function, error)

@@ -102,7 +102,7 @@ class Overwrites:
             if gradient is None or type(gradient) is not Tensor or gradient.is_sparse:
                 continue
             if autograd.is_overwritten(gradient) or self._is_in_pool(gradient.data_ptr()):
-                self._listener.cudagraph_overwrote(Overwrite(graphed, "gradient", name, ()))
+                self._listener.on_cudagraph_overwrite(Overwrite(graphed, "gradient", name, ()))
 
     def _is_in_pool(self, address: int) -> bool:
         return any(address in part for part in self.pool)
@@ -114,7 +114,7 @@ class Overwrites:
         first_paths: dict[tuple[Graphed, int], int] = {}
         for each in old:
             if first_paths.setdefault((each.graphed, each.position), each.path) != each.path:
-                self._listener.cudagraph_overwrote(Overwrite(each.graphed, "kept", each.stack, _callers()))
+                self._listener.on_cudagraph_overwrite(Overwrite(each.graphed, "kept", each.stack, _callers()))
         self.stale = [each for each in self.stale if each.path > self.paths - _PATHS_TO_WAIT]
 
 

@@ -1,11 +1,11 @@
 """What AOTAutograd tells a partitioner, and what it expects of the two graphs that come back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
-from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
 from torch._guards import detect_fake_mode
@@ -16,6 +16,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental._backward_state import BackwardState
 
 from jointscope.internals import effects, fx_meta
+from jointscope.internals.patches import table
 
 Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 
@@ -38,37 +39,40 @@ class ForInductor(CustomPartitionerFn):
         return "jointscope"  # no cache is in use while this is set
 
 
-def torchs_own(backend: str) -> Partitioner:
+def default_partitioner(backend: str) -> Partitioner:
     configured: Any = inductor_config.custom_partitioner_fn if backend == "inductor" else None
     return configured or partitioners.min_cut_rematerialization_partition
 
 
-def budget(share: float) -> Any:
-    return functorch_config.patch(activation_memory_budget=share)
+@contextmanager
+def budget(share: float) -> Iterator[None]:
+    with ExitStack() as stack:
+        table.BUDGETS.assign(stack, "activation_memory_budget", share)
+        yield
 
 
-def checkpoint_asks(node: fx.Node) -> Literal["save", "recompute"] | None:
+def checkpoint_policy(node: fx.Node) -> Literal["save", "recompute"] | None:
     """What the checkpoint around a forward op wants for its result."""
-    node = effects.maker_of(node)
+    node = effects.producer_of(node)
     policy = getattr(node.meta.get("recompute"), "name", None)
-    if policy is None or is_write_back(node):
+    if policy is None or is_input_mutation(node):
         return None
     return "recompute" if policy.endswith("RECOMPUTE") else "save"
 
 
 def checkpoint_of(node: fx.Node) -> int | None:
-    return effects.maker_of(node).meta.get("ac_graph_id")
+    return effects.producer_of(node).meta.get("ac_graph_id")
 
 
-def is_write_back(node: fx.Node) -> bool:
+def is_input_mutation(node: fx.Node) -> bool:
     """The one kind of mutation in a functional graph: an input gets its new value, after all else."""
     is_pinned = str(node.meta.get("partitioner_tag")).startswith("must_be")
-    return is_pinned and bool(effects.written_by(node))
+    return is_pinned and bool(effects.mutated_inputs(node))
 
 
-def changed_in(forward: fx.Graph) -> set[fx.Node]:
+def mutated_placeholders(forward: fx.Graph) -> set[fx.Node]:
     """The inputs that have new values once forward is over, whether it or torch writes those back."""
-    changed = {effects.base_of(each) for node in forward.nodes for each in effects.written_by(node)}
+    changed = {effects.base_of(each) for node in forward.nodes for each in effects.mutated_inputs(node)}
     mutated = [getattr(each, "mutated_input", None) for each in forward.output_node().meta.get("desc") or ()]
     positions = {fx_meta.position_in(each) for each in mutated if each}
     return changed | {
@@ -78,7 +82,7 @@ def changed_in(forward: fx.Graph) -> set[fx.Node]:
 
 def is_impure(node: fx.Node) -> bool:
     """Whether running it twice would do more than running it once. Random numbers are left aside."""
-    return bool(effects.written_by(node)) or effects.short_name(node) in ("with_effects", "_print")
+    return bool(effects.mutated_inputs(node)) or effects.short_name(node) in ("with_effects", "_print")
 
 
 def must_run(node: fx.Node) -> bool:
@@ -92,7 +96,7 @@ def draws_random_numbers(node: fx.Node) -> bool:
     )
 
 
-def cannot_be_replayed(node: fx.Node) -> bool:
+def cannot_be_recomputed(node: fx.Node) -> bool:
     """It makes the seeds of other ops, or has random ops in a body, or makes a size out of data."""
     bodies = (getattr(node.graph.owning_module, str(each.target), None) for each in node.all_input_nodes)
     parts = (part for body in bodies if isinstance(body, fx.GraphModule) for part in body.modules())
@@ -104,7 +108,7 @@ def cannot_be_replayed(node: fx.Node) -> bool:
 
 
 def random_state_like(node: fx.Node) -> Tensor:
-    tensors = fx_meta.tensors_in(fx_meta.value_of(node))
+    tensors = fx_meta.tensors_of(node)
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         state = torch.cuda.get_rng_state() if tensors[0].is_cuda else torch.get_rng_state()
     with fake_mode():
@@ -115,27 +119,27 @@ def fake_mode() -> Any:
     return detect_fake_mode()
 
 
-def is_backwards_own_input(node: fx.Node) -> bool:
+def is_backward_only_input(node: fx.Node) -> bool:
     return fx_meta.is_tangent(node) or (node.op == "placeholder" and str(node.target).startswith("bwd_"))
 
 
-def is_given_to_both(node: fx.Node) -> bool:
+def is_backward_state(node: fx.Node) -> bool:
     return isinstance(fx_meta.value_of(node), BackwardState)
 
 
-def slot(node: fx.Node) -> int:
+def saved_rank(node: fx.Node) -> int:
     """Forward returns what it saves in this order: tensors, those set on ctx, objects, numbers."""
     if isinstance(fx_meta.value_of(node), Tensor):
         return int(bool(node.meta.get(_UNCHECKED_VERSION)))
-    return 3 if effects.is_number(node) else 2
+    return 3 if effects.is_scalar(node) else 2
 
 
 def describe_saved(saved: Sequence[fx.Node]) -> list[Any]:
     kinds = descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsNoVcCheckAOTOutput
-    return [kinds[slot(node) == 1](at) for at, node in enumerate(saved)]
+    return [kinds[saved_rank(node) == 1](at) for at, node in enumerate(saved)]
 
 
-def sizes_behind(nodes: Iterable[fx.Node], forward: fx.Graph) -> list[fx.Node]:
+def size_symbols(nodes: Iterable[fx.Node], forward: fx.Graph) -> list[fx.Node]:
     """The forward nodes that stand for the symbols in the shapes of `nodes`. Inductor needs each of them."""
     bindings = symbolic_shapes.find_symbol_binding_fx_nodes(forward)
     values = [value for value in map(fx_meta.value_of, nodes) if isinstance(value, Tensor | torch.SymInt)]

@@ -18,8 +18,8 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from jointscope.internals import autograd, decompositions, effects, fx_meta, partitions
+from jointscope.internals.patches import table
 from jointscope.internals.patches.checkpoints import is_checkpoints
-from jointscope.internals.patches.patching import assign
 
 Pair = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -28,17 +28,17 @@ _NO_VALUES = "it needs the values in the tensor, which a compiler does not have"
 _MARK = "jointscope_hook"
 
 
-def around() -> Pair | None:
+def active_hooks() -> Pair | None:
     """The user's pair that eager would apply here. A checkpoint's is part of how it runs, and so stays."""
     pair: Pair | None = _innermost()
     return None if pair is None or is_checkpoints(pair[0]) else pair
 
 
 @contextmanager
-def set_aside() -> Iterator[None]:
+def hooks_disabled() -> Iterator[None]:
     """Outer pairs too, which would otherwise take the place of the innermost."""
     pairs = []
-    if around():
+    if active_hooks():
         while pair := _innermost():
             pairs.append(pair)
             _autograd._pop_saved_tensors_default_hooks()
@@ -104,7 +104,8 @@ def _trace(
 
     mode = partitions.fake_mode()
     with ExitStack() as stack, mode, torch.no_grad(), enable_python_dispatcher():
-        assign(stack, mode, "allow_non_fake_inputs", True)  # a tensor that a hook reads becomes a constant
+        # A tensor that a hook reads becomes a constant.
+        table.HOOK_CONSTANTS.assign(stack, "allow_non_fake_inputs", True, instance=mode)
         if mode.shape_env:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         try:
@@ -117,7 +118,7 @@ def _trace(
             alias.replace_all_uses_with(given)
     module.graph.eliminate_dead_code()
     for node in module.graph.nodes:
-        if node.op == "call_function" and effects.short_name(node) in effects.READING_VALUES:
+        if node.op == "call_function" and effects.short_name(node) in effects.DATA_DEPENDENT_OPS:
             raise ValueError(_NO_VALUES)
         layout = getattr(fx_meta.value_of(node), "layout", torch.strided)
         if backend == "inductor" and layout != torch.strided:

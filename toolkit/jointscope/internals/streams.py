@@ -147,12 +147,12 @@ def stream_looked_up(node: fx.Node) -> Stream | None:
     return _stream(node.args[0]) if is_stream else None
 
 
-def in_this_call(index: int) -> Any:
+def runtime_object(index: int) -> Any:
     """The stream or event that the frame which is running has put at `index`."""
     return graph_bytecode_inputs.get_external_object_by_index(index)
 
 
-def as_traced(index: int) -> Any:
+def traced_object(index: int) -> Any:
     """The stream or event that was at `index` when the frame being compiled was traced."""
     return _entry(index)[1]
 

@@ -1,27 +1,36 @@
 """Which versions of torch can be observed."""
 
+import warnings
+
 import torch
 
 OLDEST = (2, 11)
 NEWEST_TESTED = (2, 16)
-
-
-class UnsupportedTorch(RuntimeError):
-    def __init__(self, cause: str) -> None:
-        oldest, newest = (".".join(map(str, version)) for version in (OLDEST, NEWEST_TESTED))
-        super().__init__(
-            f"jointscope cannot record on torch {torch.__version__}: {cause}. "
-            f"Install a torch from {oldest} to {newest}. Saved runs open with any torch, or none."
-        )
+INSTALL_ADVICE = "Install a torch from {}.{} to {}.{}, with the Triton that it asks for.".format(
+    *OLDEST, *NEWEST_TESTED
+)
 
 
 def require_supported_torch() -> None:
     if _release() < OLDEST:
-        raise UnsupportedTorch("it is too old")
+        raise RuntimeError(
+            f"jointscope cannot record on torch {torch.__version__}: it is too old. {INSTALL_ADVICE} "
+            "Saved runs open with any torch, or none."
+        )
 
 
 def is_untested_torch() -> bool:
     return _release() > NEWEST_TESTED
+
+
+def warn_if_untested(feature: str) -> None:
+    require_supported_torch()
+    if is_untested_torch():
+        warnings.warn(
+            f"{feature} is untested on torch {torch.__version__}. Compare a step's gradients with eager's, "
+            f"as js.check does. Or: {INSTALL_ADVICE}",
+            stacklevel=3,
+        )
 
 
 def _release() -> tuple[int, ...]:

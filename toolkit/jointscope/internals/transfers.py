@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, fx
-from torch._inductor import config as inductor_config
+
+from jointscope.internals.patches import table
 
 _library = torch.library.Library("jointscope", "FRAGMENT")
 _finished: dict[int, tuple[int, torch.Event]] = {}  # with the GPU's index, by the address of the copy
@@ -69,8 +70,9 @@ finish_move = torch.ops.jointscope.finish_move.default
 
 
 @contextmanager
-def order_kept(graph: fx.Graph) -> Iterator[None]:
+def keep_copy_order(graph: fx.Graph) -> Iterator[None]:
     """To lower the peak, Inductor would finish each move as soon as it has started."""
-    has_moves = graph.find_nodes(op="call_function", target=start_move)
-    with inductor_config.patch({"reorder_for_peak_memory": False} if has_moves else {}):
+    with ExitStack() as stack:
+        if graph.find_nodes(op="call_function", target=start_move):
+            table.COPY_ORDER.assign(stack, "reorder_for_peak_memory", False)
         yield

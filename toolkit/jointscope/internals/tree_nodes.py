@@ -11,7 +11,8 @@ from torch import Tensor
 from torch._inductor import config
 from torch._inductor.cudagraph_trees import UnaliasedStorage, is_live
 
-from jointscope.internals.graph_calls import Difference, GraphCall, Graphed, Input
+from jointscope.internals.graph_calls import Difference, GraphCall, Graphed
+from jointscope.model.cudagraphs import GraphInput
 
 
 @dataclass
@@ -120,8 +121,8 @@ def _size_differences(wrapped: Any, old: list[Any], new: list[Any]) -> list[Diff
     ] or [Difference("size", name, None, (one, other)) for name, one, other in changed]
 
 
-def inputs_of(node: Any, misaligned: set[int]) -> list[Input]:
-    inputs = [Input("a constant", "static", tensor.nbytes) for tensor in node.wrapped_function.constants]
+def inputs_of(node: Any, misaligned: set[int]) -> list[GraphInput]:
+    inputs = [GraphInput("a constant", "static", tensor.nbytes) for tensor in node.wrapped_function.constants]
     for at, value in enumerate(node.reconstructed_inputs):
         if isinstance(value, Tensor):
             in_place: Any = "pool" if at in node.cudagraph_managed_idxs else "static"
@@ -131,7 +132,7 @@ def inputs_of(node: Any, misaligned: set[int]) -> list[Input]:
                 size for size, stride in zip(value.shape, value.stride(), strict=True) if stride
             )
             inputs.append(
-                Input(
+                GraphInput(
                     placeholder(node.wrapped_function, at),
                     role,
                     elements * value.element_size(),

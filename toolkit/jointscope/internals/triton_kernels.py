@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._library.triton import triton_ops_to_kernels
 
-from jointscope.internals.fx_meta import registered_name, value_of
+from jointscope.internals.fx_meta import qualified_op_name, value_of
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def copied_arguments(node: fx.Node) -> tuple[str, ...]:
 
 def triton_op_name(target: Any) -> str | None:
     """The name of an op that `torch.library.triton_op` made."""
-    name = registered_name(target)
+    name = qualified_op_name(target)
     return name if name in triton_ops_to_kernels else None
 
 

@@ -1,4 +1,4 @@
-"""What ops and copies cost on this device. Each is measured once, and kept in a file."""
+"""Benchmarks ops and bandwidths on a device. Each result is measured once, and cached on disk."""
 
 import contextlib
 import hashlib
@@ -20,21 +20,20 @@ from jointscope.measure import timer
 from jointscope.model import runfile
 
 _ROUNDS, _SAMPLE_BYTES = 5, 64 * 2**20
-_LAUNCH_SECONDS = 3e-6
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jointscope")
 
 
-class Device:
-    def __init__(self, which: torch.device) -> None:
-        self.which = which
-        is_gpu = which.type == "cuda"
-        name = torch.cuda.get_device_name(which) if is_gpu else (platform.node(), torch.get_num_threads())
+class Benchmarks:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        is_gpu = device.type == "cuda"
+        name = torch.cuda.get_device_name(device) if is_gpu else (platform.node(), torch.get_num_threads())
         cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
         precision = cuda.matmul.fp32_precision, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        self._setting = (
+        self._cache_key = (
             name,
             torch.__version__,
             precision,
@@ -42,20 +41,20 @@ class Device:
             cudnn.deterministic,
             torch.are_deterministic_algorithms_enabled(),
         )
-        self._known: dict[object, Any] = {}
-        self.bytes_a_second: float = self._cached("memory", lambda: 2 * self._bandwidth(which))
-        self._link = self._cached("link", lambda: self._bandwidth(torch.device("cpu"))) if is_gpu else None
+        self._results: dict[object, Any] = {}
 
-    def seconds_to_move(self, nbytes: int) -> float:
-        """Of a kernel that reads and writes so much."""
-        return _LAUNCH_SECONDS + nbytes / self.bytes_a_second
+    def memory_bandwidth(self) -> float:
+        """Bytes read plus bytes written, per second."""
+        return float(self._cached("memory", lambda: 2 * self._copy_rate(self._device)))
 
-    def seconds_to_copy(self, nbytes: int) -> float | None:
-        """To the host, or back. None if this is the host."""
-        return self._link and _LAUNCH_SECONDS + nbytes / self._link
+    def host_bandwidth(self) -> float | None:
+        """Bytes per second to pinned host memory. None if the device is the CPU."""
+        if self._device.type != "cuda":
+            return None
+        return float(self._cached("link", lambda: self._copy_rate(torch.device("cpu"))))
 
-    def measure(self, node: fx.Node, channels_last: bool) -> tuple[float, int] | None:
-        """An op's seconds and workspace. None if it does not run on made-up tensors."""
+    def run_op(self, node: fx.Node, channels_last: bool) -> tuple[float, int] | None:
+        """An op's seconds and workspace bytes on random inputs. None if it does not run on those."""
 
         def layout(source: fx.Node) -> object:
             value = fx_meta.value_of(source)
@@ -71,33 +70,31 @@ class Device:
         return (found[0], found[1]) if found else None
 
     def _cached(self, what: str, measure: Callable[[], Any]) -> Any:
-        if what not in self._known:
-            file = (
-                cache_folder()
-                / f"{hashlib.sha256(repr((self._setting, what)).encode()).hexdigest()[:32]}.json"
-            )
+        if what not in self._results:
+            digest = hashlib.sha256(repr((self._cache_key, what)).encode()).hexdigest()
+            file = cache_folder() / f"{digest[:32]}.json"
             try:
-                self._known[what] = json.loads(file.read_bytes())
+                self._results[what] = json.loads(file.read_bytes())
             except (OSError, ValueError):
                 # Another thread has none of the compiler's modes, nor the user's autocast or profiler.
                 with ThreadPoolExecutor(1) as pool:
-                    found = self._known[what] = pool.submit(self._on_device, measure).result()
-                with contextlib.suppress(OSError):  # it is only measured again
+                    found = self._results[what] = pool.submit(self._on_device, measure).result()
+                with contextlib.suppress(OSError):  # without the cache, it is measured again
                     if found is not None:
                         file.parent.mkdir(parents=True, exist_ok=True)
                         runfile.write_whole(json.dumps(found).encode(), file)
-        return self._known[what]
+        return self._results[what]
 
     def _on_device(self, measure: Callable[[], Any]) -> Any:
-        gpus = [self.which] * (self.which.type == "cuda")
+        gpus = [self._device] * (self._device.type == "cuda")
         with torch.cuda.device(gpus[0] if gpus else -1), torch.random.fork_rng(gpus), torch.no_grad():
             return measure()
 
-    def _bandwidth(self, to: torch.device) -> float:
-        source = torch.zeros(_SAMPLE_BYTES, dtype=torch.uint8, device=self.which)
-        target = torch.empty(_SAMPLE_BYTES, dtype=torch.uint8, device=to, pin_memory=to != self.which)
+    def _copy_rate(self, to: torch.device) -> float:
+        source = torch.zeros(_SAMPLE_BYTES, dtype=torch.uint8, device=self._device)
+        target = torch.empty(_SAMPLE_BYTES, dtype=torch.uint8, device=to, pin_memory=to != self._device)
         return _SAMPLE_BYTES / min(
-            timer.seconds(lambda: target.copy_(source, non_blocking=True), self.which, _ROUNDS)
+            timer.seconds(lambda: target.copy_(source, non_blocking=True), self._device, _ROUNDS)
         )
 
     def _run(self, op: Any, call: Any) -> tuple[float, int] | None:
@@ -105,8 +102,8 @@ class Device:
             args, kwargs = fx.node.map_aggregate(
                 call, lambda each: each.make() if isinstance(each, _Layout) else each
             )
-            seconds = min(timer.seconds(lambda: op(*args, **kwargs), self.which, _ROUNDS))
-            if self.which.type != "cuda":
+            seconds = min(timer.seconds(lambda: op(*args, **kwargs), self._device, _ROUNDS))
+            if self._device.type != "cuda":
                 return seconds, 0
             torch.cuda.reset_peak_memory_stats()
             results = op(*args, **kwargs)
@@ -132,7 +129,7 @@ class _Layout:
     device: torch.device
 
     def make(self) -> Tensor:
-        """Random, because a GPU multiplies zeros faster. Integers may be indices."""
+        """Floats are random, since a GPU multiplies zeros faster. Integers are 0, a valid index."""
         span = 1 + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
         flat = torch.zeros(max(span, 0), dtype=self.dtype, device=self.device)
         if self.dtype.is_floating_point and self.dtype.itemsize > 1:

@@ -1,43 +1,65 @@
-"""A rough time for each op on a current GPU, good enough to tell a launch from a large product."""
+"""The cost model: how long a kernel or a copy takes, and how much workspace it needs."""
 
 import math
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from jointscope.internals import effects, fx_meta
+from jointscope.measure.benchmarks import Benchmarks
 
-_LAUNCH_MICROSECONDS = 2.0
-_BYTES_A_MICROSECOND = 2e6
-# For 16-bit floats and for wider ones: a multiprocessor's flops a microsecond, and the results in its tile.
-_NARROW, _WIDE = (4e6, 128 * 128), (5e5, 64 * 64)
-_PROCESSORS = 128
+_LAUNCH_SECONDS = 2e-6
+# Rates of a recent datacentre GPU, for what is not benchmarked.
+_BYTES_PER_SECOND, _MULTIPROCESSORS = 2e12, 128
+
+
+class Cost(NamedTuple):
+    seconds: float
+    workspace: int = 0
+
+
+class CostModel:
+    """Benchmarks matmuls and bandwidths on `device`. Without one, it estimates them and runs nothing."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device, self._benchmarks = device, Benchmarks(device) if device else None
+        self.bytes_per_second = self._benchmarks.memory_bandwidth() if self._benchmarks else _BYTES_PER_SECOND
+
+    def kernel(self, nbytes: int, op: fx.Node | None = None, channels_last: bool = False) -> Cost:
+        """The cost of a kernel that reads and writes `nbytes`. Pass `op` if it is compute-intensive."""
+        if op and self._benchmarks and (measured := self._benchmarks.run_op(op, channels_last)):
+            return Cost(*measured)
+        return Cost(_LAUNCH_SECONDS + max(nbytes / self.bytes_per_second, _compute_seconds(op) if op else 0))
+
+    def copy_seconds(self, nbytes: int) -> float | None:
+        """The time of a copy to pinned host memory, or back. None unless the device is a GPU."""
+        bandwidth = self._benchmarks.host_bandwidth() if self._benchmarks else None
+        return bandwidth and _LAUNCH_SECONDS + nbytes / bandwidth
 
 
 def microseconds(node: fx.Node) -> float:
-    results = fx_meta.tensors_in(fx_meta.value_of(node))
-    arguments = [
-        each for source in node.all_input_nodes for each in fx_meta.tensors_in(fx_meta.value_of(source))
-    ]
-    moving = sum(_elements(each) * each.element_size() for each in results + arguments) / _BYTES_A_MICROSECOND
-    computing = 0.0
-    if effects.is_heavy(node):
-        # Exact for a matrix product, where MK × KN × MN is the square of MNK.
-        largest = sorted(map(_elements, arguments))[-2:]
-        flops = 2 * math.sqrt(math.prod(largest) * _elements(results[0]))
-        computing = flops / (_processor(results[0])[0] * _PROCESSORS * share_of_device(node))
-    return round(_LAUNCH_MICROSECONDS + max(moving, computing), 1)
+    """An estimate for `node` as a kernel of its own, good enough to tell a launch from a large matmul."""
+    nbytes = sum(map(fx_meta.tensor_bytes, fx_meta.tensors_of(node, *node.all_input_nodes)))
+    cost = CostModel().kernel(nbytes, node if effects.is_compute_intensive(node) else None)
+    return round(1e6 * cost.seconds, 1)
 
 
 def share_of_device(node: fx.Node) -> float:
-    """How much of the GPU a heavy op keeps busy."""
-    result = fx_meta.tensors_in(fx_meta.value_of(node))[0]
-    tiles = math.ceil(_elements(result) / _processor(result)[1])
-    return min(1.0, max(1, tiles) / _PROCESSORS)
+    """The share of a GPU's multiprocessors that a matmul, convolution or attention keeps busy."""
+    result = fx_meta.tensors_of(node)[0]
+    tiles = math.ceil(fx_meta.numel(result) / (128 * 128 if _uses_tensor_cores(result) else 64 * 64))
+    return min(1.0, max(1, tiles) / _MULTIPROCESSORS)
 
 
-def _processor(result: Tensor) -> tuple[float, int]:
-    return _NARROW if result.element_size() <= 2 else _WIDE
+def _compute_seconds(node: fx.Node) -> float:
+    result = fx_meta.tensors_of(node)[0]
+    operands = sorted(map(fx_meta.numel, fx_meta.tensors_of(*node.all_input_nodes)))[-2:]
+    # Exact for a matmul, where MK × KN × MN is the square of MNK.
+    flops = 2 * math.sqrt(math.prod(operands) * fx_meta.numel(result))
+    flops_per_multiprocessor = 4e12 if _uses_tensor_cores(result) else 5e11
+    return flops / (flops_per_multiprocessor * _MULTIPROCESSORS * share_of_device(node))
 
 
-def _elements(tensor: Tensor) -> int:
-    return math.prod(map(fx_meta.size_hint, tensor.shape))
+def _uses_tensor_cores(result: Tensor) -> bool:
+    return result.element_size() <= 2

@@ -7,13 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
-from torch._dynamo import convert_frame
-from torch._inductor import compile_fx
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from jointscope.internals.patches.patching import wrap
-from jointscope.measure import profiler
+from jointscope.internals import profiling
+from jointscope.internals.patches import table
 
 
 @dataclass
@@ -25,8 +21,6 @@ class Peak:
 
 @contextmanager
 def cuda_peak(device: torch.device) -> Iterator[Peak]:
-    from triton.runtime import Autotuner
-
     baseline = highest = torch.cuda.memory_allocated(device)
     compiling = 0
 
@@ -44,10 +38,8 @@ def cuda_peak(device: torch.device) -> Iterator[Peak]:
 
     peak = Peak()
     with ExitStack() as stack:
-        wrap(stack, convert_frame, "_compile", uncounted)
-        wrap(stack, compile_fx, "_compile_fx_inner", uncounted)
-        wrap(stack, CachingAutotuner, "bench", uncounted)
-        wrap(stack, Autotuner, "_bench", uncounted)
+        for name in ("_compile", "_compile_fx_inner", "bench", "_bench"):
+            table.PEAK_WITHOUT_COMPILER.wrap(stack, name, uncounted)
         torch.cuda.reset_peak_memory_stats(device)
         yield peak
     peak.nbytes = max(highest, torch.cuda.max_memory_allocated(device)) - baseline
@@ -56,18 +48,9 @@ def cuda_peak(device: torch.device) -> Iterator[Peak]:
 @contextmanager
 def cpu_peak() -> Iterator[Peak]:
     peak = Peak()
-    if profiler.is_running():
+    if profiling.is_running():
         yield peak
         return
-    # Only a profiler hears of CPU allocations. With op events off, it does not slow the compile.
-    config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
-    torch.autograd._enable_profiler_legacy(config)
-    try:
-        torch.autograd._enable_record_function(False)
+    with profiling.cpu_allocations() as sizes:
         yield peak
-    finally:
-        torch.autograd._enable_record_function(True)
-        threads = torch.autograd._disable_profiler_legacy()
-    events = [event for thread in threads for event in thread]
-    events.sort(key=events[0].cpu_elapsed_us)
-    peak.nbytes = max(itertools.accumulate(event.cpu_memory_usage() for event in events), default=0)
+    peak.nbytes = max(itertools.accumulate(sizes), default=0)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-_CYCLES_A_SECOND = 2e9
-_LONGEST_HEAD_START = 0.5
+from jointscope.internals import profiling
+
+_MAX_STALL_SECONDS = 0.5
 
 
 def kernels_of(
@@ -27,10 +28,10 @@ def kernels_of(
         # The profiler numbers streams in its own way, so each is marked by a kernel, in turn.
         for stream in streams.values():
             with stream:
-                torch.cuda._sleep(1)
+                profiling.stall_gpu(1e-9)
             torch.cuda.synchronize()
         # With the step queued behind this, small kernels overlap as they do in a CUDA graph.
-        torch.cuda._sleep(int(min(4 * host_seconds, _LONGEST_HEAD_START) * _CYCLES_A_SECOND))
+        profiling.stall_gpu(min(4 * host_seconds, _MAX_STALL_SECONDS))
         step()
         torch.cuda.synchronize()
     events = profile.profiler.kineto_results.events()
@@ -50,7 +51,3 @@ def kernels_of(
         )
         for kernel in kernels
     ]
-
-
-def is_running() -> bool:
-    return bool(torch.autograd._profiler_enabled())

@@ -6,14 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.patches import table
+from jointscope.measure import timer
 
 _REPEATS = 20
-# Keeps the GPU busy for about half a millisecond, so that the launch is queued before the clock starts.
-_BUSY_CYCLES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,6 @@ class TimedLaunch:
 
 def time_launches(stack: ExitStack, names: set[str]) -> list[TimedLaunch]:
     """The list fills as kernels with these `names` run, once for each set of constants."""
-    from triton.runtime import Autotuner, JITFunction
-
     timed: list[TimedLaunch] = []
     tuning = False
 
@@ -61,8 +57,8 @@ def time_launches(stack: ExitStack, names: set[str]) -> list[TimedLaunch]:
         )
         return built
 
-    wrap(stack, Autotuner, "_bench", try_config)
-    wrap(stack, JITFunction, "run", launch)
+    table.KERNEL_TIMES.wrap(stack, "_bench", try_config)
+    table.KERNEL_TIMES.wrap(stack, "run", launch)
     return timed
 
 
@@ -70,15 +66,7 @@ def _time(launch: Callable[[], Any], tensors: list[Tensor]) -> tuple[Any, float]
     # Each repeat starts from the same data, so a kernel that works in place stays right.
     before = [(tensor.untyped_storage(), tensor.untyped_storage().clone()) for tensor in tensors]
     built = launch()
-    clocks = [
-        (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(_REPEATS)
-    ]
-    for start, end in clocks:
-        for storage, data in before:
-            storage.copy_(data)
-        torch.cuda._sleep(_BUSY_CYCLES)
-        start.record()
-        launch()
-        end.record()
-    torch.cuda.synchronize()
-    return built, 1e3 * statistics.median(start.elapsed_time(end) for start, end in clocks)
+    times = timer.seconds(
+        launch, tensors[0].device, _REPEATS, lambda: [now.copy_(old) for now, old in before]
+    )
+    return built, 1e6 * statistics.median(times)

@@ -8,6 +8,8 @@ from jointscope.model.source import Source
 
 EventKind = Literal["warm-up", "record", "replay", "fallback"]
 GraphPhase = Literal["forward", "backward", "inference", "step"]
+# What differs between a call and a recording: an address, a size, a Python value, an output that has
+# not been freed, or a place in the pool. "graph" is another compiled graph altogether.
 Cause = Literal["moved", "size", "value", "alive", "pool", "graph"]
 
 _MAX_NAMED = 3

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jointscope.internals import errors, streams
+from jointscope.internals import errors, profiling, streams
 from jointscope.internals.patches import calls, isolation
 from jointscope.measure import memory, profiler, triton_launches
 from jointscope.model.records import CALLER, MeasuredKernel, Run
@@ -26,8 +26,8 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
     compiled = step if is_compiled else replace(step, fn=torch.compile(step.fn, **options))
     peak = memory.Peak()
     with ExitStack() as stack:
-        isolation.isolate(stack)
         session = Session(stack)
+        isolation.isolate(stack)
         stack.enter_context(progress.shown(session.recorder.activity))
         if is_compiled and options:
             session.recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
@@ -80,7 +80,7 @@ def _with_measured_streams(run: Run, step: Step, recorder: Recorder) -> Run:
     """In two more steps, the second under the profiler."""
     if not run.device.startswith("cuda") or not any(region.schedule for region in run.regions):
         return run
-    if profiler.is_running():
+    if profiling.is_running():
         gap = "The kernels on each stream were not measured, because a profiler was running already."
         return replace(run, unchecked=(*run.unchecked, gap))
     labels = stream_labels(recorder.drafts)

@@ -18,7 +18,7 @@ from jointscope.internals.graph_calls import (
     Served,
 )
 from jointscope.model import cudagraphs as model
-from jointscope.model.cudagraphs import CudaGraphEvent, CudaGraphs, EventKind, GraphInput, Mismatch, Recording
+from jointscope.model.cudagraphs import CudaGraphEvent, CudaGraphs, EventKind, Mismatch, Recording
 from jointscope.model.records import Source
 from jointscope.record.graph_steps import Call, Steps
 
@@ -138,10 +138,7 @@ class TreeLog:
             each = each.parent
         for each in reversed(unknown):
             graphed = each.graphed
-            inputs = (
-                GraphInput(self._name_of(graphed, one.name), one.role, one.nbytes, one.misaligned)
-                for one in each.inputs
-            )
+            inputs = (replace(one, name=self._name_of(graphed, one.name)) for one in each.inputs)
             self._ids[each] = len(self._recordings)
             self._recordings.append(
                 Recording(

@@ -11,18 +11,15 @@ from jointscope.model.records import Saved
 from jointscope.record.graphs import Copier
 from jointscope.record.lowering import Lowering
 from jointscope.record.names import Names
-from jointscope.record.places import Places
 
 
 class Describer:
     def __init__(self, module: fx.GraphModule, inputs: list[Any]) -> None:
         frame, known = dynamo.current_frame(), Names()
         known.learn_frame(frame)
-        names, given = known.by_id(), dynamo.graph_inputs(module, inputs)
-        owner = names.get(id(frame.module))
-        places = Places(names, owner.text if owner else None, definition(frame.code))
-        self._copier = Copier(DynamoGraph(module, "", given, []), names, places)
-        self._lowering = Lowering([each.expression for each in given.values()])
+        traced = DynamoGraph(module, "", dynamo.graph_inputs(module, inputs), [])
+        self._copier = Copier(traced, known, id(frame.module), definition(frame.code))
+        self._lowering = Lowering([each.expression for each in traced.inputs.values()])
 
     def learn_joint(self, joint: fx.GraphModule) -> None:
         self._lowering.joint = self._copier.aot("joint graph", joint, self._lowering.expressions, None)

@@ -26,7 +26,7 @@ from jointscope.model.records import (
     Sizes,
     Source,
 )
-from jointscope.record.names import Name
+from jointscope.record.names import Name, Names
 from jointscope.record.ordering import event_edges
 from jointscope.record.places import Place, Places
 
@@ -38,10 +38,13 @@ _NEW_STREAM = re.compile(r"(\w+) = [\w.]*Stream\([^()]*\)")
 class Copier:
     """Nodes come out with a stream's key, and kernels without what is learnt later. `Draft` settles both."""
 
-    def __init__(self, traced: DynamoGraph, names: dict[int, Name], places: Places) -> None:
+    def __init__(self, traced: DynamoGraph, known: Names, module_id: int | None, source: Source) -> None:
+        """`module_id` and `source` are those of the frame, for nodes that have none of their own."""
+        names = known.by_id()
         self.stream_names: dict[str, str | None] = {}
         self.launch_keys: dict[int, tuple[int, int]] = {}
-        self.places = places
+        owner = names.get(module_id or 0)
+        self.places = Places(names, owner.text if owner else None, source)
         self.places.learn_dynamo(traced.module)
         for number, call in enumerate(traced.functions):
             bodies = (node for body in call.bodies for node in body.graph.nodes)
@@ -171,7 +174,7 @@ class Copier:
                     stream_rule=node.meta.get(backward_streams.RULE),
                     is_view=effects.is_view(node),
                     checkpoint=partitions.checkpoint_of(node),
-                    checkpoint_asks=partitions.checkpoint_asks(node),
+                    checkpoint_asks=partitions.checkpoint_policy(node),
                     hook=Hook(*mark) if (mark := saved_hooks.mark_of(node)) else None,
                 )
             )
@@ -246,7 +249,7 @@ def _kind(node: fx.Node, name: Name | None) -> NodeKind:
 
 
 def _makes_tensors(node: fx.Node, syncs: dict[fx.Node, streams.Sync | None]) -> bool:
-    return node.op.startswith("call") and bool(syncs[node] or fx_meta.tensors_in(fx_meta.value_of(node)))
+    return node.op.startswith("call") and bool(syncs[node] or fx_meta.tensors_of(node))
 
 
 def _flat(values: Any) -> list[Any]:
@@ -265,7 +268,7 @@ def _with_partners(nodes: list[fx.Node], records: tuple[Node, ...]) -> tuple[Nod
     forward: dict[tuple[str | None, int | None], str] = {}
     paired = []
     for node, record in zip(nodes, records, strict=True):
-        number = fx_meta.autograd_number(node)
+        number = fx_meta.sequence_number(node)
         if record.kind == "op" and record.origin:
             if record.phase == "backward":
                 partner = forward.get((record.origin, number)) or forward.get((record.origin, None))

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from torch import fx
 
 from jointscope.fx.commands import Commands
-from jointscope.internals.allocations import Ledger
 from jointscope.internals.listener import GeneratedCode
-from jointscope.model.memory import Allocations, Block
+from jointscope.model.memory import Allocations
 from jointscope.model.plan import Plan
 from jointscope.model.records import STAGES, Command, Graph, Node, Phase, Saved, Stage
 from jointscope.record import saved
@@ -73,9 +72,6 @@ class Lowering:
         self.joint = mapped(self.joint, lambda node: replace(node, fate=fates.get(node.name)))
         self.saved = saved.saved_by_partition(forward, count, self.forward, self.backward, self.joint)
         self.recomputed = saved.recomputed_by_partition(backward, self.backward, self.joint)
-
-    def count_memory(self, phase: Phase, ledger: Ledger, fused: bool = False) -> None:
-        self.allocations[phase] = allocations_of(ledger, fused)
 
     def follow(self, plan: Plan) -> None:
         """The plan's reasons take the place of the partitioner's."""
@@ -161,11 +157,6 @@ class Lowering:
         self.commands[phase] = self._numbering.as_compiled(
             module, phase, visible, lambda node: nodes[node.name].source
         )
-
-
-def allocations_of(ledger: Ledger, fused: bool = False) -> Allocations:
-    blocks = (Block(each.node, each.nbytes, each.freed, tuple(each.returned_as)) for each in ledger.blocks)
-    return Allocations(tuple(blocks), ledger.inputs_freed, fused)
 
 
 def mapped(graph: Graph, change: Callable[[Node], Node]) -> Graph:

@@ -77,7 +77,7 @@ class Places:
     def _own_place(self, node: fx.Node) -> Place | None:
         if node.op == "output" or fx_meta.is_accumulation(node):
             return None
-        number = fx_meta.autograd_number(node)
+        number = fx_meta.sequence_number(node)
         for graph_id, name in fx_meta.traced_from(node):
             place = self._dynamo.get((graph_id, name)) or self._dynamo.get((fx_meta.stack_text(node), name))
             if place:

@@ -37,10 +37,7 @@ def saved_by_partition(
     split = len(returned) - count
     outputs = {effects.base_of(node) for node in returned[:split] if isinstance(node, fx.Node)}
     shared = {node.name for node in returned[split:] if effects.base_of(node) in outputs}
-    on_cpu = {
-        node.name: all(each.is_cpu for each in fx_meta.tensors_in(fx_meta.value_of(node)))
-        for node in module.graph.nodes
-    }
+    on_cpu = {node.name: all(each.is_cpu for each in fx_meta.tensors_of(node)) for node in module.graph.nodes}
     on_host = set() if all(on_cpu.values()) else set(filter(on_cpu.get, on_cpu))
     found = describe(returned[split:], records, reason)
     return tuple(replace(each, is_output=each.node in shared, on_host=each.node in on_host) for each in found)
@@ -48,7 +45,7 @@ def saved_by_partition(
 
 def _why_not_recomputed(node: fx.Node, joint: dict[str, Node], reader: Node) -> str | None:
     base = effects.base_of(node)
-    maker, asked = effects.maker_of(base), joint.get(base.name)
+    maker, asked = effects.producer_of(base), joint.get(base.name)
     if maker.op != "call_function":
         return None
     if asked and asked.checkpoint_asks == "save":
@@ -57,7 +54,7 @@ def _why_not_recomputed(node: fx.Node, joint: dict[str, Node], reader: Node) -> 
         return "it is the input of a checkpoint"
     if partitions.draws_random_numbers(maker):
         return "it is random"
-    if effects.is_heavy(maker):
+    if effects.is_compute_intensive(maker):
         return f"it comes from {effects.short_name(maker)}, which is costly to repeat"
     if not effects.is_builtin(maker):
         return f"it comes from {fx_meta.op_name(maker)}, which the compiler cannot look into"

@@ -1,23 +1,24 @@
 """Observes the compiler for a while, and sums up what it did."""
 
+import functools
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 
 from jointscope.internals import errors, support
-from jointscope.internals.listener import Listener
-from jointscope.internals.patches import observers
+from jointscope.internals.listener import Listener, forgive
+from jointscope.internals.patches import observers, table
 from jointscope.model.autograd import Restrided
 from jointscope.model.frames import Frame
 from jointscope.model.records import Run, Source
 from jointscope.record import history
 from jointscope.record.draft import Draft
 from jointscope.record.graph_steps import MAX_EVENTS
-from jointscope.record.recorder import Recorder, failure_in
+from jointscope.record.recorder import Recorder, with_failure
 
 _TO_SEE_IT = "Call torch.compiler.reset() before the block so that it recompiles, or use js.capture."
 
@@ -39,6 +40,9 @@ class Session:
         self.recorder = Recorder()
         self._escaped: tuple[Frame, ...] = ()
         observers.observe(stack, cast(Listener, _Forgiving(self.recorder)))
+        # Without one of these, the absence of a call or a graph means nothing.
+        needed = table.CALLS, table.FRAMES, table.AOT_GRAPHS, table.CACHE_MISSES, table.INDUCTOR_CODE
+        self._is_blind = not all(feature.is_available() for feature in needed)
 
     def blame_compiler(self, error: BaseException) -> None:
         """Records an exception that escaped the step, if it is the compiler's and was not reported yet."""
@@ -49,14 +53,10 @@ class Session:
             return
         if isinstance(error, AssertionError) and Restrided in map(type, self.recorder.autograd.facts):
             return
-        failure = errors.describe_failure(error)
-        frames = [draft.frame for draft in self.recorder.drafts]
-        if frames and not any(
-            frame.failure and frame.failure.exception == failure.exception for frame in frames
-        ):
-            self._escaped = (
-                Frame(frames[-1].name, frames[-1].source, failure=failure_in(frames[-1], failure)),
-            )
+        if frames := [draft.frame for draft in self.recorder.drafts]:
+            failed = with_failure(Frame(frames[-1].name, frames[-1].source), error)
+            reported = {frame.failure.exception for frame in frames if frame.failure}
+            self._escaped = (failed,) if failed.failure and failed.failure.exception not in reported else ()
 
     def observed(self) -> Observed:
         recorder = self.recorder
@@ -87,7 +87,7 @@ class Session:
             for draft in recorder.drafts
         )
         first = next(iter(recorder.entries.values()), None)
-        ran = bool(regions or recorder.tallies or recorder.compiled_unseen or tree.counts)
+        ran = bool(regions or recorder.tallies or recorder.compiled_unseen or tree.counts or self._is_blind)
         return Observed(
             run,
             frames + self._escaped,
@@ -102,6 +102,22 @@ class Session:
         yield from recorder.notes
         if support.is_untested_torch():
             yield f"jointscope is untested on torch {torch.__version__}, and may have missed something."
+        if not self._is_blind:
+            yield from self._unseen_code()
+        planned = [draft for draft in recorder.drafts for each in draft.lowerings if each.plan]
+        if len(planned) > 1:
+            yield "peak= limits each region by itself. What several hold together was not checked."
+        nodes = (node for draft in planned if draft.dynamo for node in draft.dynamo.nodes)
+        if any(isinstance(size, str) for node in nodes for size in node.shape or ()):
+            yield (
+                "peak= holds for the sizes that a region was compiled with. Larger ones go over it, and "
+                "those that depend on data are not counted."
+            )
+        if recorder.tree.steps.is_cut_short:
+            yield f"Only the first {MAX_EVENTS:,} cudagraph events are listed. Counts cover all."
+
+    def _unseen_code(self) -> Iterator[str]:
+        recorder = self.recorder
         for name, source in recorder.compiled_unseen.items():
             yield (
                 f"{name} ({source}) ran code that was compiled before the block, so those graphs and "
@@ -116,39 +132,17 @@ class Session:
         for draft in recorder.drafts:
             if draft.dynamo and not draft.frame.failure:
                 yield from _missing_stages(draft)
-        planned = [draft for draft in recorder.drafts for each in draft.lowerings if each.plan]
-        if len(planned) > 1:
-            yield "peak= limits each region by itself. What several hold together was not checked."
-        nodes = (node for draft in planned if draft.dynamo for node in draft.dynamo.nodes)
-        if any(isinstance(size, str) for node in nodes for size in node.shape or ()):
-            yield (
-                "peak= holds for the sizes that a region was compiled with. Larger ones go over it, and "
-                "those that depend on data are not counted."
-            )
-        if recorder.tree.steps.is_cut_short:
-            yield f"Only the first {MAX_EVENTS:,} cudagraph events are listed. Counts cover all."
 
 
 class _Forgiving:
-    """Keeps a fault in the recorder from failing the user's compile, and owns up to it."""
+    """Passes each event on to the recorder, and keeps a bug there from failing the user's compile."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
     def __getattr__(self, event: str) -> Callable[..., None]:
-        handle = getattr(self._recorder, event)
-
-        def forgive(*args: Any) -> None:
-            try:
-                handle(*args)
-            except Exception as error:
-                self._recorder.note(
-                    f"jointscope failed while recording ({event}: {error!r:.200}), so this run is "
-                    "incomplete. That is a bug in jointscope; please report it."
-                )
-
-        setattr(self, event, forgive)
-        return forgive
+        setattr(self, event, handler := functools.partial(forgive, getattr(self._recorder, event)))
+        return handler
 
 
 def _missing_stages(draft: Draft) -> Iterator[str]:

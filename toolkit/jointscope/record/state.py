@@ -9,9 +9,9 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from jointscope.fx.objects import reachable
 from jointscope.internals import autograd
 from jointscope.record.attributes import keep_attributes
-from jointscope.record.reach import reachable
 
 
 class State:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jointscope.checks.numbers import noise_like
-from jointscope.fx.objects import tensors_in, with_tensors
+from jointscope.fx.objects import map_tensors, tensors_in
 from jointscope.internals import autograd
 from jointscope.record.state import State
 
@@ -40,7 +39,7 @@ class Step:
     def run(self, state: State) -> Result:
         state.reset_gradients()
         torch.clear_autocast_cache()  # its casts belong to an earlier graph
-        first_number = autograd.next_node_number()
+        first_number = autograd.next_sequence_number()
         originals: dict[int, int] = {}
 
         @functools.cache
@@ -51,7 +50,7 @@ class Step:
             originals[id(leaf)] = id(tensor)
             return _stand_in(leaf, tensor)
 
-        args, kwargs = with_tensors((self.args, self.kwargs), without_history)
+        args, kwargs = map_tensors((self.args, self.kwargs), without_history)
         output = self.fn(*args, **kwargs)
         loss = self._loss(output)
         if loss is None or not loss.requires_grad:
@@ -95,6 +94,13 @@ class Step:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"loss must return a tensor with one element, not {got}. End it with .sum().")
         return loss
+
+
+def noise_like(tensor: Tensor, seed: int, dtype: torch.dtype | None = None) -> Tensor:
+    """The same numbers whatever `tensor`'s layout, and no global generator is touched."""
+    # Far from the seeds that people use, or the noise would repeat their own random inputs.
+    generator = torch.Generator(tensor.device).manual_seed(0x5EED_0000 + seed)
+    return torch.randn(tensor.shape, generator=generator, device=tensor.device).to(dtype or tensor.dtype)
 
 
 def _default_loss(output: Any, weighted: bool) -> Tensor | None:

@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd import graph_capture, graph_capture_wrappers
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from jointscope.internals import streams
 from jointscope.internals.fx_meta import is_accumulation
-from jointscope.internals.listener import Listener
-from jointscope.internals.patches.dynamo import current_compile_id
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.listener import Listener, forgive
+from jointscope.internals.patches import table
 
 _CONSUMER = "jointscope_consumer"
 
@@ -30,18 +28,18 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         while pending:
             if (consumer := pending.pop()) is not None and consumer not in seen:
                 seen.add(consumer)
-                consumer.register_prehook(functools.partial(_claim, tracer, consumer._sequence_nr()))
+                consumer.register_prehook(functools.partial(forgive, _claim, tracer, consumer._sequence_nr()))
                 pending += (earlier for earlier, _ in consumer.next_functions)
 
     def assign(original: Callable[..., None], joint: fx.GraphModule) -> None:
-        listener.differentiated(current_compile_id(), joint)
+        listener.on_joint_traced(joint)
         original(joint)
 
-    wrap(stack, graph_capture_wrappers, "setup_stacktrace_preservation_hooks", before_backward)
-    wrap(stack, graph_capture, "assign_backward_streams", assign)
+    table.BACKWARD_STREAMS.observe(stack, "setup_stacktrace_preservation_hooks", before_backward)
+    table.BACKWARD_STREAMS.observe(stack, "assign_backward_streams", assign)
 
 
-def consumer_number(node: fx.Node) -> int | None:
+def consumer_sequence_number(node: fx.Node) -> int | None:
     """The autograd number of the forward op whose result's gradient `node` completes."""
     number: int | None = node.meta.get(_CONSUMER)
     return number

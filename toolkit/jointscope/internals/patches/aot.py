@@ -7,13 +7,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import fx
-from torch._functorch._aot_autograd import graph_compile
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import compile_fx
 
 from jointscope.internals.listener import Listener
-from jointscope.internals.patches.dynamo import current_compile_id
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.patches import table
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
@@ -23,14 +20,16 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         config = call.arguments["aot_config"]
         partitioner = call.arguments.get("partition_fn") or config.partition_fn
+        expressions = _input_expressions(config)
+        is_inductor = getattr(partitioner, "func", partitioner) is compile_fx.partition_fn
 
         def report_joint(joint: fx.GraphModule, *inputs: Any, **options: Any) -> Any:
-            being_partitioned[joint] = _input_expressions(config)
+            being_partitioned[joint] = expressions
             try:
-                if getattr(partitioner, "func", partitioner) is compile_fx.partition_fn:
-                    listener.about_to_rewrite(current_compile_id(), joint)
+                if is_inductor:
+                    listener.on_joint_passes(joint)
                 else:
-                    listener.joined(current_compile_id(), joint, being_partitioned[joint])
+                    listener.on_joint_graph(joint, expressions)
                 return partitioner(joint, *inputs, **options)
             finally:
                 del being_partitioned[joint]
@@ -40,7 +39,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         else:
             call.arguments["aot_config"] = dataclasses.replace(config, partition_fn=report_joint)
         result = original(*call.args, **call.kwargs)
-        listener.partitioned(current_compile_id(), config.aot_id, *result[:3])
+        listener.on_partition(config.aot_id, *result[:3])
         return result
 
     # Inductor rewrites the joint graph first, and only the rewritten one shares its names with
@@ -51,20 +50,20 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             result = original(joint, *args, **kwargs)
         finally:
             if joint in being_partitioned:
-                listener.joined(current_compile_id(), result or joint, being_partitioned[joint])
+                listener.on_joint_graph(result or joint, being_partitioned[joint])
         return result
 
     def compile_inference(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         expressions = _input_expressions(given["aot_config"])
-        listener.lowered_for_inference(current_compile_id(), given["fw_module"], expressions)
+        listener.on_inference_graph(given["fw_module"], expressions)
         return original(*args, **kwargs)
 
-    wrap(stack, graph_compile, "_aot_stage2a_partition", partition)
-    wrap(stack, graph_compile, "_aot_stage2b_inference_compile", compile_inference)
-    wrap(stack, compile_fx, "_recursive_joint_graph_passes", run_joint_passes)
-    # A hit builds no graphs. A miss changes no setting, so the entry it writes is the usual one.
-    wrap(stack, AOTAutogradCache, "_lookup", lambda *args, **kwargs: None)
+    table.AOT_GRAPHS.observe(stack, "_aot_stage2a_partition", partition)
+    table.AOT_GRAPHS.observe(stack, "_aot_stage2b_inference_compile", compile_inference)
+    table.AOT_GRAPHS.observe(stack, "_recursive_joint_graph_passes", run_joint_passes)
+    # A cache hit builds no graphs. Forcing a miss changes no setting, so the usual entry is written.
+    table.CACHE_MISSES.wrap(stack, "_lookup", lambda *args, **kwargs: None)
 
 
 def _input_expressions(config: Any) -> list[str | None]:

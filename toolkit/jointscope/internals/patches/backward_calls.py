@@ -9,12 +9,11 @@ from traceback import FrameSummary
 from types import FrameType
 from typing import Any
 
-import torch
 from torch._guards import CompileContext
 
 from jointscope.internals.errors import is_about_donation
 from jointscope.internals.listener import Listener
-from jointscope.internals.patches.patching import substitute
+from jointscope.internals.patches import table
 
 _NEAREST_FRAMES = 24
 
@@ -30,7 +29,7 @@ class BackwardCalls:
         self.on_unusual: Callable[[], None] = lambda: None
         self._frame: FrameType | None = None
         self._listener = listener
-        substitute(stack, torch.autograd, "_engine_run_backward", self._engine)
+        table.BACKWARD_CALLS.substitute(stack, "_engine_run_backward", self._engine)
 
     @property
     def stack(self) -> list[FrameSummary]:
@@ -38,21 +37,21 @@ class BackwardCalls:
         return callers(self._frame or sys._getframe())
 
     def _engine(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def run(
-            outputs: Any, gradients: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any
-        ) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # The engine takes outputs, gradients, retain_graph, create_graph and inputs.
+            retain, inputs = args[2:5:2] if len(args) > 4 else (False, ())
             if not (retain or inputs or self.are_followed) or self._frame or CompileContext.try_get():
-                return original(outputs, gradients, retain, create, inputs, *args, **kwargs)
+                return original(*args, **kwargs)
             self._frame, self.retains, self.is_partial = sys._getframe(), retain, bool(inputs)
             self.number += 1
             if retain or inputs:
                 self.are_followed = True
                 self.on_unusual()
             try:
-                return original(outputs, gradients, retain, create, inputs, *args, **kwargs)
+                return original(*args, **kwargs)
             except RuntimeError as error:
                 if is_about_donation(error):
-                    self._listener.autograd_refused("donated", self.graph, self.stack)
+                    self._listener.on_backward_error("donated", self.graph, self.stack)
                 raise
             finally:
                 self._frame = None

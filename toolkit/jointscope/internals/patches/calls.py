@@ -10,77 +10,78 @@ from typing import Any
 
 from torch import nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import eval_frame
 
-from jointscope.internals.listener import Listener, Tally
-from jointscope.internals.patches.patching import assign, substitute
+from jointscope.internals.listener import CallCounter, Listener, forgive
+from jointscope.internals.patches import table
 
-_RESUME_PREFIX = "torch_dynamo_resume_in_"
+_RESUME_PREFIX, _GRAPH_PREFIX = "torch_dynamo_resume_in_", "__compiled_fn"
 
-# For each observer, what takes its tallies out of torch's wrappers again.
-_observers: list[ExitStack] = []
+# For each run that is being recorded, callbacks that remove its call counters from torch's wrappers.
+_installed_counters: list[ExitStack] = []
 
 
 def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) -> None:
     """`on_hooks` is called before a graph that runs under saved-tensor hooks."""
-    # This runs in every warm step, so the listener hears of each thing once, and gets a tally of the rest.
-    entries: dict[Any, Tally] = {}
-    callers: dict[Any, Tally] = {}
-    clock, planted = itertools.count(1), ExitStack()
+    # This runs in every warm step, so each callable is reported once, with a counter for its later calls.
+    entries: dict[Any, CallCounter] = {}
+    graphs: dict[Any, CallCounter] = {}
+    clock, installed = itertools.count(1), ExitStack()
 
-    def learn(callback: Any, wrapper: FrameType | None) -> None:
+    def identify(callback: Any, wrapper: FrameType | None) -> None:
         while wrapper and wrapper.f_code.co_filename != eval_frame.__file__:
             wrapper = wrapper.f_back
-        if wrapper and callback:
-            entries[callback] = Tally(latest=next(clock))
-            listener.entered(_user_callable(wrapper.f_locals.get("fn")), entries[callback])
-        elif (
-            wrapper
-            and wrapper.f_back
-            and isinstance(context := wrapper.f_locals.get("self"), eval_frame.DisableContext)
-        ):
-            if context not in callers:
-                callers[context], code = Tally(), wrapper.f_back.f_code
-                if code in convert_frame.output_codes and context.msg == "do not trace Dynamo-compiled graph":
-                    callers[context].is_of_graph = True
-                    listener.ran(code, callers[context])
-            callers[context].count += 1
+        if wrapper is None or wrapper.f_back is None:
+            return
+        fn, context = wrapper.f_locals.get("fn"), wrapper.f_locals.get("self")
+        if callback:
+            entries[callback] = CallCounter(latest=next(clock))
+            listener.on_entry_call(_user_callable(fn), entries[callback])
+        elif isinstance(context, eval_frame.DisableContext):
+            if context not in graphs:
+                graphs[context] = CallCounter(is_graph=_is_compiled_graph(fn, wrapper.f_back))
+                if graphs[context].is_graph:
+                    listener.on_graph_call(wrapper.f_back.f_code, graphs[context])
+            graphs[context].count += 1
             if _top_saved_tensors_default_hooks(False):
                 on_hooks()
-            # The wrapper will hand us its tally in place of None, which is quicker than reading frames.
-            if _observers == [planted]:
-                assign(planted, context, "callback", callers[context])
+            # The wrapper will now pass its counter in place of None, which is quicker than reading frames.
+            if _installed_counters == [installed]:
+                table.CALLS.assign(installed, "callback", graphs[context], instance=context)
 
-    # Both of torch's wrappers, the one that turns Dynamo on and the one that turns it off around a
-    # compiled graph, look this function up at every call. So it also reaches existing wrappers.
+    # Torch has one wrapper that turns Dynamo on, and one that turns it off around a compiled graph.
+    # Both look this function up at every call, so the patch also reaches wrappers that exist already.
     def make(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        is_torchs = not hasattr(original, "__wrapped__")
+        is_unpatched = not hasattr(original, "__wrapped__")
 
         def choose_callback(callback: Any) -> Any:
-            if type(callback) is Tally:
+            if type(callback) is CallCounter:
                 callback.count += 1
-                if callback.is_of_graph and _top_saved_tensors_default_hooks(False):
+                if callback.is_graph and _top_saved_tensors_default_hooks(False):
                     on_hooks()
                 callback = None
             elif callback in entries:
                 entries[callback].latest = next(clock)
             else:
-                learn(callback, sys._getframe(1))
-            stance = eval_frame._stance  # under the default one, torch's own returns its argument
-            return (
-                callback
-                if is_torchs and stance.stance == "default" and not stance.backend
-                else original(callback)
-            )
+                forgive(identify, callback, sys._getframe(1))
+            stance = eval_frame._stance  # under the default stance, the original returns its argument
+            is_default = is_unpatched and stance.stance == "default" and not stance.backend
+            return callback if is_default else original(callback)
 
         return choose_callback
 
-    for other in _observers:  # we would never see the calls that hand over their tallies
-        other.close()
-    substitute(stack, eval_frame, "_callback_from_stance", make)
-    _observers.append(planted)
-    stack.callback(_observers.remove, planted)
-    stack.enter_context(planted)
+    for outer in _installed_counters:  # an outer run's counters would hide calls from this one
+        outer.close()
+    table.CALLS.substitute(stack, "_callback_from_stance", make)
+    _installed_counters.append(installed)
+    stack.callback(_installed_counters.remove, installed)
+    stack.enter_context(installed)
+
+
+def _is_compiled_graph(fn: Any, caller: FrameType) -> bool:
+    """Dynamo's bytecode loads its graph from a generated global. Other disabled functions are the user's."""
+    loaded = (caller.f_globals.get(name) for name in caller.f_code.co_names if name.startswith(_GRAPH_PREFIX))
+    return any(inspect.unwrap(wrapper) is inspect.unwrap(fn) for wrapper in loaded if wrapper)
 
 
 def is_compiled(fn: Any) -> bool:

@@ -11,8 +11,8 @@ from torch._guards import CompileContext
 from torch.utils import checkpoint
 
 from jointscope.internals.listener import Checkpointed, Listener, Recompute
+from jointscope.internals.patches import table
 from jointscope.internals.patches.backward_calls import BackwardCalls, callers
-from jointscope.internals.patches.patching import wrap
 
 
 def is_checkpoints(hook: Any) -> bool:
@@ -25,11 +25,11 @@ class Checkpoints:
         self._regions: weakref.WeakKeyDictionary[Any, Checkpointed] = weakref.WeakKeyDictionary()
         # Compiled code notes itself here, by the pack hook that it runs under.
         self.graphs_under: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
-        wrap(stack, checkpoint._checkpoint_hook, "__init__", self._forward)
-        wrap(stack, checkpoint._recomputation_hook, "__init__", self._recompute)
-        wrap(stack, checkpoint.CheckpointFunction, "forward", self._reentrant_forward)
-        wrap(stack, checkpoint.CheckpointFunction, "backward", self._reentrant_backward)
-        wrap(stack, checkpoint.GraphExecGroup, "__enter__", self._enter_group)
+        table.CHECKPOINTS.observe(stack, "_checkpoint_hook.__init__", self._forward)
+        table.CHECKPOINTS.observe(stack, "_recomputation_hook.__init__", self._recompute)
+        table.CHECKPOINTS.observe(stack, "forward", self._reentrant_forward)
+        table.CHECKPOINTS.observe(stack, "backward", self._reentrant_backward)
+        table.CHECKPOINTS.observe(stack, "__enter__", self._enter_group)
 
     def _forward(self, original: Callable[..., None], hooks: Any, frame: Any) -> None:
         original(hooks, frame)
@@ -72,7 +72,7 @@ class Checkpoints:
 
     def _enter_group(self, original: Callable[..., Any], group: Any) -> Any:
         if _is_in_group():
-            self._listener.autograd_refused("nested", None, callers(sys._getframe()))
+            self._listener.on_backward_error("nested", None, callers(sys._getframe()))
         return original(group)
 
     def _begin(self, owner: Any, function: Any, reentrant: bool) -> Checkpointed | None:
@@ -85,7 +85,7 @@ class Checkpoints:
         name = getattr(named, "__name__", type(named).__name__)
         region = Checkpointed(name, callers(sys._getframe()), reentrant, weakref.ref(owner))
         self._regions[owner], self._calls.are_followed = region, True
-        self._listener.checkpointed(region)
+        self._listener.on_checkpoint(region)
         return region
 
     def _call(self, region: Checkpointed) -> Recompute:

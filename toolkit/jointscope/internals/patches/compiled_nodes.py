@@ -9,13 +9,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch._C._autograd import _top_saved_tensors_default_hooks
-from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 from jointscope.internals.fx_meta import storage_of
 from jointscope.internals.listener import Listener
+from jointscope.internals.patches import table
 from jointscope.internals.patches.backward_calls import BackwardCalls, callers
 from jointscope.internals.patches.checkpoints import Checkpoints, is_checkpoints
-from jointscope.internals.patches.patching import intercept_reads, wrap
 
 
 class Observer:
@@ -36,7 +35,7 @@ class Observer:
 
         if not self._sees_saving:
             self._sees_saving = True
-            wrap(self._stack, FunctionCtx, "save_for_backward", save)
+            table.PACKING.observe(self._stack, "save_for_backward", save)
 
     def _saving(self, ctx: Any, tensors: tuple[Tensor, ...], pack: Any) -> None:
         if (graph := _graph_of(ctx)) is None or not tensors:
@@ -47,19 +46,16 @@ class Observer:
         self._see_backward()
         layouts = [(storage_of(each), _strides(each)) for each in tensors]
         self._hooked[ctx] = pack, callers(sys._getframe()), layouts
-        self._listener.hooks_ran(graph, pack, self._hooked[ctx][1], None)
+        self._listener.on_hooks(graph, pack, self._hooked[ctx][1], None)
 
     def _see_backward(self) -> None:
         if not self._sees_backward:
             self._sees_backward = True
-            intercept_reads(self._stack, BackwardCFunction, "saved_tensors", self._read)
+            table.UNPACKING.observe_reads(self._stack, "saved_tensors", self._on_unpack)
 
-    def _read(self, ctx: Any, tensors: tuple[Tensor, ...], frame: object) -> tuple[Tensor, ...]:
-        if (graph := _graph_of(ctx)) is not None:
-            self._unpacked(graph, ctx, tensors)
-        return tensors
-
-    def _unpacked(self, graph: int, ctx: Any, tensors: tuple[Tensor, ...]) -> None:
+    def _on_unpack(self, ctx: Any, tensors: tuple[Tensor, ...], frame: object) -> None:
+        if (graph := _graph_of(ctx)) is None:
+            return
         if ctx in self._hooked:
             self._compare(graph, tensors, *self._hooked[ctx])
         calls = self._calls
@@ -67,7 +63,7 @@ class Observer:
         if calls.is_partial and torch._C._current_graph_task_id() >= 0:
             wanted = [_is_wanted(node) for node, _ in ctx.next_functions if node]
             if not all(wanted):
-                self._listener.partly_differentiated(
+                self._listener.on_partial_backward(
                     graph, calls.stack, sum(wanted), len(wanted), calls.retains
                 )
 
@@ -75,14 +71,14 @@ class Observer:
         self, graph: int, tensors: Sequence[Tensor], pack: Any, stack: Any, layouts: list[Any]
     ) -> None:
         pairs = list(zip(tensors, layouts, strict=True))
-        self._listener.hooks_ran(graph, pack, stack, any(storage_of(each) != old[0] for each, old in pairs))
+        self._listener.on_hooks(graph, pack, stack, any(storage_of(each) != old[0] for each, old in pairs))
         for position, (tensor, (_, expected)) in enumerate(pairs):
             got = _strides(tensor)
             if any(
                 size > 1 and one != other
                 for size, one, other in zip(tensor.shape, expected, got, strict=False)
             ):
-                self._listener.hooks_restrided(graph, pack, stack, position, (expected, got))
+                self._listener.on_new_strides(graph, pack, stack, position, (expected, got))
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:

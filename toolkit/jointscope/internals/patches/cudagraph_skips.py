@@ -5,20 +5,17 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch._inductor import config
-from torch._inductor.output_code import CompiledFxGraph
-from torch._inductor.scheduler import Scheduler
 
 from jointscope.internals.fx_meta import parse_stack, stack_text
 from jointscope.internals.listener import Listener
-from jointscope.internals.patches.dynamo import current_compile_id
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.patches import table
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
     left_out: dict[tuple[str, str], None] = {}  # a reason and a stack, for the graph being compiled
 
     def should_partition(
-        original: Callable[..., Any], scheduler: Scheduler, node: Any, *args: Any, **kwargs: Any
+        original: Callable[..., Any], scheduler: Any, node: Any, *args: Any, **kwargs: Any
     ) -> Any:
         reason = original(scheduler, node, *args, **kwargs)
         if reason and config.triton.cudagraphs and node.node is not None:
@@ -35,15 +32,15 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         left_out.clear()
         if config.triton.cudagraphs and options["cudagraphs"]:
             for reason, stack in parts:
-                listener.cudagraphs_skipped(current_compile_id(), reason, parse_stack(stack), False)
+                listener.on_cudagraph_skip(reason, parse_stack(stack), False)
         elif config.triton.cudagraphs and (
             was_on or not options["is_backward"]
         ):  # or it just follows forward
             reason, stack = _why_skipped(graph, parts)
-            listener.cudagraphs_skipped(current_compile_id(), reason, parse_stack(stack), True)
+            listener.on_cudagraph_skip(reason, parse_stack(stack), True)
 
-    wrap(stack, Scheduler, "should_partition", should_partition)
-    wrap(stack, CompiledFxGraph, "post_compile", post_compile)
+    table.CUDAGRAPH_SKIPS.observe(stack, "should_partition", should_partition)
+    table.CUDAGRAPH_SKIPS.observe(stack, "post_compile", post_compile)
 
 
 def _why_skipped(graph: Any, parts: list[tuple[str, str]]) -> tuple[str, str]:

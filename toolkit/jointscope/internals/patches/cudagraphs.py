@@ -12,14 +12,12 @@ from types import FrameType
 from typing import Any
 
 from torch._inductor import cudagraph_trees
-from torch._inductor.cudagraph_trees import CUDAGraphTreeManager, MarkStepBox
-from torch._inductor.cudagraph_utils import WrappedFunction
 
 from jointscope.internals import tree_nodes
 from jointscope.internals.graph_calls import GraphCall, Queue, Recorded, Served
-from jointscope.internals.listener import Listener
+from jointscope.internals.listener import Listener, report_bug
 from jointscope.internals.overwrites import Leaf, Leaves, Overwrites
-from jointscope.internals.patches.patching import intercept_reads, substitute, wrap
+from jointscope.internals.patches import table
 
 _QUEUE_LENGTH = 1000
 # A loop that adds to a `.grad` in the pool does so again and again.
@@ -36,13 +34,15 @@ class _Replay:
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
+    if not table.CUDAGRAPH_TREES.is_available():
+        return
     observer = _Observer(listener)
-    substitute(stack, CUDAGraphTreeManager, "execute_node", observer.replayer)
-    wrap(stack, CUDAGraphTreeManager, "run_eager", observer.warm_up)
-    wrap(stack, CUDAGraphTreeManager, "record_function", observer.record)
-    wrap(stack, CUDAGraphTreeManager, "dealloc_current_path_weakrefs", observer.invalidate)
-    wrap(stack, cudagraph_trees, "remove_unaligned_input_idxs", observer.drop_unaligned)
-    intercept_reads(stack, WrappedFunction, "model", observer.look_out_for_fallback)
+    table.CUDAGRAPH_TREES.substitute(stack, "execute_node", observer.replayer)
+    table.CUDAGRAPH_TREES.observe(stack, "run_eager", observer.warm_up)
+    table.CUDAGRAPH_TREES.observe(stack, "record_function", observer.record)
+    table.CUDAGRAPH_TREES.observe(stack, "dealloc_current_path_weakrefs", observer.invalidate)
+    table.CUDAGRAPH_TREES.observe(stack, "remove_unaligned_input_idxs", observer.drop_unaligned)
+    table.CUDAGRAPH_TREES.observe_reads(stack, "model", observer.look_out_for_fallback)
 
 
 class _Observer:
@@ -54,13 +54,14 @@ class _Observer:
         self._unaligned: set[int] = set()
         # Those whose next replay needs nothing but a place in the queue.
         self._plain: dict[int, _Replay] = {}
-        self._listener.queue_cudagraph_calls(queue := Queue())
+        self._listener.on_cudagraph_queue(queue := Queue())
         self._queue = queue
-        self._marks, self._gradients_seen = MarkStepBox.mark_step_counter, 0
+        self._marks, self._gradients_seen = cudagraph_trees.MarkStepBox.mark_step_counter, 0
         self._is_broken = False
 
     def replayer(self, original: Callable[..., Any]) -> Callable[..., Any]:
         plain, calls, seconds = self._plain, self._queue.calls, self._queue.seconds
+        marks = cudagraph_trees.MarkStepBox
 
         # Each Python call in here would add about a microsecond.
         def replay(manager: Any, node: Any, inputs: list[Any]) -> Any:
@@ -70,9 +71,9 @@ class _Observer:
             if not known or len(calls) >= _QUEUE_LENGTH:
                 self._safely(self._replayed, manager, node, perf_counter() - start)
                 return outputs
-            calls.append(known.served[self._marks != MarkStepBox.mark_step_counter])
+            calls.append(known.served[self._marks != marks.mark_step_counter])
             seconds.append(perf_counter() - start)
-            self._marks = MarkStepBox.mark_step_counter
+            self._marks = marks.mark_step_counter
             if known.turns and getattr((leaf := next(known.turns))[2](), "grad", None) is not None:
                 if not self._gradients_seen % _GRADIENTS_A_CHECK:
                     self._safely(self._overwrites.check_gradients, [leaf])
@@ -158,8 +159,9 @@ class _Observer:
 
     def _serve(self, served: Served, seconds: float) -> None:
         # torch.compiler.reset sets the counter back, and that begins a step too.
-        is_marked, self._marks = self._marks != MarkStepBox.mark_step_counter, MarkStepBox.mark_step_counter
-        self._listener.cudagraph_called(replace(served, is_marked=True) if is_marked else served, seconds)
+        marks = cudagraph_trees.MarkStepBox.mark_step_counter
+        is_marked, self._marks = self._marks != marks, marks
+        self._listener.on_cudagraph_call(replace(served, is_marked=True) if is_marked else served, seconds)
 
     def _safely(self, read: Callable[..., Any], *args: Any) -> Any:
         """The manager's insides change between releases, and the user's loop must not fail for that."""
@@ -169,10 +171,7 @@ class _Observer:
             return read(*args)
         except Exception as error:
             self._is_broken = True
-            self._listener.note(
-                f"jointscope failed to read the cudagraph tree ({error!r:.200}), so its history is "
-                "incomplete. That is a bug in jointscope; please report it."
-            )
+            report_bug(read, error)
 
     def _function(self, manager: Any, function_id: Any, inputs: list[Any]) -> tree_nodes.Function:
         functions = self._functions.setdefault(manager, tree_nodes.Functions())

@@ -7,17 +7,14 @@ from types import CodeType
 from typing import Any
 
 from torch import fx
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import eval_frame
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext
 
-from jointscope.internals import errors
 from jointscope.internals.listener import DynamoGraph, FrameStart, FunctionCall, GraphInput, Listener
-from jointscope.internals.patches import calls
+from jointscope.internals.patches import calls, table
 from jointscope.internals.patches.function_tracing import trace_call
-from jointscope.internals.patches.patching import wrap
 
 
 def current_compile_id() -> str:
@@ -51,32 +48,27 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         compile_id = str(given["compile_id"])
-        listener.frame_started(_frame(compile_id, given["code"], given["globals"], given["locals"]))
+        listener.on_frame_start(_frame(compile_id, given["code"], given["globals"], given["locals"]))
         rewritten = None
         try:
             result = original(*args, **kwargs)
             rewritten = result.guarded_code and result.guarded_code.code
             return result
         except Exception as error:
-            if errors.is_recompile_limit(error):
-                listener.hit_recompile_limit(compile_id)
-            elif errors.is_graph_break(error):
-                listener.broke(compile_id, errors.describe_break(error))
-            if given["one_graph"] or not errors.is_graph_break(error):
-                listener.failed(compile_id, errors.describe_failure(error, while_compiling=True))
+            listener.on_frame_error(compile_id, error, given["one_graph"])
             raise
         finally:
             function_calls.pop(compile_id, None)
-            listener.frame_finished(compile_id, rewritten)
+            listener.on_frame_end(compile_id, rewritten)
 
     def explain_recompile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         reasons = original(*args, **kwargs)
         if reasons:
-            listener.recompiling(current_compile_id(), *errors.describe_guard(reasons[0]))
+            listener.on_recompile(reasons[0])
         return reasons
 
     def log_break(original: Callable[..., Any], tx: Any, code_options: Any, reason: str, exc: Any) -> Any:
-        listener.broke(current_compile_id(), errors.describe_break(exc))
+        listener.on_graph_break(exc)
         return original(tx, code_options, reason, exc)
 
     def apply_function(original: Callable[..., Any], variable: Any, tx: Any, *args: Any) -> Any:
@@ -91,14 +83,14 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         for call in functions:
             call.inlined[:] = [node for node in call.inlined if not node._erased]
         graph = DynamoGraph(module, backend_name(output), graph_inputs(module, examples), functions)
-        listener.traced(current_compile_id(), graph)
+        listener.on_dynamo_graph(graph)
         return original(output, module, examples)
 
-    wrap(stack, convert_frame, "_compile", compile_frame)
-    wrap(stack, convert_frame, "get_and_maybe_log_recompilation_reasons", explain_recompile)
-    wrap(stack, InstructionTranslatorBase, "log_graph_break", log_break)
-    wrap(stack, AutogradFunctionVariable, "call_apply", apply_function)
-    wrap(stack, OutputGraph, "call_user_compiler", call_backend)
+    table.FRAMES.observe(stack, "_compile", compile_frame)
+    table.RECOMPILES.observe(stack, "get_and_maybe_log_recompilation_reasons", explain_recompile)
+    table.GRAPH_BREAKS.observe(stack, "log_graph_break", log_break)
+    table.FUNCTIONS.observe(stack, "call_apply", apply_function)
+    table.FRAMES.observe(stack, "call_user_compiler", call_backend)
 
 
 def backend_name(output: OutputGraph) -> str:

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils import _triton
 
-from jointscope.internals.fx_meta import registered_name
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.fx_meta import qualified_op_name
+from jointscope.internals.patches import table
 
 FunctionClass = type[torch.autograd.Function]
 
@@ -44,8 +44,7 @@ def on_each_call(stack: ExitStack, report: Callable[[FunctionClass, tuple[Any, .
 
         function.forward = staticmethod(forward_once)
 
-    BackwardCFunction.__init__ = make_ctx  # type: ignore[method-assign, assignment]
-    stack.callback(delattr, BackwardCFunction, "__init__")
+    table.FUNCTION_PROBES.substitute(stack, "__init__", lambda original: make_ctx)
 
 
 def function_name(function: FunctionClass) -> str:
@@ -79,14 +78,13 @@ def on_each_launch(stack: ExitStack, report: Callable[[str, list[Any]], None]) -
     """Reports the name and the arguments of each Triton kernel, just before it runs."""
     if not _triton.has_triton_package():
         return
-    from triton.runtime import JITFunction
 
     def launch(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
             report(kernel.fn.__name__, [*args, *kwargs.values()])
             return original(kernel, *args, **kwargs)
 
-    wrap(stack, JITFunction, "run", launch)
+    table.KERNEL_PROBES.wrap(stack, "run", launch)
 
 
 def is_in_backward() -> bool:
@@ -94,7 +92,7 @@ def is_in_backward() -> bool:
 
 
 def is_custom_op(target: Any) -> bool:
-    name = registered_name(target)
+    name = qualified_op_name(target)
     return name is not None and not name.startswith(("aten::", "prims::", "profiler::"))
 
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch._guards import TracingContext
 
 from jointscope.internals import errors
 from jointscope.internals.listener import FunctionCall
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.patches import table
 
 
 def trace_call(trace: Callable[[], Any], function: type, output: Any) -> tuple[Any, FunctionCall]:
@@ -32,7 +31,7 @@ def trace_call(trace: Callable[[], Any], function: type, output: Any) -> tuple[A
 
     try:
         with ExitStack() as only_now:
-            wrap(only_now, AutogradFunctionApplyVariable, "trace_backward_graph", trace_backward)
+            table.FUNCTIONS.observe(only_now, "trace_backward_graph", trace_backward)
             result = trace()
     except Exception as error:
         errors.blame_function(error, function)

@@ -8,17 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
-from torch._inductor import compile_fx, ir
-from torch._inductor.codecache import FxGraphCache
-from torch._inductor.codegen.cpp import CppScheduling
-from torch._inductor.codegen.triton import TritonScheduling
-from torch._inductor.fx_passes import post_grad
-from torch._inductor.graph import GraphLowering
+from torch._inductor import ir
 
 from jointscope.internals import allocations
 from jointscope.internals.listener import GeneratedCode, Listener
-from jointscope.internals.patches.dynamo import current_compile_id
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.patches import table
 from jointscope.internals.triton_kernels import copied_arguments, is_launch, launch_key
 
 Kernels = dict[str, list[str]]
@@ -63,7 +57,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             copies_left=seen.copies_left,
         )
         read = functools.partial(allocations.of_code, text, seen.lowering, inputs_before, output_names)
-        listener.generated(current_compile_id(), code, read)
+        listener.on_inductor_code(code, read)
         return compiled
 
     def remove_copies(original: Callable[..., Any], updater: Any, graph: fx.Graph, **options: Any) -> Any:
@@ -105,14 +99,13 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         if compiling:
             compiling[-1].placements.extend((node, kernel) for node in nodes)
 
-    wrap(stack, compile_fx, "_compile_fx_inner", compile_graph)
-    wrap(stack, post_grad, "reinplace_inplaceable_ops", remove_copies)
-    wrap(stack, GraphLowering, "finalize", finalize)
-    wrap(stack, TritonScheduling, "define_kernel", define_kernel)
-    wrap(stack, CppScheduling, "define_kernel", define_kernel)
-    wrap(stack, ir.ExternKernel, "codegen_comment", call_extern)
+    table.INDUCTOR_CODE.observe(stack, "_compile_fx_inner", compile_graph)
+    table.INDUCTOR_KERNELS.observe(stack, "reinplace_inplaceable_ops", remove_copies)
+    table.INDUCTOR_CODE.observe(stack, "finalize", finalize)
+    table.INDUCTOR_KERNELS.observe(stack, "define_kernel", define_kernel)
+    table.INDUCTOR_KERNELS.observe(stack, "codegen_comment", call_extern)
     # A hit schedules nothing. Compiled kernels have caches of their own, which stay in use.
-    wrap(stack, FxGraphCache, "_lookup_graph", lambda *args, **kwargs: (None, {}))
+    table.CACHE_MISSES.wrap(stack, "_lookup_graph", lambda *args, **kwargs: (None, {}))
 
 
 def _follow_replacements(kernels: Kernels, inputs_before: dict[str, list[str]], graph: fx.Graph) -> None:

@@ -13,35 +13,31 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.registry import lookup_backend
-from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.variables.builder import VariableBuilder
-from torch._higher_order_ops import triton_kernel_wrap
 from torch.utils import _triton
 
-from jointscope.internals.fx_meta import tensors_in, value_of
+from jointscope.internals.fx_meta import all_nodes, tensors_of
+from jointscope.internals.listener import report_limitation
+from jointscope.internals.patches import table
 from jointscope.internals.patches.dynamo import backend_name
-from jointscope.internals.patches.patching import assign, wrap
 from jointscope.internals.triton_kernels import is_launch, triton_op_name
 
-Note = Callable[[str], None]
 
-
-def allow_cpu_kernels(stack: ExitStack, note: Note) -> None:
-    if not _triton.has_triton_package():
+def allow_cpu_kernels(stack: ExitStack) -> None:
+    if not _triton.has_triton_package() or not table.TRITON_ON_CPU.is_available():
         return
     if os.environ.get("TRITON_INTERPRET") == "1":
-        note(
+        report_limitation(
             "TRITON_INTERPRET=1 hides Triton kernels from Dynamo. Unset it and restart Python: "
             "jointscope interprets kernels on CPU tensors by itself."
         )
-    _interpret_cpu_launches(stack, note)
-    _avoid_inductor(stack, note)
+    _interpret_cpu_launches(stack)
+    _avoid_inductor(stack)
     if not torch.accelerator.is_available():
         _trace_without_a_driver(stack)
 
 
-def _interpret_cpu_launches(stack: ExitStack, note: Note) -> None:
-    from triton.runtime import Autotuner, JITFunction, interpreter
+def _interpret_cpu_launches(stack: ExitStack) -> None:
+    from triton.runtime import interpreter
 
     @functools.cache
     def interpreted(function: Any) -> Any:
@@ -67,13 +63,13 @@ def _interpret_cpu_launches(stack: ExitStack, note: Note) -> None:
     def launch(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if not _all_on_cpu((*args, *kwargs.values())):
             return original(kernel, *args, **kwargs)
-        note(
+        report_limitation(
             f"The Triton kernel {kernel.fn.__name__} got CPU tensors and ran in Triton's interpreter. "
             "Its behaviour on a GPU was not seen."
         )
         with ExitStack() as helpers:
-            wrap(helpers, JITFunction, "__call__", call_helper)
-            wrap(helpers, interpreter, "_patch_lang_tensor", patch_tensors)
+            table.TRITON_ON_CPU.wrap(helpers, "__call__", call_helper)
+            table.TRITON_ON_CPU.wrap(helpers, "_patch_lang_tensor", patch_tensors)
             try:
                 return interpreted(kernel.fn).run(*args, **kwargs)
             except Exception as error:
@@ -87,55 +83,51 @@ def _interpret_cpu_launches(stack: ExitStack, note: Note) -> None:
         # With equal times, the first config wins.
         return [0.0] * 3 if _all_on_cpu((*args, *kwargs.values())) else original(tuner, *args, **kwargs)
 
-    wrap(stack, JITFunction, "run", launch)
-    wrap(stack, Autotuner, "_bench", time_config)
+    table.TRITON_ON_CPU.wrap(stack, "run", launch)
+    table.TRITON_ON_CPU.wrap(stack, "_bench", time_config)
 
 
-def _avoid_inductor(stack: ExitStack, note: Note) -> None:
+def _avoid_inductor(stack: ExitStack) -> None:
     def call_backend(original: Callable[..., Any], output: Any, module: fx.GraphModule, *args: Any) -> Any:
         with ExitStack() as swap:
             if backend_name(output) == "inductor" and _launches_on_cpu(module):
-                note(
+                report_limitation(
                     "Inductor cannot compile Triton kernels for CPU tensors, so the regions that have "
                     "them were compiled with aot_eager. Run on a GPU to see Inductor's code."
                 )
-                assign(swap, output, "compiler_fn", lookup_backend("aot_eager"))
+                table.TRITON_ON_CPU.assign(swap, "compiler_fn", lookup_backend("aot_eager"), instance=output)
             return original(output, module, *args)
 
-    wrap(stack, OutputGraph, "call_user_compiler", call_backend)
+    table.TRITON_ON_CPU.wrap(stack, "call_user_compiler", call_backend)
 
 
 def _trace_without_a_driver(stack: ExitStack) -> None:
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import KernelInterface, driver
+    from triton.runtime import KernelInterface
 
     def recognise_kernel(original: Callable[..., Any], builder: Any, value: Any) -> Any:
         if not issubclass(type(value), KernelInterface):
             return original(builder, value)
         with ExitStack() as only_now:
-            assign(only_now, _triton, "has_triton", lambda **options: True)
+            table.TRITON_ON_CPU.assign(only_now, "has_triton", lambda **options: True)
             return original(builder, value)
 
     # Torch finds the written arguments in the kernel's IR, which needs a target but no device.
     def generate_ir(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as only_now:
             target = GPUTarget("cuda", 90, 32)
-            assign(only_now, driver, "_active", types.SimpleNamespace(get_current_target=lambda: target))
+            table.TRITON_ON_CPU.assign(
+                only_now, "_active", types.SimpleNamespace(get_current_target=lambda: target)
+            )
             return original(*args, **kwargs)
 
-    wrap(stack, VariableBuilder, "_wrap", recognise_kernel)
-    wrap(stack, triton_kernel_wrap, "generate_ttir", generate_ir)
+    table.TRITON_ON_CPU.wrap(stack, "_wrap", recognise_kernel)
+    table.TRITON_ON_CPU.wrap(stack, "generate_ttir", generate_ir)
 
 
-def _launches_on_cpu(root: fx.GraphModule) -> bool:
-    nodes = (
-        node for module in root.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes
-    )
-    return any(
-        _all_on_cpu(tensors_in([value_of(source) for source in node.all_input_nodes]), fake=True)
-        for node in nodes
-        if is_launch(node) or triton_op_name(node.target)
-    )
+def _launches_on_cpu(module: fx.GraphModule) -> bool:
+    launches = (node for node in all_nodes(module) if is_launch(node) or triton_op_name(node.target))
+    return any(_all_on_cpu(tensors_of(*node.all_input_nodes), fake=True) for node in launches)
 
 
 def _all_on_cpu(arguments: Any, fake: bool = False) -> bool:

@@ -10,16 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 from torch._C._dynamo import eval_frame as c_eval_frame
-from torch._dynamo import convert_frame, eval_frame, guards, pgo
+from torch._dynamo import convert_frame, eval_frame, guards
 from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd import graph_capture
-from torch._higher_order_ops import utils as higher_order_utils
-from torch._inductor import config as inductor_config
 from torch._inductor import cudagraph_trees
 
-from jointscope.internals.fx_meta import tensors_in, value_of
-from jointscope.internals.patches.patching import assign, wrap
+from jointscope.internals.fx_meta import device_of
+from jointscope.internals.patches import table
 
 _COMPILE_AS_USUAL = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
 # An entry that claims to be for an object that no frame has is not counted as an earlier compile.
@@ -48,16 +44,16 @@ class _PrivateCallback(functools.partial[Any]):
 
 
 def isolate(stack: ExitStack) -> None:
-    _isolate_dynamo_cache(stack)
+    if table.PRIVATE_DYNAMO_CACHE.is_available():
+        _isolate_dynamo_cache(stack)
     _isolate_cudagraph_trees(stack)
     # Shapes seen elsewhere must not make these graphs dynamic, nor these shapes the user's.
-    assign(stack, pgo, "_CODE_STATE", None)
-    assign(stack, pgo, "_INIT_CODE_STATE", None)
+    table.PRIVATE_SHAPES.assign(stack, "_CODE_STATE", None)
+    table.PRIVATE_SHAPES.assign(stack, "_INIT_CODE_STATE", None)
     # The skipped pass is not in the cache's key, so nothing may be written to that cache.
-    wrap(stack, graph_capture, "sync_deallocations", _skip_on_cpu)
-    stack.enter_context(
-        functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
-    )
+    table.CPU_STREAMS.wrap(stack, "sync_deallocations", _skip_on_cpu)
+    table.CPU_STREAMS.assign(stack, "enable_autograd_cache", False)
+    table.CPU_STREAMS.assign(stack, "enable_remote_autograd_cache", False)
 
 
 @contextmanager
@@ -70,12 +66,12 @@ def eagerly() -> Iterator[None]:
             yield backend
 
     with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
-        wrap(stack, higher_order_utils, "setup_compilation_env", trace_bodies)
+        table.EAGER_CONTROL_FLOW.wrap(stack, "setup_compilation_env", trace_bodies)
         yield
 
 
-def draw_random_numbers_as_eager_does(stack: ExitStack) -> None:
-    stack.enter_context(inductor_config.patch(fallback_random=True))
+def use_eager_rng(stack: ExitStack) -> None:
+    table.EAGER_RNG.assign(stack, "fallback_random", True)
 
 
 def _isolate_dynamo_cache(stack: ExitStack) -> None:
@@ -93,9 +89,11 @@ def _isolate_dynamo_cache(stack: ExitStack) -> None:
         # A frame that Dynamo gave up on is otherwise never offered to it again.
         c_eval_frame.set_code_exec_strategy(code, _COMPILE_AS_USUAL)
         for entry in _entries(code):
-            assign(stack, entry.guard_manager, "id_matched_objs", _FOR_ANOTHER_OBJECT)
+            table.PRIVATE_DYNAMO_CACHE.assign(
+                stack, "id_matched_objs", _FOR_ANOTHER_OBJECT, entry.guard_manager
+            )
     stack.callback(_drop_entries, owner)
-    wrap(stack, eval_frame, "_callback_from_stance", choose_callback)
+    table.PRIVATE_DYNAMO_CACHE.wrap(stack, "_callback_from_stance", choose_callback)
 
 
 def _drop_entries(owner: object) -> None:
@@ -129,12 +127,12 @@ def _isolate_cudagraph_trees(stack: ExitStack) -> None:
 
     stack.callback(restore)
     containers.clear()
-    assign(stack, cudagraph_trees.MarkStepBox, "mark_step_counter", 0)
+    table.PRIVATE_STEP_MARKS.assign(stack, "mark_step_counter", 0)
 
 
 def _skip_on_cpu(original: Callable[..., None], joint: fx.GraphModule) -> None:
     # The pass guards device memory, and raises on CPU streams.
-    if not all(tensor.is_cpu for node in joint.graph.nodes for tensor in tensors_in(value_of(node))):
+    if device_of(joint.graph).type != "cpu":
         original(joint)
 
 

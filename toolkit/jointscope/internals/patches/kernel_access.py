@@ -1,5 +1,6 @@
 """Reports which of its arguments a user's Triton kernel reads and writes."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 from torch._higher_order_ops import triton_kernel_wrap
 
 from jointscope.internals.listener import KernelAccess, Listener
-from jointscope.internals.patches.dynamo import current_compile_id
-from jointscope.internals.patches.patching import assign, wrap
+from jointscope.internals.patches import table
 
 _LOADS = ("tt.load", "tt.descriptor_load", "tt.atomic_rmw", "tt.atomic_cas")
 
@@ -28,26 +28,24 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     def analyse(original: Callable[..., Any], kernel: int, constants: int, *args: Any, **kwargs: Any) -> Any:
         results: dict[str, Any] = {}
 
-        def keep(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            results[step.__name__] = step(*args, **kwargs)
-            return results[step.__name__]
+        def keep(name: str, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            results[name] = step(*args, **kwargs)
+            return results[name]
 
         spy = _WarningSpy(triton_kernel_wrap.log)
         with ExitStack() as only_now:
-            assign(only_now, triton_kernel_wrap, "log", spy)
-            wrap(only_now, triton_kernel_wrap, "generate_ttir", keep)
-            wrap(only_now, triton_kernel_wrap, "ttir_to_functions", keep)
+            table.KERNEL_ACCESS.assign(only_now, "log", spy)
+            for name in ("generate_ttir", "ttir_to_functions"):
+                table.KERNEL_ACCESS.wrap(only_now, name, functools.partial(keep, name))
             written = original(kernel, constants, *args, **kwargs)
         read = None
         if (functions := results.get("ttir_to_functions")) and not spy.warned:
             positions = _loaded_parameters(functions, next(iter(functions)))
             read = [name for at, name in enumerate(results["generate_ttir"][1]) if at in positions]
-        listener.analysed_kernel(
-            current_compile_id(), (kernel, constants), KernelAccess(written, read, spy.warned)
-        )
+        listener.on_kernel_access((kernel, constants), KernelAccess(written, read, spy.warned))
         return written
 
-    wrap(stack, triton_kernel_wrap, "get_mutated_tensors", analyse)
+    table.KERNEL_ACCESS.observe(stack, "get_mutated_tensors", analyse)
 
 
 def _loaded_parameters(functions: dict[str, Any], name: str) -> set[int]:

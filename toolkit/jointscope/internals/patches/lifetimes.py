@@ -11,7 +11,7 @@ from torch._dynamo.variables import TensorVariable, VariableTracker
 
 from jointscope.internals.fx_meta import storage_of, tensors_in, value_of
 from jointscope.internals.listener import Listener
-from jointscope.internals.patches.patching import wrap
+from jointscope.internals.patches import table
 
 _DROPPED = "jointscope_dropped"
 
@@ -38,7 +38,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
                 crossed.setdefault(tracer, {})[storage_of(value)] = id(source)
         return node
 
-    wrap(stack, SubgraphTracer, "create_node", create_node)
+    table.LIFETIMES.observe(stack, "create_node", create_node)
 
 
 def dropped_before(node: fx.Node) -> list[int]:

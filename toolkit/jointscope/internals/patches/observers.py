@@ -1,9 +1,8 @@
-"""Installs every observer."""
+"""Installs every patch that recording needs."""
 
 from contextlib import ExitStack
 
-from jointscope.internals import backends, cuda_capture
-from jointscope.internals.listener import Listener
+from jointscope.internals.listener import Listener, subscribe
 from jointscope.internals.patches import (
     accumulation,
     aot,
@@ -22,18 +21,17 @@ from jointscope.internals.support import require_supported_torch
 
 def observe(stack: ExitStack, listener: Listener) -> None:
     require_supported_torch()
+    subscribe(stack, listener)
     calls.observe(stack, listener, on_hooks=compiled_nodes.Observer(stack, listener).see_saving)
-    for seam in (
+    for module in (
         dynamo,
         aot,
         inductor,
         cudagraphs,
         cudagraph_skips,
-        cuda_capture,
         kernel_access,
         accumulation,
         lifetimes,
-        backends,
     ):
-        seam.observe(stack, listener)
-    interpreter.allow_cpu_kernels(stack, listener.note)
+        module.observe(stack, listener)
+    interpreter.allow_cpu_kernels(stack)

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from jointscope.internals import fx_meta, saved_hooks
 from jointscope.internals.transfers import finish_move, move, start_move
-from jointscope.passes.partition.graphs import Halves
+from jointscope.passes.partition.graphs import PartitionedGraphs
 
 # The moves under way hold at most this many times the largest. Two keep the link busy.
 _WINDOW = 2
@@ -25,42 +25,44 @@ def _unpack_offload(packed: Any) -> Tensor:
 OFFLOAD = _pack_offload, _unpack_offload
 
 
-def overlap_moves(halves: Halves) -> None:
-    leaving, coming = _leaving(halves), _coming(halves)[::-1]
+def overlap_moves(graphs: PartitionedGraphs) -> None:
+    leaving, coming = _leaving(graphs), _coming(graphs)[::-1]
     for node, later in zip(leaving, _beyond_window(leaving), strict=True):
-        _leave(halves, node, later or halves.forward.graph.output_node())
-    anchors = {node: _split(halves, node, node.next) for node in coming}
+        _leave(graphs, node, later or graphs.forward.graph.output_node())
+    anchors = {node: _split(graphs, node, node.next) for node in coming}
     for node, earlier in zip(coming, _beyond_window(coming), strict=True):
         _start_after(node, earlier and anchors[earlier])
 
 
-def place_moves(halves: Halves, ends: Mapping[str, fx.Node], starts: Mapping[str, fx.Node | None]) -> None:
+def place_moves(
+    graphs: PartitionedGraphs, ends: Mapping[str, fx.Node], starts: Mapping[str, fx.Node | None]
+) -> None:
     """By tensor: the node that its move out must precede, and the one that its move back follows, if any."""
 
     def tensor(node: fx.Node) -> str:
         return (saved_hooks.mark_of(node) or ("", "", ""))[2]
 
-    for node in _leaving(halves):
-        _leave(halves, node, max(ends.get(tensor(node), node), node.next))
-    for node in reversed(_coming(halves)):
-        _split(halves, node, node.next)
+    for node in _leaving(graphs):
+        _leave(graphs, node, max(ends.get(tensor(node), node), node.next))
+    for node in reversed(_coming(graphs)):
+        _split(graphs, node, node.next)
         if tensor(node) in starts and ((earlier := starts[tensor(node)]) is None or earlier < node):
             _start_after(node, earlier)
 
 
-def _leaving(halves: Halves) -> list[fx.Node]:
+def _leaving(graphs: PartitionedGraphs) -> list[fx.Node]:
     """Any other reader would be on the host, which does not wait for a stream."""
-    moves = (node for node in halves.crossing if node.target is move)
+    moves = (node for node in graphs.saved_to_placeholder if node.target is move)
     return sorted(node for node in moves if all(user.op == "output" for user in node.users))
 
 
-def _coming(halves: Halves) -> list[fx.Node]:
-    moves = halves.backward.graph.find_nodes(op="call_function", target=move)
+def _coming(graphs: PartitionedGraphs) -> list[fx.Node]:
+    moves = graphs.backward.graph.find_nodes(op="call_function", target=move)
     return [node for node in moves if node.all_input_nodes[0].op == "placeholder"]
 
 
-def _leave(halves: Halves, node: fx.Node, before: fx.Node) -> None:
-    halves.crossing[_split(halves, node, before)] = halves.crossing.pop(node)
+def _leave(graphs: PartitionedGraphs, node: fx.Node, before: fx.Node) -> None:
+    graphs.saved_to_placeholder[_split(graphs, node, before)] = graphs.saved_to_placeholder.pop(node)
 
 
 def _start_after(node: fx.Node, earlier: fx.Node | None) -> None:
@@ -81,9 +83,9 @@ def _beyond_window(moves: list[fx.Node]) -> list[fx.Node | None]:
     return found
 
 
-def _split(halves: Halves, node: fx.Node, before: fx.Node) -> fx.Node:
+def _split(graphs: PartitionedGraphs, node: fx.Node, before: fx.Node) -> fx.Node:
     """`node` becomes the start. Returns the finish."""
-    finish = halves.emit(before, node, "done", finish_move, node, node.args[0])
+    finish = graphs.emit(before, node, "done", finish_move, node, node.args[0])
     node.replace_all_uses_with(finish, lambda user: user is not finish)
     node.target = start_move
     if mark := saved_hooks.mark_of(node):

@@ -23,21 +23,21 @@ def must_be_exact(base: fx.Node, in_backward: Iterable[fx.Node | None]) -> bool:
 
 
 def elements(node: fx.Node) -> int:
-    tensors = fx_meta.tensors_in(fx_meta.value_of(node))
+    tensors = fx_meta.tensors_of(node)
     return max((math.prod(map(fx_meta.size_hint, tensor.shape)) for tensor in tensors), default=0)
 
 
 def _is_statistic(node: fx.Node) -> bool:
     """A mean, a variance or attention's log-sum-exp, or what is made from one element by element."""
     while node.op == "call_function":
-        maker = effects.maker_of(node)
+        maker = effects.producer_of(node)
         largest = max(maker.all_input_nodes, key=elements, default=None)
         if largest is None:
             return False
         if elements(largest) != elements(node):
             is_by_product = maker is not node and bool(node.args[1]) and not effects.is_view(node)
             return elements(largest) > elements(node) and (is_by_product or effects.is_reduction(maker))
-        if effects.is_heavy(maker):
+        if effects.is_compute_intensive(maker):
             return False
         node = largest
     return False

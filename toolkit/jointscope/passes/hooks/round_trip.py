@@ -12,7 +12,7 @@ from jointscope.fx.objects import tensors_in
 from jointscope.fx.sources import hook_name, line_of
 from jointscope.internals import effects, fx_meta, saved_hooks, transfers
 from jointscope.internals.saved_hooks import Pair
-from jointscope.passes.partition.graphs import Halves, after
+from jointscope.passes.partition.graphs import PartitionedGraphs, after
 
 _TRANSCENDENTAL, _FUSED_OPS = {"tanh", "erf", "exp", "log", "sigmoid", "sin", "cos"}, 16
 
@@ -63,14 +63,14 @@ class RoundTrip:
         )
         return cls(node, tensor, name, module, packing, stands_apart)
 
-    def splice(self, halves: Halves) -> list[fx.Node]:
+    def splice(self, graphs: PartitionedGraphs) -> list[fx.Node]:
         """Pack follows the last use, and unpack precedes the next. Returns what is saved instead."""
         node, graph = self.node, self.module.graph
-        places = {"pack": after(_last_use(node)), "unpack": halves.first_reader(node)}
-        old = halves.crossing.pop(node)
+        places = {"pack": after(_last_use(node)), "unpack": graphs.first_reader(node)}
+        old = graphs.saved_to_placeholder.pop(node)
         given = node
         if self.stands_apart:
-            given = halves.emit(places["pack"], node, "barrier", transfers.barrier, node)
+            given = graphs.emit(places["pack"], node, "barrier", transfers.barrier, node)
             saved_hooks.mark(given, "pack", self.hook, self.tensor)
         early: dict[fx.Node, fx.Node] = {graph.find_nodes(op="placeholder")[0]: given}
         late: dict[fx.Node, fx.Node] = {}
@@ -80,32 +80,32 @@ class RoundTrip:
             if traced in late:
                 return late[traced]
             handed_over[early[traced]] = None
-            return halves.receive(early[traced])
+            return graphs.receive(early[traced])
 
         for traced in graph.nodes:
             sources = traced.all_input_nodes
-            is_size = effects.is_number(traced) and all(source in early for source in sources)
+            is_size = effects.is_scalar(traced) and all(source in early for source in sources)
             if traced.op in ("placeholder", "output"):
                 continue
-            if traced in self.packing or is_size or (effects.is_selection(traced) and sources[0] in early):
-                early[traced] = self._copy(halves, traced, "pack", places["pack"], early.__getitem__)
+            if traced in self.packing or is_size or (effects.is_getitem(traced) and sources[0] in early):
+                early[traced] = self._copy(graphs, traced, "pack", places["pack"], early.__getitem__)
             else:
-                late[traced] = self._copy(halves, traced, "unpack", places["unpack"], in_backward)
+                late[traced] = self._copy(graphs, traced, "unpack", places["unpack"], in_backward)
         unpacked = in_backward(graph.output_node().all_input_nodes[0])
         if fx_meta.value_of(unpacked).stride() != fx_meta.value_of(node).stride():
-            empty = halves.empty_like(node, places["unpack"])
-            unpacked = halves.emit(
+            empty = graphs.empty_like(node, places["unpack"])
+            unpacked = graphs.emit(
                 places["unpack"], node, "restrided", torch.ops.aten.copy.default, empty, unpacked
             )
             for each in (empty, unpacked):
                 saved_hooks.mark(each, "unpack", self.hook, self.tensor)
         old.replace_all_uses_with(unpacked)
-        halves.backward.graph.erase_node(old)
+        graphs.backward.graph.erase_node(old)
         return [each for each in handed_over if isinstance(fx_meta.value_of(each), Tensor)]
 
     def _copy(
         self,
-        halves: Halves,
+        graphs: PartitionedGraphs,
         traced: fx.Node,
         side: str,
         before: fx.Node,
@@ -113,9 +113,9 @@ class RoundTrip:
     ) -> fx.Node:
         role, value = f"{side}_{effects.short_name(traced).strip('_')}", fx_meta.value_of(traced)
         if traced.op == "get_attr":
-            return halves.constant(before, self.node, getattr(self.module, str(traced.target)), value)
+            return graphs.constant(before, self.node, getattr(self.module, str(traced.target)), value)
         call: Any = fx.node.map_arg((traced.args, traced.kwargs), source)
-        copy = halves.emit(before, self.node, role, traced.target, *call[0], value=value, **call[1])
+        copy = graphs.emit(before, self.node, role, traced.target, *call[0], value=value, **call[1])
         saved_hooks.mark(copy, side, self.hook, self.tensor)
         return copy
 
@@ -136,7 +136,7 @@ def _last_use(node: fx.Node) -> fx.Node:
         if each is uses[0] or effects.is_view(each):
             uses += (user for user in each.users if user.op != "output" and user not in uses)
     last = max(node, *(each for each in uses if not effects.is_view(each)))
-    while effects.is_selection(last.next):
+    while effects.is_getitem(last.next):
         last = last.next
     return last
 

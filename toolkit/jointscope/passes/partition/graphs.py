@@ -14,30 +14,30 @@ from jointscope.internals import effects, fx_meta, partitions
 _PLACE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom")
 
 
-class Halves:
-    """`crossing` has the backward placeholder of each saved forward node. `finish` lays them out."""
+class PartitionedGraphs:
+    """`saved_to_placeholder` maps each saved forward node to its input in backward. Call `finish` last."""
 
     def __init__(self, forward: fx.GraphModule, backward: fx.GraphModule, output_count: int) -> None:
         self.forward, self.backward = forward, backward
         returned: Any = forward.graph.output_node().args[0]
         self.outputs, saved = list(returned[:output_count]), returned[output_count:]
         received = _numbers_first(saved)
-        self.crossing: dict[fx.Node, fx.Node] = dict(
+        self.saved_to_placeholder: dict[fx.Node, fx.Node] = dict(
             zip(received, backward.graph.find_nodes(op="placeholder"), strict=False)
         )
         self._names = {node.name for module in (forward, backward) for node in module.graph.nodes}
 
     def receive(self, node: fx.Node) -> fx.Node:
         """Backward's node for a value of forward, which is saved from now on."""
-        if node not in self.crossing:
+        if node not in self.saved_to_placeholder:
             with self.backward.graph.inserting_before():
-                placeholder = self.crossing[node] = self.backward.graph.placeholder(node.name)
+                placeholder = self.saved_to_placeholder[node] = self.backward.graph.placeholder(node.name)
             placeholder.meta = node.meta
-        return self.crossing[node]
+        return self.saved_to_placeholder[node]
 
     def replace(self, node: fx.Node, substitute: fx.Node) -> None:
         """Backward reads its own `substitute`, and `node` is saved no more."""
-        placeholder = self.crossing.pop(node)
+        placeholder = self.saved_to_placeholder.pop(node)
         placeholder.replace_all_uses_with(substitute)
         self.backward.graph.erase_node(placeholder)
 
@@ -94,7 +94,7 @@ class Halves:
     def by_storage(self) -> dict[fx.Node, list[fx.Node]]:
         """The saved tensors, under the node that made or received their memory."""
         groups = defaultdict(list)
-        for node in self.crossing:
+        for node in self.saved_to_placeholder:
             if isinstance(fx_meta.value_of(node), Tensor):
                 groups[effects.base_of(node)].append(node)
         return groups
@@ -103,7 +103,7 @@ class Halves:
         """Saves one tensor in the place of its views, which backward then takes again."""
 
         def again(node: fx.Node, before: fx.Node) -> fx.Node:
-            if node is base or effects.is_number(node):
+            if node is base or effects.is_scalar(node):
                 return self.receive(node)
             if node not in copies:
                 arguments = {source: again(source, before) for source in node.all_input_nodes}
@@ -128,7 +128,7 @@ class Halves:
         return copy
 
     def first_reader(self, node: fx.Node) -> fx.Node:
-        return min(self.crossing[node].users, default=self.backward.graph.output_node())
+        return min(self.saved_to_placeholder[node].users, default=self.backward.graph.output_node())
 
     def _fresh_name(self, like: fx.Node, role: str) -> str:
         """New to both graphs, since the records tell by its name that a node is in both."""
@@ -142,22 +142,25 @@ class Halves:
         return name
 
     def drop_unread(self) -> None:
-        for node, placeholder in list(self.crossing.items()):
+        for node, placeholder in list(self.saved_to_placeholder.items()):
             if not placeholder.users:
-                self.backward.graph.erase_node(self.crossing.pop(node))
+                self.backward.graph.erase_node(self.saved_to_placeholder.pop(node))
 
     def finish(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         forward, backward = self.forward.graph, self.backward.graph
         self.drop_unread()
-        symbols = partitions.sizes_behind(backward.nodes, forward)
+        symbols = partitions.size_symbols(backward.nodes, forward)
         for symbol in symbols:
             self.receive(symbol)
         # A size that is a sum or a product of symbols must come after those.
-        saved = sorted(self.crossing, key=lambda node: (partitions.slot(node), node not in symbols, node))
+        saved = sorted(
+            self.saved_to_placeholder,
+            key=lambda node: (partitions.saved_rank(node), node not in symbols, node),
+        )
         for node in reversed(_numbers_first(saved)):
-            self.crossing[node].name = self.crossing[node].target = node.name
-            if (first := next(iter(backward.nodes))) is not self.crossing[node]:
-                first.prepend(self.crossing[node])
+            self.saved_to_placeholder[node].name = self.saved_to_placeholder[node].target = node.name
+            if (first := next(iter(backward.nodes))) is not self.saved_to_placeholder[node]:
+                first.prepend(self.saved_to_placeholder[node])
         taken = set()
         for node in backward.nodes:  # a value may now be saved, and also be computed again
             if node.name in taken:
@@ -184,4 +187,4 @@ def after(node: fx.Node) -> fx.Node:
 
 def _numbers_first(saved: Sequence[fx.Node]) -> list[fx.Node]:
     """The order in which backward takes them."""
-    return sorted(saved, key=lambda node: not effects.is_number(node))
+    return sorted(saved, key=lambda node: not effects.is_scalar(node))

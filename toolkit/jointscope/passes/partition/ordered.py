@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from jointscope.fx.phases import joint_phases
 from jointscope.fx.sources import line_of
 from jointscope.internals import effects, fx_meta, partitions
-from jointscope.passes.partition.graphs import Halves
+from jointscope.passes.partition.graphs import PartitionedGraphs
 
 _SIZE_QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
 
@@ -41,7 +41,7 @@ def _forward_nodes(joint: fx.Graph, results: list[Any]) -> set[fx.Node]:
         if node in early:
             early.update(node.all_input_nodes)
     for node in joint.nodes:
-        is_part = effects.is_selection(node) or effects.short_name(node) in _SIZE_QUERIES
+        is_part = effects.is_getitem(node) or effects.short_name(node) in _SIZE_QUERIES
         if is_part and node.all_input_nodes[0] in early:
             early.add(node)
     return early
@@ -52,22 +52,22 @@ def _replayable(joint: fx.Graph, early: set[fx.Node]) -> set[fx.Node]:
     written = {
         fx_meta.memory_owner(target)
         for node in early
-        if not partitions.is_write_back(node)
-        for target in effects.written_by(node)
+        if not partitions.is_input_mutation(node)
+        for target in effects.mutated_inputs(node)
     }
     found = set()
     for node in (node for node in joint.nodes if node in early and node.op == "call_function"):
-        sources, asked = node.all_input_nodes, partitions.checkpoint_asks(node)
-        if asked == "recompute" and partitions.is_impure(effects.maker_of(node)):
+        sources, asked = node.all_input_nodes, partitions.checkpoint_policy(node)
+        if asked == "recompute" and partitions.is_impure(effects.producer_of(node)):
             raise PartitionError(
-                f"{effects.users_op(node)}{line_of(node)} has a side effect, and the checkpoint around it "
-                "would repeat that in backward. Move it out of the checkpoint, or have a selective "
-                "checkpoint's policy save it."
+                f"{effects.unwrapped_op_name(node)}{line_of(node)} has a side effect, and the checkpoint "
+                "around it would repeat that in backward. Move it out of the checkpoint, or have a "
+                "selective checkpoint's policy save it."
             )
-        if effects.is_number(node):  # arithmetic on sizes is free, and Inductor takes no booleans
-            if all(map(effects.is_number, sources)):
+        if effects.is_scalar(node):  # arithmetic on sizes is free, and Inductor takes no booleans
+            if all(map(effects.is_scalar, sources)):
                 found.add(node)
-        elif asked == "recompute" and not partitions.cannot_be_replayed(effects.maker_of(node)):
+        elif asked == "recompute" and not partitions.cannot_be_recomputed(effects.producer_of(node)):
             regions = {partitions.checkpoint_of(each) for each in (node, *node.users) if each in early}
             is_changed = isinstance(fx_meta.value_of(node), Tensor) and fx_meta.memory_owner(node) in written
             if len(regions - {None}) < 2 and not is_changed:  # or it is the next region's input
@@ -79,7 +79,7 @@ class _Cut:
     def __init__(self, joint: fx.GraphModule, early: set[fx.Node], results: list[Any]) -> None:
         self._joint, self._replayable = joint, _replayable(joint.graph, early)
         self._is_functional = all(
-            partitions.is_write_back(node) for node in joint.graph.nodes if effects.written_by(node)
+            partitions.is_input_mutation(node) for node in joint.graph.nodes if effects.mutated_inputs(node)
         )
         self._writers: dict[object, list[fx.Node]] = defaultdict(list)
         self._in_forward: dict[fx.Node, fx.Node] = {}
@@ -88,11 +88,11 @@ class _Cut:
         self._unread: list[tuple[fx.Node, fx.Node]] = []
         forward, backward = fx.Graph(), fx.Graph()
         for node in joint.graph.nodes:
-            if node in early and not partitions.is_backwards_own_input(node):
+            if node in early and not partitions.is_backward_only_input(node):
                 self._in_forward[node] = forward.node_copy(node, self._in_forward.__getitem__)
-                for target in effects.written_by(node):
+                for target in effects.mutated_inputs(node):
                     self._writers[fx_meta.memory_owner(target)].append(node)
-        for is_late in (partitions.is_backwards_own_input, partitions.is_given_to_both):
+        for is_late in (partitions.is_backward_only_input, partitions.is_backward_state):
             for node in filter(is_late, joint.graph.find_nodes(op="placeholder")):
                 self._in_backward[node] = backward.node_copy(node)
         described = joint.graph.output_node().meta.get("desc") or []
@@ -100,25 +100,29 @@ class _Cut:
         forward.output_node().meta["desc"] = described[: len(results)]
         self._end = backward.output(())
         self._end.meta["desc"] = described[len(results) :]
-        self._halves = Halves(fx.GraphModule(joint, forward), fx.GraphModule(joint, backward), len(results))
+        self._halves = PartitionedGraphs(
+            fx.GraphModule(joint, forward), fx.GraphModule(joint, backward), len(results)
+        )
 
     def add_to_backward(self, node: fx.Node) -> None:
         self._replay(node.all_input_nodes)
         self._add(node)
 
     def finish(self, gradients: list[Any]) -> tuple[fx.GraphModule, fx.GraphModule]:
-        halves = self._halves
+        graphs = self._halves
         self._replay(node for node in gradients if isinstance(node, fx.Node))
         self._end.args = (tuple(fx.node.map_arg(gradients, lambda node: self._read(node, None))),)
         for source, reader in self._unread:
-            if all((source, each) in self._unread for each in halves.crossing[source].users):
-                reader.replace_input_with(halves.crossing[source], halves.empty_like(source, reader))
-        halves.drop_unread()
+            if all((source, each) in self._unread for each in graphs.saved_to_placeholder[source].users):
+                reader.replace_input_with(
+                    graphs.saved_to_placeholder[source], graphs.empty_like(source, reader)
+                )
+        graphs.drop_unread()
         if self._is_functional:
-            halves.save_each_storage_once()
-        for module in (halves.forward, halves.backward):
+            graphs.save_each_storage_once()
+        for module in (graphs.forward, graphs.backward):
             _free_tuples_early(module.graph)
-        return halves.finish()
+        return graphs.finish()
 
     def _replay(self, wanted: Iterable[fx.Node]) -> None:
         """Adds the checkpointed ops that `wanted` takes, and that backward has not computed yet."""
@@ -138,10 +142,10 @@ class _Cut:
             copy = self._in_backward[node] = self._end.graph.node_copy(node, arguments.__getitem__)
         if node in self._in_forward and partitions.draws_random_numbers(node):
             self._repeat_random_numbers(node, copy)
-        for source in set(node.all_input_nodes) - set(effects.read_by(node)):
+        for source in set(node.all_input_nodes) - set(effects.read_inputs(node)):
             original = self._in_forward.get(source)
             is_dense = getattr(fx_meta.value_of(source), "layout", None) == torch.strided
-            if is_dense and effects.is_builtin(node) and original in self._halves.crossing:
+            if is_dense and effects.is_builtin(node) and original in self._halves.saved_to_placeholder:
                 self._unread.append((original, copy))
 
     def _read(self, source: fx.Node, reader: fx.Node | None) -> fx.Node:
@@ -166,7 +170,7 @@ class _Cut:
         """The forward op that changes `source` after the moment at which `reader` means to see it."""
         if not self._writers or not isinstance(fx_meta.value_of(source), Tensor):
             return None
-        if reader and source in effects.written_by(reader):
+        if reader and source in effects.mutated_inputs(reader):
             return None
         writers = self._writers.get(fx_meta.memory_owner(source), ())
         is_replayed = reader in self._in_forward
@@ -174,7 +178,7 @@ class _Cut:
             (
                 each
                 for each in writers
-                if partitions.is_write_back(each) or (reader and is_replayed and reader < each)
+                if partitions.is_input_mutation(each) or (reader and is_replayed and reader < each)
             ),
             None,
         )
@@ -195,5 +199,5 @@ class _Cut:
 def _free_tuples_early(graph: fx.Graph) -> None:
     """A tuple keeps all of its members alive until the last is taken out."""
     for node in list(graph.nodes):
-        for member in sorted(filter(effects.is_selection, node.users), reverse=True):
+        for member in sorted(filter(effects.is_getitem, node.users), reverse=True):
             node.append(member)

@@ -1,12 +1,17 @@
-"""Reads a forward and a backward graph as a problem for the solver."""
+"""The first stage of a memory plan: reads forward and backward as a problem for the solver."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import fx
 
+from jointscope.fx.sources import line_of
 from jointscope.internals import effects, fx_meta, partitions
-from jointscope.measure.benchmarks import Device
-from jointscope.passes.partition.graphs import Halves
+from jointscope.internals.saved_hooks import Pair
+from jointscope.measure.costs import CostModel
+from jointscope.passes.hooks import inlining
+from jointscope.passes.partition.graphs import PartitionedGraphs
+from jointscope.passes.plan.hoisting import hoist
 from jointscope.passes.plan.kernels import Kernels
 from jointscope.passes.plan.problem import Problem, Stage, Value
 
@@ -14,21 +19,48 @@ from jointscope.passes.plan.problem import Problem, Stage, Value
 _SHARE_OF_ALL, _SHARE_OF_LARGEST = 1 / 1500, 1 / 64
 
 
-class Reading:
+def collect(graphs: PartitionedGraphs, backend: str, pairs: Sequence[Pair]) -> "ProblemBuilder":
+    """`pairs` are saved-tensor hooks that the plan may compress with. Backward's ops may be reordered."""
+    if unsized := next(filter(fx_meta.has_size_from_data, graphs.forward.graph.nodes), None):
+        warnings.warn(
+            f"A size{line_of(unsized)} depends on the values in a tensor. peak= counts such tensors "
+            "as empty, so the step can go over it. Pad or mask to a fixed size instead.",
+            stacklevel=1,
+        )
+    views = graphs.by_storage()
+
+    def packed_size(tensor: fx.Node) -> int | None:
+        placeholders = map(graphs.saved_to_placeholder.get, views.get(tensor, ()))
+        if not pairs or tensor not in views or inlining.spares(pairs, tensor, placeholders):
+            return None
+        return inlining.packed_size(tensor, pairs, backend)
+
+    costs, fuses = CostModel(fx_meta.device_of(graphs.forward.graph)), backend == "inductor"
+    hoist(Kernels(graphs.backward, costs, fuses))
+    return ProblemBuilder(graphs, costs, fuses, packed_size)
+
+
+class ProblemBuilder:
     """A value is the large results of one of `ops`. `packed_size` says what a hook would leave of one."""
 
     def __init__(
-        self, halves: Halves, device: Device, fuses: bool, packed_size: Callable[[fx.Node], int | None]
+        self,
+        graphs: PartitionedGraphs,
+        costs: CostModel,
+        fuses: bool,
+        packed_size: Callable[[fx.Node], int | None],
     ) -> None:
-        self._halves, self._device, self._packed_size = halves, device, packed_size
+        self._halves, self._costs, self._packed_size = graphs, costs, packed_size
         self.forward, self.backward = (
-            Kernels(each, device, fuses) for each in (halves.forward, halves.backward)
+            Kernels(each, costs, fuses) for each in (graphs.forward, graphs.backward)
         )
-        self._saved = {effects.base_of(node) for node in halves.crossing}
-        self._outputs = {effects.base_of(node) for node in halves.outputs if isinstance(node, fx.Node)}
-        self._changed = partitions.changed_in(halves.forward.graph)
-        self._origins = {placeholder: node for node, placeholder in halves.crossing.items()}
-        written = {effects.base_of(each) for node in self.backward.place for each in effects.written_by(node)}
+        self._saved = {effects.base_of(node) for node in graphs.saved_to_placeholder}
+        self._outputs = {effects.base_of(node) for node in graphs.outputs if isinstance(node, fx.Node)}
+        self._changed = partitions.mutated_placeholders(graphs.forward.graph)
+        self._origins = {placeholder: node for node, placeholder in graphs.saved_to_placeholder.items()}
+        written = {
+            effects.base_of(each) for node in self.backward.place for each in effects.mutated_inputs(node)
+        }
         self._fixed = (self._saved & self._outputs) | {
             effects.base_of(self._origins.get(each, each)) for each in written
         }
@@ -54,12 +86,12 @@ class Reading:
         """Whether backward computes this node of forward in passing, and never saves it."""
         if effects.is_view(node) or effects.short_name(node) == "inductor_lookup_seed":
             return True
-        op = effects.maker_of(node)
+        op = effects.producer_of(node)
         if (
             op.op != "call_function"
             or node in self.position
             or node in self._fixed
-            or effects.is_number(node)
+            or effects.is_scalar(node)
         ):
             return False
         return self.forward.is_fused(op) and self._is_large(node)
@@ -69,7 +101,9 @@ class Reading:
         return self.forward.nbytes(node) > self._small or isinstance(fx_meta.value_of(node), tuple | list)
 
     def _large_results(self, op: fx.Node) -> Iterator[fx.Node]:
-        for tensor in self.forward.results(op) if op.op != "output" and not effects.written_by(op) else ():
+        for tensor in (
+            self.forward.results(op) if op.op != "output" and not effects.mutated_inputs(op) else ()
+        ):
             is_stored = self.forward.is_stored(tensor) or not self._can_repeat(op)
             if is_stored and tensor not in self._fixed and self.forward.nbytes(tensor) > self._small:
                 yield tensor
@@ -79,27 +113,21 @@ class Reading:
             partitions.is_impure(op)
             or effects.has_hidden_effects(op)
             or partitions.draws_random_numbers(op)
-            or partitions.cannot_be_replayed(op)
-            or partitions.checkpoint_asks(op) == "save"
+            or partitions.cannot_be_recomputed(op)
+            or partitions.checkpoint_policy(op) == "save"
             or any(effects.base_of(source) in self._changed for source in op.all_input_nodes)
         )
 
     def _recipe(self, op: fx.Node) -> list[fx.Node] | None:
         """The nodes to run again for it."""
-        found = {op: None}
-        for node in (pending := [op]):
-            fresh = [each for each in node.all_input_nodes if each not in found and self.is_rerun(each)]
-            found |= dict.fromkeys(fresh)
-            pending += fresh
-        ops = (node for node in found if not effects.is_selection(node))
+        found = fx_meta.with_ancestors([op], self.is_rerun)
+        ops = (node for node in found if not effects.is_getitem(node))
         # The caller may write to an output. A large one is a value, which is then never kept.
-        sources = {
-            effects.base_of(source) for node in found for source in node.all_input_nodes
-        } - found.keys()
+        sources = {effects.base_of(source) for node in found for source in node.all_input_nodes} - set(found)
         is_exposed = any(
             each not in self._saved and each not in self.position for each in sources & self._outputs
         )
-        return list(found) if all(map(self._can_repeat, ops)) and not is_exposed else None
+        return found if all(map(self._can_repeat, ops)) and not is_exposed else None
 
     def _problem(self) -> Problem:
         # As if nothing were saved: the last read of all is that of the output.
@@ -132,7 +160,7 @@ class Reading:
         return Problem(values, stages, [copies + each for each in during], seconds)
 
     def _value(self, at: int, last_use: dict[fx.Node, int]) -> Value:
-        op, recipe, device = self.ops[at], self.recipes[at], self._device
+        op, recipe, costs = self.ops[at], self.recipes[at], self._costs
         results, made = self.results[op], self.forward.place[op]
         nbytes, last = (
             sum(map(self.forward.nbytes, results)),
@@ -142,16 +170,16 @@ class Reading:
         if self._outputs.intersection(results):  # the caller may write to it
             value.keep_seconds = None
         elif last <= made and self.forward.is_fused(op):  # or it need not be written out
-            value.keep_seconds = nbytes / device.bytes_a_second
+            value.keep_seconds = nbytes / costs.bytes_per_second
         if recipe:
             ops = {node for node in recipe if not effects.is_view(node)}
             value.recompute_seconds, value.workspace = self.forward.cost(ops, results)
             sources = (source for node in recipe for source in node.all_input_nodes)
             value.sources = tuple({self.position[each] for each in sources if each in self.position})
-        value.copy_seconds = device.seconds_to_copy(nbytes)
+        value.copy_seconds = costs.copy_seconds(nbytes)
         if None not in (packed := list(map(self._packed_size, results))):
             value.packed_bytes = sum(filter(None, packed))
-            value.pack_seconds = 2 * device.seconds_to_move(nbytes + value.packed_bytes)
+            value.pack_seconds = 2 * costs.kernel(nbytes + value.packed_bytes).seconds
         feeders = tuple(fx_meta.stack_text(self.ops[source]) for source in sorted(value.sources))
         value.likeness = fx_meta.stack_text(op), op.target, nbytes, feeders
         return value

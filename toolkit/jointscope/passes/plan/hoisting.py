@@ -5,8 +5,8 @@ SwiGLU's backward is such a pair, with two products between. Left apart, its flo
 
 from torch import fx
 
-from jointscope.internals import effects, partitions
-from jointscope.passes.plan.kernels import Kernels
+from jointscope.internals import effects, fx_meta, partitions
+from jointscope.passes.plan.kernels import Kernels, tensors_read
 
 
 def hoist(kernels: Kernels) -> None:
@@ -17,12 +17,12 @@ def hoist(kernels: Kernels) -> None:
             feeder = _feeder(kernels, ops)
             if feeder is None or (anchor := kernels.nodes[feeder][-1]) in moved:
                 continue
-            nodes = _needed_after(anchor, ops)
+            nodes = sorted(fx_meta.with_ancestors(ops, anchor.__lt__))  # those that come after it
             passed = (op for between in kernels.nodes[feeder + 1 : at + 1] for op in between)
             if (
-                _holds_less(kernels, feeder, ops)
+                _holds_less(kernels, feeder, at, ops)
                 and not any(map(partitions.must_run, passed))
-                and all(node in ops or effects.is_view(node) or effects.is_selection(node) for node in nodes)
+                and all(node in ops or effects.is_view(node) or effects.is_getitem(node) for node in nodes)
             ):
                 moved |= ops
                 for node in reversed(nodes):
@@ -32,38 +32,25 @@ def hoist(kernels: Kernels) -> None:
 def _independent_parts(kernel: list[fx.Node]) -> list[set[fx.Node]]:
     parts: list[set[fx.Node]] = []
     for op in kernel:
-        makers = set(map(effects.maker_of, _reads({op})))
+        makers = set(map(effects.producer_of, tensors_read({op})))
         joined = {op}.union(*(part for part in parts if part & makers))
         parts = [*(part for part in parts if not part & makers), joined]
     return parts
-
-
-def _reads(ops: set[fx.Node]) -> set[fx.Node]:
-    return {effects.base_of(source) for op in ops for source in op.all_input_nodes} - ops
 
 
 def _feeder(kernels: Kernels, ops: set[fx.Node]) -> int | None:
     """The last kernel that makes an input of `ops`, if they can join it."""
     if not all(kernels.is_fused(op) and effects.is_pointwise(op) for op in ops):
         return None
-    makers = map(effects.maker_of, _reads(ops))
+    makers = map(effects.producer_of, tensors_read(ops))
     feeder = max((kernels.place[each] for each in makers if each in kernels.place), default=None)
     return feeder if feeder is not None and kernels.is_fused(kernels.nodes[feeder][0]) else None
 
 
-def _holds_less(kernels: Kernels, feeder: int, ops: set[fx.Node]) -> bool:
+def _holds_less(kernels: Kernels, feeder: int, at: int, ops: set[fx.Node]) -> bool:
     """A saved tensor that the feeder does not read counts against it, since that would be needed sooner."""
-    reads, at = _reads(ops), kernels.place[min(ops)]
+    reads = tensors_read(ops)
     made = filter(kernels.is_stored, ops)
     sooner = (each for each in reads if each.op == "placeholder" and each not in kernels.reads[feeder])
     freed = (each for each in reads if kernels.place.get(each) == feeder and kernels.last_read[each] == at)
     return sum(map(kernels.nbytes, freed)) > sum(map(kernels.nbytes, (*made, *sooner)))
-
-
-def _needed_after(anchor: fx.Node, ops: set[fx.Node]) -> list[fx.Node]:
-    found = set(ops)
-    for node in (pending := list(ops)):
-        fresh = {source for source in node.all_input_nodes if source > anchor} - found
-        found |= fresh
-        pending += fresh
-    return sorted(found)

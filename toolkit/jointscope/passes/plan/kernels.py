@@ -6,19 +6,19 @@ from collections.abc import Collection
 from torch import fx
 
 from jointscope.internals import effects, fusion, fx_meta
-from jointscope.measure.benchmarks import Device
+from jointscope.measure.costs import Cost, CostModel
 
 
 class Kernels:
     """Inductor is taken to fuse all that lies between two ops that it cannot. Or else each op is a kernel."""
 
-    def __init__(self, module: fx.GraphModule, device: Device, fuses: bool) -> None:
-        self._device, self._fuses = device, fuses
-        self._channels_last = fuses and fusion.goes_channels_last(module)
+    def __init__(self, module: fx.GraphModule, costs: CostModel, fuses: bool) -> None:
+        self._costs, self._fuses = costs, fuses
+        self._channels_last = fuses and fusion.uses_channels_last(module)
         self.nodes: list[list[fx.Node]] = []
         for node in module.graph.nodes:
             if node.op in ("call_function", "output") and not (
-                effects.is_view(node) or effects.is_selection(node)
+                effects.is_view(node) or effects.is_getitem(node)
             ):
                 if not (self.nodes and self.is_fused(node) and self.is_fused(self.nodes[-1][0])):
                     self.nodes.append([])
@@ -35,7 +35,7 @@ class Kernels:
 
     def nbytes(self, tensor: fx.Node) -> int:
         value = fx_meta.value_of(tensor)
-        is_here = getattr(value, "device", None) == self._device.which
+        is_here = getattr(value, "device", None) == self._costs.device
         return fx_meta.storage_bytes(value) if is_here else 0
 
     def layout_copies(self) -> int:
@@ -48,24 +48,21 @@ class Kernels:
         return sum(self.nbytes(source) for source, shape in shapes.items() if max(shape[2:], default=1) > 1)
 
     def results(self, op: fx.Node) -> list[fx.Node]:
-        return sorted(filter(effects.is_selection, op.users)) or [op]
+        return sorted(filter(effects.is_getitem, op.users)) or [op]
 
     def is_stored(self, tensor: fx.Node) -> bool:
         """As opposed to living only in a kernel's registers. Constants are made anew in each."""
-        op = effects.maker_of(tensor)
+        op = effects.producer_of(tensor)
         if not self.is_fused(op):
             return True
         last = self.last_read.get(tensor, 0)
         return last > self.place[op] and (bool(op.all_input_nodes) or not self.is_fused(self.nodes[last][0]))
 
-    def cost(self, ops: Collection[fx.Node], written: Collection[fx.Node]) -> tuple[float, int]:
+    def cost(self, ops: Collection[fx.Node], written: Collection[fx.Node]) -> Cost:
         """The seconds and the workspace of `ops` as one kernel."""
-        heavy = next((op for op in ops if effects.is_heavy(op) and effects.is_builtin(op)), None)
-        if heavy and (measured := self._device.measure(heavy, self._channels_last)):
-            return measured
-        read = {effects.base_of(source) for op in ops for source in op.all_input_nodes}
-        outside = (tensor for tensor in read if effects.maker_of(tensor) not in ops)
-        return self._device.seconds_to_move(sum(map(self.nbytes, (*outside, *written)))), 0
+        heavy = next((op for op in ops if effects.is_compute_intensive(op) and effects.is_builtin(op)), None)
+        outside = (tensor for tensor in tensors_read(ops) if effects.producer_of(tensor) not in ops)
+        return self._costs.kernel(sum(map(self.nbytes, (*outside, *written))), heavy, self._channels_last)
 
     def profile(self, last_read: dict[fx.Node, int]) -> tuple[list[float], list[int], list[int]]:
         """For each kernel: its seconds, and the bytes of the graph's own tensors before it and during it."""
@@ -73,7 +70,7 @@ class Kernels:
         freed: list[list[int]] = [[] for _ in self.nodes]
         for at, ops in enumerate(self.nodes):
             tensors = itertools.chain.from_iterable(
-                self.results(op) for op in ops if not effects.written_by(op)
+                self.results(op) for op in ops if not effects.mutated_inputs(op)
             )
             made = [tensor for tensor in tensors if self.is_stored(tensor)]
             sizes = list(map(self.nbytes, made))
@@ -87,3 +84,8 @@ class Kernels:
                 freed[max(at, last_read.get(tensor, at))].append(size)
             held += sum(sizes) - sum(freed[at])
         return seconds, before, during
+
+
+def tensors_read(ops: Collection[fx.Node]) -> set[fx.Node]:
+    """The base tensors that `ops` read, other than `ops` themselves."""
+    return {effects.base_of(source) for op in ops for source in op.all_input_nodes}.difference(ops)

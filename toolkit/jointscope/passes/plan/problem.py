@@ -38,10 +38,14 @@ class Problem:
     forward_bytes: list[int]  # at each kernel, if nothing were saved
     forward_seconds: list[float]
 
+    @property
+    def seconds(self) -> float:
+        """The step's time if everything is kept."""
+        return sum(self.forward_seconds) + sum(stage.seconds for stage in self.stages)
+
 
 @dataclass(frozen=True)
 class Solution:
-    kept: set[int]
     offloaded: dict[int, int]  # and the first stage at which some of each is back
     compressed: set[int]
     recomputed: list[list[int]]  # before each stage, sources first

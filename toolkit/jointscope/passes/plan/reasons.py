@@ -6,20 +6,20 @@ from jointscope.internals import effects
 from jointscope.model.cudagraphs import listed
 from jointscope.model.plan import Choice
 from jointscope.model.text import byte_size, duration
-from jointscope.passes.plan.collect import Reading
+from jointscope.passes.plan.collect import ProblemBuilder
 from jointscope.passes.plan.problem import Solution
 
 
-def choices(reading: Reading, solution: Solution, saved: set[str]) -> Iterator[Choice]:
+def choices(collected: ProblemBuilder, solution: Solution, saved: set[str]) -> Iterator[Choice]:
     """`saved` names what is saved in the end. The solver may keep a value that it never uses."""
-    values, names = reading.problem.values, [reading.results[op][0].name for op in reading.ops]
+    values, names = collected.problem.values, [collected.results[op][0].name for op in collected.ops]
     again = [at for stage in solution.recomputed for at in stage]
     served: dict[int, list[str]] = {at: [] for at in range(len(values))}
     for at in dict.fromkeys(again):
         for source in values[at].sources:
             served[source].append(names[at])
     for at, value in enumerate(values):
-        results = tuple(tensor.name for tensor in reading.results[reading.ops[at]])
+        results = tuple(tensor.name for tensor in collected.results[collected.ops[at]])
         purpose = f" to recompute {listed(served[at])}" * bool(served[at])
         cost = duration(value.recompute_seconds) if value.recompute_seconds is not None else None
         instead = f"recomputing it would take {cost}" if cost else "it cannot be recomputed"
@@ -40,6 +40,6 @@ def choices(reading: Reading, solution: Solution, saved: set[str]) -> Iterator[C
                 if value.reads
                 else f"on the way to {listed(served[at])}"
             )
-            passing = (node.name for node in reading.recipes[at] or () if not effects.is_view(node))
+            passing = (node.name for node in collected.recipes[at] or () if not effects.is_view(node))
             reason = f"the plan recomputes {names[at]} from {sources} in {cost}{often}, {why}"
             yield Choice("recompute", tuple(dict.fromkeys((*results, *passing))), value.nbytes, reason)

@@ -28,12 +28,15 @@ def fastest(problem: Problem, limit: int) -> Solution | None:
     return _Formulation(problem, limit).solve()
 
 
-def lowest(problem: Problem, low_enough: float) -> Solution | None:
-    """Asked for the peak itself the solver does less well, so that only gives a start."""
+def solve(problem: Problem, target: int, low_enough: float) -> tuple[Solution | None, bool]:
+    """The fastest solution under `target`, or else the lowest that it finds, and whether it is the latter."""
+    if target and (best := fastest(problem, target)):
+        return best, False
+    # HiGHS does less well with the peak itself as its objective, so that only gives a start.
     best = _Formulation(problem, None).solve()
     while best and best.peak_bytes > low_enough and (lower := fastest(problem, int(0.9 * best.peak_bytes))):
         best = lower
-    return best
+    return best, True
 
 
 @dataclass
@@ -54,7 +57,7 @@ class _Formulation:
     def __init__(self, problem: Problem, limit: int | None) -> None:
         self._problem, self._program = problem, Program()
         self._unit = max(value.nbytes for value in problem.values)
-        self._step = _US * (sum(problem.forward_seconds) + sum(stage.seconds for stage in problem.stages))
+        self._step = _US * problem.seconds
         # Without a limit, one large tensor less is worth many steps.
         self._limit = (
             self._program.amount("limit", 50 * self._step)
@@ -96,7 +99,6 @@ class _Formulation:
                 dropped[stage] += [at] * (amount(each.carry[stage]) < 0.5)
         costs = (cost * found[each] for each, cost in enumerate(self._program.costs) if each != self._limit)
         return Solution(
-            {at for at, each in ways if amount(each.keep) > 0.5},
             {
                 at: min(stage for stage, fetch in each.fetch.items() if amount(fetch) > 0.01)
                 for at, each in ways
@@ -215,16 +217,16 @@ class _Formulation:
         for number, stage in enumerate(self._problem.stages):
             read = {at for at in involved[number] if number in values[at].reads}
             # A value that is read counts whole, whether or not it is carried on.
-            reading = [each for at in read for each in self._not_carried(at, number)]
+            read_terms = [each for at in read for each in self._not_carried(at, number)]
             whole = sum(values[at].nbytes for at in read)
-            rows: list[tuple[Terms, int]] = [(reading, stage.first + whole), ([], stage.rest)]
+            rows: list[tuple[Terms, int]] = [(read_terms, stage.first + whole), ([], stage.rest)]
             for at in involved[number]:
                 if (again := self._ways[at].recompute.get(number)) is not None:
                     near = (at, *values[at].sources)
                     passing = [each for each in near if each not in read and number in self._ways[each].have]
                     nbytes = values[at].workspace + sum(values[each].nbytes for each in passing)
                     carries = (term for each in passing for term in self._not_carried(each, number))
-                    terms = [*reading, (again, nbytes / self._unit), *carries]
+                    terms = [*read_terms, (again, nbytes / self._unit), *carries]
                     rows += [(terms, stage.before + whole)] * bool(nbytes)
             # Less the gradients so far, these rows are the same for like blocks.
             extra = program.at_least([(terms, (base - stage.before) / self._unit) for terms, base in rows])

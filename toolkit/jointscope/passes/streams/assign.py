@@ -31,7 +31,7 @@ def fill_gaps(graph: fx.Graph) -> None:
 
 
 def merge_within_streams(joint: fx.GraphModule) -> None:
-    backends.merge_equal_ops(joint, lambda node: getattr(side_stream(stream_of(node)), "key", ""))
+    backends.cse_within_groups(joint, lambda node: getattr(side_stream(stream_of(node)), "key", ""))
 
 
 def side_streams(graph: fx.Graph) -> list[Stream]:

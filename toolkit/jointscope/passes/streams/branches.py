@@ -26,7 +26,7 @@ def lanes(graph: fx.Graph) -> dict[fx.Node, int]:
     phases = joint_phases(graph)
     ops = [node for node in graph.nodes if node.op == "call_function" and phases[node] == "forward"]
     # Sets of heavy ops are bit masks, since each node has one.
-    bits = {node: 1 << at for at, node in enumerate(filter(effects.is_heavy, ops))}
+    bits = {node: 1 << at for at, node in enumerate(filter(effects.is_compute_intensive, ops))}
     before: dict[fx.Node, int] = {}
     for node in ops:
         before[node] = 0
@@ -39,7 +39,7 @@ def lanes(graph: fx.Graph) -> dict[fx.Node, int]:
 
 def share_of_device(run: fx.Graph, lanes: int) -> float:
     """What the products of one lane's run should take: an equal part, or more if they can fill more."""
-    needs = [costs.share_of_device(node) for node in run.nodes if effects.is_heavy(node)]
+    needs = [costs.share_of_device(node) for node in run.nodes if effects.is_compute_intensive(node)]
     return max(1 / lanes, *needs) if needs else 1.0
 
 
@@ -93,7 +93,7 @@ def _with_light_ops(ops: list[fx.Node], chosen: dict[fx.Node, int]) -> dict[fx.N
     """A light op joins the branch that feeds it, or else the one that it feeds. Joins go to lane 0."""
     for node in ops:
         feeding = {chosen[source] for source in node.all_input_nodes if source in chosen}
-        if feeding and node not in chosen and fx_meta.tensors_in(fx_meta.value_of(node)):
+        if feeding and node not in chosen and fx_meta.tensors_of(node):
             chosen[node] = feeding.pop() if len(feeding) == 1 else 0
     for node in reversed(ops):
         fed = {chosen[user] for user in node.users if user in chosen}

@@ -71,7 +71,9 @@ def unsafe_part(module: fx.GraphModule) -> str | None:
         return f"it uses several devices ({', '.join(sorted(map(str, devices)))})"
     for node in module.graph.nodes:
         if effects.has_hidden_effects(node):
-            return f"{effects.users_op(node)}{line_of(node)} has effects that the graph does not show"
+            return (
+                f"{effects.unwrapped_op_name(node)}{line_of(node)} has effects that the graph does not show"
+            )
         if fx_meta.depends_on_data(node):
             return f"a size or number{line_of(node)} depends on the values in a tensor"
     return None
@@ -107,7 +109,7 @@ def _note(node: fx.Node, sync: Sync, top: fx.Graph, outside: Outside) -> None:
 
 def _is_read_early(node: fx.Node) -> bool:
     is_read = any(user.op != "output" for user in node.users)
-    return is_read and effects.copies_to_host(node) and not effects.blocks_host(node)
+    return is_read and effects.copies_to_host(node) and not effects.syncs_with_host(node)
 
 
 def _erase_stream_code(module: fx.GraphModule) -> None:
@@ -121,7 +123,7 @@ def _erase_stream_code(module: fx.GraphModule) -> None:
 
 
 def _require_same_device(node: fx.Node, stream: Stream, device: torch.device) -> None:
-    theirs = device if stream.index is None else streams.as_traced(stream.index).device
+    theirs = device if stream.index is None else streams.traced_object(stream.index).device
     if device.type != "cpu" and theirs != device:
         raise StreamError(
             f"The stream{line_of(node)} belongs to {theirs}, but the tensors are on {device}. "

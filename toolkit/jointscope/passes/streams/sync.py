@@ -82,7 +82,11 @@ def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
 
     def is_long(op: Command) -> bool:
         node = nodes[op.node]
-        return effects.is_heavy(node) or not effects.is_builtin(node) or op.microseconds > _SHORT_MICROSECONDS
+        return (
+            effects.is_compute_intensive(node)
+            or not effects.is_builtin(node)
+            or op.microseconds > _SHORT_MICROSECONDS
+        )
 
     for at, op in enumerate(commands[1:], 1):
         node = nodes[op.node]
@@ -106,7 +110,7 @@ def _sources(node: fx.Node) -> Iterator[fx.Node]:
     """The ops and inputs whose results `node` takes, be that through views or sizes."""
     pending = [*node.all_input_nodes]
     for source in pending:
-        if effects.is_view(source) or effects.is_selection(source) or effects.is_number(source):
+        if effects.is_view(source) or effects.is_getitem(source) or effects.is_scalar(source):
             pending += (each for each in source.all_input_nodes if each not in pending)
         else:
             yield source
@@ -128,9 +132,9 @@ def _crossing(sources: list[fx.Node], stream: Stream | None, with_inputs: bool) 
     """The tensors behind `sources` that another stream made, and that it could reuse once they are freed."""
     found: dict[fx.Node, None] = {}
     for source in map(effects.base_of, sources):
-        maker = effects.maker_of(source)
+        maker = effects.producer_of(source)
         if maker.op == "call_function":  # an empty tensor is made anew by each run that takes it
-            crosses = side_stream(stream_of(maker)) != stream and not effects.only_allocates(maker)
+            crosses = side_stream(stream_of(maker)) != stream and not effects.is_empty_op(maker)
         else:
             crosses = with_inputs and maker.op == "placeholder"
         if crosses and isinstance(fx_meta.value_of(source), Tensor):
@@ -154,7 +158,7 @@ class _Reordering:
             elif (ready := pending.pop()) in self._waiting:
                 del self._waiting[ready]
                 self._end.prepend(ready)
-                pending += (user for user in ready.users if effects.is_selection(user))
+                pending += (user for user in ready.users if effects.is_getitem(user))
 
     def add(self, op: Callable[..., None], stream: Stream | None, *args: Any) -> None:
         for argument in args:

@@ -11,16 +11,17 @@ from torch import fx
 
 from jointscope.analysis.happens_before import races
 from jointscope.internals import backends, blas, partitions, saved_hooks, streams, transfers
-from jointscope.internals.backends import Announce, Boxed, Codegen
+from jointscope.internals.backends import BoxedFn, Codegen
+from jointscope.internals.listener import listeners
 from jointscope.internals.partitions import Partitioner
-from jointscope.internals.patches import dynamo
+from jointscope.internals.patches import dynamo, table
 from jointscope.internals.streams import Stream
 from jointscope.passes.partition.ordered import PartitionError
 from jointscope.passes.streams import assign, branches, stream_code, sync
 from jointscope.passes.streams.stream_code import StreamError
 from jointscope.runtime.compile import boundary
 from jointscope.runtime.compile.executor import Executor
-from jointscope.runtime.compile.fingerprint import Alike
+from jointscope.runtime.compile.fingerprint import ByFingerprint
 from jointscope.runtime.compile.hooks import Hooks
 from jointscope.runtime.compile.planner import Planner
 
@@ -33,7 +34,7 @@ class Backend:
     streams: Literal["annotated", "auto"] | None
     settings: dict[str, Any] = field(hash=False)
     partition: Partitioner | None = None
-    saved: Alike = field(default_factory=lambda: Alike(None), hash=False)
+    saved: ByFingerprint = field(default_factory=lambda: ByFingerprint(None), hash=False)
     peak: int | None = None
     _planned: set[CodeType] = field(default_factory=set, compare=False)
 
@@ -42,14 +43,18 @@ class Backend:
         return self.name
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
+        if not table.CUSTOM_PASSES.is_available():
+            return backends.compile_default(self.name, module, inputs, self.settings)
         hooks = Hooks(self.saved.value, self.name, module, inputs)
-        with saved_hooks.set_aside():  # torch would inline those that are graphs, a second time
+        with saved_hooks.hooks_disabled():  # torch would inline those that are graphs, a second time
             compiled = self._with_streams(module, inputs, hooks)
         return hooks.guard(compiled)
 
     def _with_streams(self, module: fx.GraphModule, inputs: list[Any], hooks: Hooks) -> Any:
         def compile_on(frame: _Frame) -> Any:
-            partition = functools.partial(_checked, self.partition or partitions.torchs_own(self.name))
+            partition = functools.partial(
+                _checked, self.partition or partitions.default_partitioner(self.name)
+            )
 
             def once(cut: Partitioner) -> Any:
                 return backends.compile_with(
@@ -59,24 +64,26 @@ class Backend:
             if self.peak is None:
                 return once(functools.partial(hooks.cut, partition))
             hooks.are_inlined = self.saved.value is not None  # those around the call stay around it
-            planner = Planner(self.peak, self.name, hooks.pairs if hooks.are_inlined else ())
-            compiled = planner.compile(lambda: once(functools.partial(planner.cut, partition)))
-            if planner.has_planned:
+            pairs = hooks.pairs if hooks.are_inlined else ()
+            compiled, has_plan = Planner(once, partition, self.peak, self.name, pairs).compile()
+            if has_plan:
                 self._warn_of_several_regions()
             return compiled
 
         if streams.uses_streams(module):
-            Announce.took_over(self.streams is not None)
+            for listener in listeners:
+                listener.on_own_streams(self.streams is not None)
             outside = stream_code.strip(module, keep_streams=self.streams is not None)
             frame = _Frame(outside.device, boundary.bind(outside), spreads=False)
             return boundary.within(outside, frame.bound, compile_on(frame))
         device = stream_code.device_of(module)
         if self.streams == "auto" and device.type == "cuda":
-            Announce.took_over(True)
+            for listener in listeners:
+                listener.on_own_streams(True)
             return compile_on(_Frame(device, {}, spreads=True))
         if self.partition or hooks.are_inlined or self.peak:
             return compile_on(_Frame(device, {}, spreads=False))
-        return backends.compile_plainly(self.name, module, inputs, self.settings)
+        return backends.compile_default(self.name, module, inputs, self.settings)
 
     def _warn_of_several_regions(self) -> None:
         """Recompiles of a frame take turns, but two frames are alive together."""
@@ -90,15 +97,15 @@ class Backend:
 
 
 def _checked(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-    halves: Any = partition(joint, inputs, **options)
+    graphs: Any = partition(joint, inputs, **options)
     if (
-        not isinstance(halves, tuple | list)
-        or [isinstance(each, fx.GraphModule) for each in halves] != [True] * 2
+        not isinstance(graphs, tuple | list)
+        or [isinstance(each, fx.GraphModule) for each in graphs] != [True] * 2
     ):
         raise PartitionError(
-            f"The partition function returned {halves!r:.60}. Return two fx.GraphModules: forward, backward."
+            f"The partition function returned {graphs!r:.60}. Return two fx.GraphModules: forward, backward."
         )
-    return halves
+    return graphs
 
 
 @dataclass
@@ -118,14 +125,15 @@ class _Frame:
 
     def lower(
         self, module: fx.GraphModule, kind: Literal["forward", "backward", "inference"], codegen: Codegen
-    ) -> Boxed:
+    ) -> BoxedFn:
         phase = "forward" if kind == "inference" else kind
         if kind == "inference":
             self._spread(module)
         if not assign.side_streams(module.graph):
             if self.bound:
-                Announce.scheduled(module, phase)
-            with transfers.order_kept(module.graph):
+                for listener in listeners:
+                    listener.on_stream_schedule(module, phase)
+            with transfers.keep_copy_order(module.graph):
                 return codegen.whole()
         if part := stream_code.unsafe_part(module):
             raise StreamError(
@@ -138,10 +146,11 @@ class _Frame:
             raise StreamError(
                 "js.compile left a race in the graph, which is a bug in jointscope. Pass streams=None."
             )
-        Announce.scheduled(module, phase)
+        for listener in listeners:
+            listener.on_stream_schedule(module, phase)
         return Executor(module, functools.partial(self._compile_piece, codegen), self.device, self.bound)
 
-    def _compile_piece(self, codegen: Codegen, piece: fx.GraphModule) -> Boxed:
+    def _compile_piece(self, codegen: Codegen, piece: fx.GraphModule) -> BoxedFn:
         share = branches.share_of_device(piece.graph, 1 + len(self.bound)) if self.spreads else 1.0
         compiled = codegen.piece(piece)
         return blas.on_share_of_device(share, self.device, compiled) if share < 1 else compiled

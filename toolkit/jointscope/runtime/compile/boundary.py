@@ -13,7 +13,7 @@ from jointscope.passes.streams.stream_code import Outside, StreamError
 def bind(outside: Outside) -> dict[Stream, torch.Stream]:
     """A stream made inside the function is made once: each new one would have a memory pool of its own."""
     return {
-        stream: torch.Stream(outside.device) if stream.index is None else streams.as_traced(stream.index)
+        stream: torch.Stream(outside.device) if stream.index is None else streams.traced_object(stream.index)
         for stream in outside.used
         if not stream.is_callers
     }
@@ -27,14 +27,14 @@ def within(
     indices |= {index for _, index in outside.kept_inputs | outside.kept_outputs if index is not None}
     device = outside.device
     if device.type == "cpu":  # a frame may hold stream code and no tensor
-        device = next((streams.as_traced(index).device for index in indices), device)
+        device = next((streams.traced_object(index).device for index in indices), device)
     if device.type == "cpu" and not indices and outside.synchronizes and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
     if device.type != "cuda":
         return graph
 
     def call(*args: Any) -> Sequence[Any]:
-        found = {index: streams.in_this_call(index) for index in indices}
+        found = {index: streams.runtime_object(index) for index in indices}
         caller = torch.accelerator.current_stream(device)
         for stream in bound:
             if stream.index in outside.streams_before:

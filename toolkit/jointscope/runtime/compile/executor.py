@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from jointscope.internals import backends, effects, fx_meta, streams
-from jointscope.internals.backends import Boxed
+from jointscope.internals.backends import BoxedFn
 from jointscope.internals.streams import Stream
 
 _SYNC_OPS = (streams.wait_event, streams.record_event, streams.keep_alive)
@@ -33,7 +33,7 @@ class Executor:
     def __init__(
         self,
         module: fx.GraphModule,
-        compile_piece: Callable[[fx.GraphModule], Boxed],
+        compile_piece: Callable[[fx.GraphModule], BoxedFn],
         device: torch.device,
         bound: Mapping[Stream, torch.Stream],
     ) -> None:
@@ -114,11 +114,11 @@ def _is_repeatable(node: fx.Node) -> bool:
     """What launches nothing is copied into each piece that reads it, so only whole buffers pass between."""
     if node.op != "call_function":
         return node.op == "get_attr"
-    return effects.is_number(node) or effects.is_view(node) or effects.only_allocates(node)
+    return effects.is_scalar(node) or effects.is_view(node) or effects.is_empty_op(node)
 
 
 def _stream(node: fx.Node) -> Stream | None:
-    return streams.side_stream(streams.stream_of(effects.maker_of(node)))
+    return streams.side_stream(streams.stream_of(effects.producer_of(node)))
 
 
 def _run_key(node: fx.Node) -> object:

@@ -11,7 +11,7 @@ from jointscope.internals.saved_hooks import Pair
 from jointscope.model.records import Saved
 from jointscope.passes.hooks import inlining, offload
 from jointscope.passes.hooks.round_trip import HookError
-from jointscope.passes.partition.graphs import Halves
+from jointscope.passes.partition.graphs import PartitionedGraphs
 from jointscope.passes.streams import assign
 from jointscope.record.describer import Describer
 from jointscope.runtime.compile.fingerprint import attributes_named, fingerprint
@@ -46,9 +46,9 @@ class Hooks:
         forward, backward = partition(joint, inputs, **options)
         if not self.are_inlined:
             return forward, backward
-        halves = Halves(forward, backward, options["num_fwd_outputs"])
+        graphs = PartitionedGraphs(forward, backward, options["num_fwd_outputs"])
         try:
-            does_something = inlining.inline(halves, self._choose(halves), self._backend)
+            does_something = inlining.inline(graphs, self._choose(graphs), self._backend)
             # Hooks that only look on, as a profiler's do, go on seeing every step.
             self.are_inlined = does_something or self._given is not None
         except HookError as error:
@@ -58,38 +58,38 @@ class Hooks:
             warnings.warn(f"{error} Until then they run around the graphs.", stacklevel=1)
             self.are_inlined, self._cannot_be_traced = False, True
         if not assign.side_streams(forward.graph):
-            offload.overlap_moves(halves)
-        return halves.finish()
+            offload.overlap_moves(graphs)
+        return graphs.finish()
 
     def guard(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         """Once the frame is compiled. Returns what is to be called in the place of `compiled`."""
         given, names, current = self._given, self._names, self._current()
         after = fingerprint(current, (), names)
         # What tracing changed is the hooks' own scratch, such as a count of their calls.
-        ignored = {path for path in self._before if self._before[path] != after.get(path)}
+        ignored = {path for path in self._before | after if self._before.get(path) != after.get(path)}
         if self._cannot_be_traced:  # they run as Python, and so may read what they like
-            ignored |= {path for path in after if len(path) == 2 and path[1] != "<code>"}
+            ignored |= {path for path in after if len(path) == 2}
         expected = None if current is None else fingerprint(current, ignored, names)
 
         def is_unchanged() -> bool:
-            hooks = given if given is not None else saved_hooks.around()
+            hooks = given if given is not None else saved_hooks.active_hooks()
             return expected == (None if hooks is None else fingerprint(hooks, ignored, names))
 
         def call(*args: Any) -> Sequence[Any]:
-            with saved_hooks.set_aside():
+            with saved_hooks.hooks_disabled():
                 return compiled(*args)
 
         saved_hooks.recompile_unless(is_unchanged, "the saved-tensor hooks are the same")
         return call if self.are_inlined else compiled
 
     def _current(self) -> Any:
-        return self._given if self._given is not None else saved_hooks.around()
+        return self._given if self._given is not None else saved_hooks.active_hooks()
 
-    def _choose(self, halves: Halves) -> dict[fx.Node, list[Pair]]:
+    def _choose(self, graphs: PartitionedGraphs) -> dict[fx.Node, list[Pair]]:
         if self._describer is None:
-            return dict.fromkeys(inlining.activations(halves), self.pairs)
-        nodes = {node.name: node for node in halves.crossing}
-        records = self._describer.saved(halves.forward, halves.backward, len(halves.outputs))
+            return dict.fromkeys(inlining.activations(graphs), self.pairs)
+        nodes = {node.name: node for node in graphs.saved_to_placeholder}
+        records = self._describer.saved(graphs.forward, graphs.backward, len(graphs.outputs))
         return {nodes[each.node]: self._ask_policy(each) for each in records}
 
     def _ask_policy(self, record: Saved) -> list[Pair]:

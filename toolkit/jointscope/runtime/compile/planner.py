@@ -1,126 +1,116 @@
-"""Compiles a frame under a peak: plans, reads the peak out of the code, and plans again if that is over."""
+"""Compiles a frame under `peak=`: plans, reads the peak out of the code, and plans again if it is over."""
 
 import functools
 import math
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import fx
 
-from jointscope.analysis.timeline import laid_out
-from jointscope.fx.sources import line_of
-from jointscope.internals import allocations, backends, effects, fusion, fx_meta
-from jointscope.internals.backends import Announce
+from jointscope.internals import backends, fusion
+from jointscope.internals.listener import listeners
+from jointscope.internals.partitions import Partitioner
 from jointscope.internals.saved_hooks import Pair
-from jointscope.measure.benchmarks import Device
-from jointscope.model.memory import Allocations
 from jointscope.model.plan import PeakError, Plan
-from jointscope.model.records import Node, Phase
 from jointscope.model.text import byte_size
-from jointscope.passes.hooks import inlining
-from jointscope.passes.partition.graphs import Halves
-from jointscope.passes.plan import reasons, solver
-from jointscope.passes.plan.apply import rewrite
-from jointscope.passes.plan.collect import Reading
-from jointscope.passes.plan.hoisting import hoist
-from jointscope.passes.plan.kernels import Kernels
+from jointscope.passes.partition.graphs import PartitionedGraphs
+from jointscope.passes.plan import solver
+from jointscope.passes.plan.apply import apply
+from jointscope.passes.plan.collect import collect
+from jointscope.passes.plan.prediction import Prediction
 from jointscope.passes.plan.problem import Problem, Solution
-from jointscope.record.lowering import allocations_of
 
-_TRIES = 4  # before the plan with the lowest peak
-_EXTRA = 0.008  # of the limit, by which each try aims lower still
+_TRIES = 4  # before it takes the plan with the lowest peak
+_MARGIN = 0.008  # the share of the limit by which each try aims lower than the last
 
 
+class _Attempt(NamedTuple):
+    """The plan of one compile. `is_lowest` means that the solver found none under the target."""
+
+    problem: Problem
+    solution: Solution | None
+    is_lowest: bool
+    prediction: Prediction
+    planning_seconds: float
+
+
+@dataclass(frozen=True)
 class Planner:
-    def __init__(self, limit: int, backend: str, pairs: Sequence[Pair]) -> None:
-        self._limit, self._backend, self._pairs = limit, backend, pairs
-        self._aim = int((1 - _EXTRA) * limit)
-        self._seconds = 0.0
-        self._attempt: _Attempt | None = None
-        self._lowest: tuple[Problem, Solution | None] | None = None
+    """`compile_with` compiles the frame with a given partitioner. A plan starts from `partition`'s."""
 
-    def compile(self, compile_once: Callable[[], Any]) -> Any:
-        """`compile_once` must partition with `cut`."""
-        peaks: list[int] = []
-        fuses_less = False
-        for compiles in range(1, _TRIES + 3):
-            self._attempt = None
-            with ExitStack() as stack:
-                ledgers = backends.compile_both_and_read(stack, self._backend)
-                if fuses_less:
-                    stack.enter_context(fusion.only_vertical())
-                compiled = compile_once()
-            if (attempt := self._attempt) is None:  # there is no backward
-                return compiled
-            peaks.append(peak := attempt.peak_bytes(ledgers))
-            if peak <= self._limit:
-                Announce.planned(attempt.plan(self._limit, peak, self._seconds, compiles))
-                return compiled
-            if fuses_less or (attempt.is_lowest and self._backend != "inductor"):
-                return functools.partial(_refuse, self._limit, min(peaks))
-            Announce.starting_over()
-            # Inductor may have fused a recomputation with a later stage, whose tensors then come too early.
-            fuses_less = attempt.is_lowest
-            excess = peak - self._limit + int(compiles * _EXTRA * self._limit)
-            self._aim = 0 if fuses_less or compiles == _TRIES else max(0, attempt.expected - excess)
-        raise AssertionError("the last try is the lowest")
+    compile_with: Callable[[Partitioner], Any]
+    partition: Partitioner
+    limit: int
+    backend: str
+    pairs: Sequence[Pair]
 
-    @property
-    def has_planned(self) -> bool:
-        return self._attempt is not None
+    def compile(self) -> tuple[Any, bool]:
+        """Returns the compiled graph, and whether it has a backward and so needed a plan."""
+        target, attempts, peaks = int((1 - _MARGIN) * self.limit), list[_Attempt](), list[int]()
+        while True:
+            lowest = attempts[-1] if attempts and attempts[-1].is_lowest else None
+            compiled, attempt, peak = self._try(target, lowest)
+            if attempt is None:
+                return compiled, False
+            attempts, peaks = [*attempts, attempt], [*peaks, peak]
+            if peak <= self.limit:
+                for listener in listeners:
+                    listener.on_plan(self._record(attempts, peak))
+                return compiled, True
+            if lowest or (attempt.is_lowest and self.backend != "inductor"):
+                return functools.partial(_refuse, self.limit, min(peaks)), True
+            for listener in listeners:
+                listener.on_plan(None)
+            # Offloading stretches its copies to fill the target, whatever the solution's own peak.
+            if attempt.solution and not attempt.solution.offloaded:
+                target = attempt.solution.peak_bytes
+            excess = peak - self.limit + int(len(attempts) * _MARGIN * self.limit)
+            target = 0 if attempt.is_lowest or len(attempts) == _TRIES else max(0, target - excess)
 
-    def cut(self, partition: Callable[..., Any], joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        """Starts from what `partition` saves."""
-        forward, backward = partition(joint, inputs, **options)
-        halves = Halves(forward, backward, options["num_fwd_outputs"])
-        start, aim = time.perf_counter(), self._aim
-        tensors = fx_meta.tensors_in([fx_meta.value_of(node) for node in halves.forward.graph.nodes])
-        device = Device(next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu")))
-        views = halves.by_storage()
-        if unsized := next(filter(fx_meta.has_size_from_data, halves.forward.graph.nodes), None):
-            warnings.warn(
-                f"A size{line_of(unsized)} depends on the values in a tensor. peak= counts such tensors "
-                "as empty, so the step can go over it. Pad or mask to a fixed size instead.",
-                stacklevel=1,
-            )
+    def _try(self, target: int, lowest: _Attempt | None) -> tuple[Any, _Attempt | None, int]:
+        """Compiles once, and gives the peak of that code. `lowest` is an attempt that fusion has undone."""
+        attempts: list[_Attempt] = []
 
-        def packed_size(tensor: fx.Node) -> int | None:
-            if (
-                not self._pairs
-                or tensor not in views
-                or inlining.spares(self._pairs, tensor, map(halves.crossing.get, views[tensor]))
-            ):
-                return None
-            return inlining.packed_size(tensor, self._pairs, self._backend)
+        def partition_fn(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+            graphs = PartitionedGraphs(*self.partition(joint, inputs, **options), options["num_fwd_outputs"])
+            attempts.append(self._plan(graphs, target, lowest))
+            return graphs.forward, graphs.backward
 
-        fuses = self._backend == "inductor"
-        hoist(Kernels(halves.backward, device, fuses))
-        reading = Reading(halves, device, fuses, packed_size)
-        solution, is_lowest = None, True
-        if reading.ops:
-            solution = solver.fastest(reading.problem, aim) if aim else None
-            is_lowest = solution is None
-            solution = solution or self._lowest_for(reading.problem)
+        with ExitStack() as stack:
+            code = backends.CodeReader(stack).allocations if self.backend == "inductor" else {}
+            # Inductor may have fused a recomputation with a later kernel, whose tensors then come too early.
+            if lowest:
+                fusion.disable_horizontal_fusion(stack)
+            compiled = self.compile_with(partition_fn)
+        if not attempts:
+            return compiled, None, 0
+        return compiled, attempts[-1], attempts[-1].prediction.peak_bytes(code)
+
+    def _plan(self, graphs: PartitionedGraphs, target: int, lowest: _Attempt | None) -> _Attempt:
+        start = time.perf_counter()
+        collected = collect(graphs, self.backend, self.pairs)
+        problem, solution, is_lowest = collected.problem, None, True
+        if lowest and lowest.problem == problem:
+            solution = lowest.solution
+        elif problem.values:
+            solution, is_lowest = solver.solve(problem, target, low_enough=self.limit / 2)
         if solution:
-            aim = solution.peak_bytes if is_lowest else aim
-            rewrite(halves, reading, solution, aim, self._pairs, self._backend)
-        halves.finish()
-        self._attempt = _Attempt(halves, reading, solution, aim, is_lowest, str(device.which))
-        self._seconds += time.perf_counter() - start
-        return halves.forward, halves.backward
+            room = solution.peak_bytes if is_lowest else target
+            apply(graphs, collected, solution, room, self.pairs, self.backend)
+        graphs.finish()
+        prediction = Prediction(graphs, collected, solution)
+        return _Attempt(problem, solution, is_lowest, prediction, time.perf_counter() - start)
 
-    def _lowest_for(self, problem: Problem) -> Solution | None:
-        if self._lowest is None or self._lowest[0] != problem:
-            self._lowest = problem, solver.lowest(problem, self._limit / 2)
-        return self._lowest[1]
+    def _record(self, attempts: list[_Attempt], peak: int) -> Plan:
+        last, planning = attempts[-1].prediction, sum(attempt.planning_seconds for attempt in attempts)
+        return Plan(self.limit, peak, last.seconds, last.added_seconds, planning, len(attempts), last.choices)
 
 
 def _refuse(limit: int, lowest: int, *args: Any) -> NoReturn:
-    """It stands for the compiled graph, since Dynamo would wrap what a backend raises, or ignore it."""
+    """Stands in for the compiled graph, since Dynamo would wrap what a backend raises, or ignore it."""
     unit, size = ("MiB", 2**20) if lowest >= 2**20 else ("KiB", 2**10)
     raise PeakError(
         f"This step cannot be planned under {byte_size(limit)}. The lowest peak that a plan reached is "
@@ -129,58 +119,3 @@ def _refuse(limit: int, lowest: int, *args: Any) -> NoReturn:
         "saved=js.hooks.fp8.",
         lowest,
     )
-
-
-class _Attempt:
-    """Takes what it needs of the graphs at once, since Inductor goes on to change them."""
-
-    def __init__(
-        self,
-        halves: Halves,
-        reading: Reading,
-        solution: Solution | None,
-        aim: int,
-        is_lowest: bool,
-        device: str,
-    ) -> None:
-        self.is_lowest, self._device = is_lowest, device
-        # Copies take up what room there is.
-        self.expected = aim if solution is None or solution.offloaded else solution.peak_bytes
-        saved = {node.name for node in halves.crossing}
-        self._choices = tuple(reasons.choices(reading, solution, saved)) if solution else ()
-        problem, self._added = reading.problem, solution.added_seconds if solution else 0.0
-        self._seconds = sum(problem.forward_seconds) + sum(stage.seconds for stage in problem.stages)
-        graphs: dict[Phase, fx.Graph] = {"forward": halves.forward.graph, "backward": halves.backward.graph}
-        self._unfused = {phase: allocations.of_graph(graph, device) for phase, graph in graphs.items()}
-        self._outputs = {node.name for node in halves.outputs if isinstance(node, fx.Node)}
-        tangents = filter(fx_meta.is_tangent, graphs["backward"].nodes)
-        self._tangents = {
-            node.name: Node(node.name, "", "tangent", nbytes=reading.forward.nbytes(node))
-            for node in tangents
-        }
-        self._workspaces = {
-            tensor.name: kernels.cost({op}, ())[1]
-            for kernels, graph in zip((reading.forward, reading.backward), graphs.values(), strict=True)
-            for op in filter(effects.is_heavy, graph.nodes)
-            for tensor in (op, *kernels.results(op))
-        }
-
-    def peak_bytes(self, ledgers: dict[Phase, Callable[[str], allocations.Ledger | None]]) -> int:
-        """Of the timeline, with each op's workspace."""
-        found: list[Allocations] = [
-            allocations_of((phase in ledgers and ledgers[phase](self._device)) or unfused)
-            for phase, unfused in self._unfused.items()
-        ]
-        timeline = laid_out(found[0], found[1], {}, self._tangents, self._outputs)
-        return max(
-            (
-                timeline.totals[each.start] + self._workspaces.get(each.node.name, 0)
-                for each in timeline.blocks
-            ),
-            default=0,
-        )
-
-    def plan(self, limit: int, peak: int, planning_seconds: float, compiles: int) -> Plan:
-        return Plan(
-            limit, peak, self._seconds + self._added, self._added, planning_seconds, compiles, self._choices
-        )

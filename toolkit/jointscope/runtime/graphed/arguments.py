@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from jointscope.fx import objects
+from jointscope.fx.objects import SCALARS
 from jointscope.internals.graph_calls import Difference
-from jointscope.runtime.graphed.slots import SCALARS
 
 Path = tuple[Any, ...]
 

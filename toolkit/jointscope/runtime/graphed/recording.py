@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from jointscope.fx import objects
-from jointscope.fx.sources import user_source
+from jointscope.fx.objects import reachable
+from jointscope.fx.sources import describe_callable, user_source
 from jointscope.internals import autograd, cuda_capture, tree_nodes
 from jointscope.internals.cuda_capture import Inspector, Uncapturable
 from jointscope.internals.fx_meta import storage_of
-from jointscope.internals.graph_calls import Graphed, Input, Recorded
+from jointscope.internals.graph_calls import Graphed, Recorded
+from jointscope.model.cudagraphs import GraphInput
 from jointscope.model.source import Source
-from jointscope.record import history
-from jointscope.record.reach import reachable
 from jointscope.runtime.graphed.arguments import Arguments, name_of
 from jointscope.runtime.graphed.gradients import Gradients
 from jointscope.runtime.graphed.snapshot import Snapshot
@@ -71,9 +71,9 @@ class Recording:
             raise _error(step, None, "returns tensors inside an object that cannot be cloned", _PLAIN_RESULTS)
         self._watch_what_else_it_read(inspector, in_pool)
         copied += (("a gradient", each) for each in self.gradients.stand_ins.values())
-        self._inputs = [Input(name, "static", tensor.nbytes) for name, tensor in static]
+        self._inputs = [GraphInput(name, "static", tensor.nbytes) for name, tensor in static]
         self._inputs += (
-            Input(name, "copied", _without_repeats(tensor.detach()).nbytes) for name, tensor in copied
+            GraphInput(name, "copied", _without_repeats(tensor.detach()).nbytes) for name, tensor in copied
         )
         self._output_bytes = sum(
             each.nbytes for each in (*objects.tensors_in(self._output), *self.gradients.new)
@@ -99,7 +99,7 @@ class Recording:
         if self._written:
             torch.autograd.graph.increment_version(self._written)
         # Clones, since the next replay of any recording may write over the pool.
-        return objects.with_tensors(self._output, Tensor.clone)
+        return objects.map_tensors(self._output, Tensor.clone)
 
     def _returns_hidden_tensors(self, in_pool: list[range]) -> bool:
         cloned = set(map(id, objects.tensors_in(self._output)))
@@ -121,12 +121,12 @@ class Recording:
     ) -> Any:
         buffers = dict(zip(map(id, arguments.copied.values()), self._buffers, strict=True))
         unused = iter(self._buffers)
-        args, kwargs = objects.with_tensors(
+        args, kwargs = objects.map_tensors(
             (arguments.args, arguments.kwargs), lambda each: next(unused) if id(each) in buffers else each
         )
         try:
             with cuda_capture.capturing(self._graph, pool, self.snapshot.found.generators), inspector:
-                return objects.with_tensors(step(*args, **kwargs), Tensor.detach)
+                return objects.map_tensors(step(*args, **kwargs), Tensor.detach)
         except (Uncapturable, RuntimeError, AssertionError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -153,10 +153,10 @@ def _explained(error: Exception) -> tuple[str, str]:
 
 
 def _error(step: Callable[..., Any], source: Source | None, what: str, fix: str) -> CaptureError:
-    entry = history.describe_entry(step)
-    where = f"{source} (`{source.text}`)" if source else f"the step ({entry.source})"
+    name, definition = describe_callable(step)
+    where = f"{source} (`{source.text}`)" if source else f"the step ({definition})"
     return CaptureError(
-        f"js.graphed cannot record {entry.name}: {where} {what}. {fix} This call changed no tensor."
+        f"js.graphed cannot record {name}: {where} {what}. {fix} This call changed no tensor."
     )
 
 

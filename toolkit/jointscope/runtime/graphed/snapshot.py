@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jointscope.fx import objects
 from jointscope.internals.graph_calls import Difference
-from jointscope.runtime.graphed.slots import Slot, Walk
+from jointscope.runtime.graphed.slots import Dependencies, Slot
 
 _LAYOUT = operator.attrgetter("shape", "requires_grad")
 
@@ -17,7 +17,7 @@ class Snapshot:
     """Every tensor that `roots` lead to, and every slot on the way."""
 
     def __init__(self, roots: list[tuple[str, Any]]) -> None:
-        self.found = Walk(roots)
+        self.found = Dependencies(roots)
         tensors = list(self.found.tensors.values())
         self._watch_slots(list(self.found.slots.values()))
         self._watch_tensors(tensors)

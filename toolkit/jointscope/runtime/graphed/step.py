@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from jointscope.fx import objects
+from jointscope.fx.sources import describe_callable
 from jointscope.internals import cuda_capture, graph_calls
-from jointscope.internals.cuda_capture import Announce, NeedsCompiling
+from jointscope.internals.cuda_capture import NeedsCompiling
 from jointscope.internals.graph_calls import Difference, GraphCall
-from jointscope.record import history
+from jointscope.internals.listener import listeners
 from jointscope.runtime.graphed.arguments import Arguments, Path, name_of
 from jointscope.runtime.graphed.recording import CaptureError, Recording
 from jointscope.runtime.graphed.snapshot import Snapshot
@@ -28,8 +29,8 @@ class Graphed:
     def __init__(self, step: Callable[..., Any], static: list[Any], max_graphs: int) -> None:
         functools.update_wrapper(self, step, updated=())
         self._step, self._static, self._max_graphs = step, static, max_graphs
-        self._entry = history.describe_entry(step)
-        self._graphed = graph_calls.Graphed("step", name=self._entry.name)
+        self._name, self._source = describe_callable(step)
+        self._graphed = graph_calls.Graphed("step", name=self._name)
         # Both have the one that was used last in front.
         self._recordings: list[tuple[Recording, GraphCall]] = []
         self._warm: list[tuple[dict[Path, Any], Snapshot]] = []
@@ -50,7 +51,10 @@ class Graphed:
             recording, call = used = self._recordings.pop(at)
             self._recordings.insert(0, used)
             output, self._misses = recording.replay(arguments), 0
-        Announce.called(call, perf_counter() - start)
+        for listener in listeners:
+            listener.on_cudagraph_call(
+                graph_calls.Served(call, at_root=True, is_marked=True), perf_counter() - start
+            )
         return output
 
     def _prepare(
@@ -69,7 +73,7 @@ class Graphed:
                 recording.gradients.count_references()
                 for name in recording.counters:
                     warnings.warn(
-                        f"{self._entry.name} changes {name} in Python, which a replay does not run. It "
+                        f"{self._name} changes {name} in Python, which a replay does not run. It "
                         "will stand still, and so will every branch on it. Change it outside the step.",
                         stacklevel=3,
                     )
@@ -82,7 +86,7 @@ class Graphed:
                 )
         self._count_miss(differences)
         with self._on_own_stream(device):
-            output = objects.with_tensors(self._step(*args, **kwargs), Tensor.detach)
+            output = objects.map_tensors(self._step(*args, **kwargs), Tensor.detach)
         after = self._look_around(arguments)  # afresh, since a first step makes the optimizer's state
         after.ignore_what_changed_since(snapshot)
         self._warm = [(arguments.key, after), *self._warm][: self._max_graphs]
@@ -143,7 +147,7 @@ class Graphed:
         for path, tensor in given.items():
             if not tensor.is_cuda:
                 raise CaptureError(
-                    f"js.graphed cannot record {self._entry.name} ({self._entry.source}): its argument "
+                    f"js.graphed cannot record {self._name} ({self._source}): its argument "
                     f"{name_of(path, self._step)} is on the {tensor.device.type.upper()}. Move it to the GPU."
                 )
         found = (tensor for _, tensor in snapshot.found.tensors.values() if tensor.is_cuda)

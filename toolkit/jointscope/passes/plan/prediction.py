@@ -1,0 +1,51 @@
+"""The time and the peak memory of graphs that follow a plan."""
+
+from collections.abc import Callable, Mapping
+
+from torch import fx
+
+from jointscope.analysis.timeline import build_timeline
+from jointscope.internals import allocations, effects, fx_meta
+from jointscope.model.memory import Allocations
+from jointscope.model.records import Node, Phase
+from jointscope.passes.partition.graphs import PartitionedGraphs
+from jointscope.passes.plan import reasons
+from jointscope.passes.plan.collect import ProblemBuilder
+from jointscope.passes.plan.problem import Solution
+
+
+class Prediction:
+    """Copies what it needs from the graphs at once, since Inductor goes on to change them."""
+
+    def __init__(
+        self, graphs: PartitionedGraphs, collected: ProblemBuilder, solution: Solution | None
+    ) -> None:
+        problem, saved = collected.problem, {node.name for node in graphs.saved_to_placeholder}
+        self.choices = tuple(reasons.choices(collected, solution, saved)) if solution else ()
+        self.added_seconds = solution.added_seconds if solution else 0.0
+        self.seconds = problem.seconds + self.added_seconds
+        forward, backward = graphs.forward.graph, graphs.backward.graph
+        self._device = str(fx_meta.device_of(forward))
+        phases: dict[Phase, fx.Graph] = {"forward": forward, "backward": backward}
+        self._unfused = {phase: allocations.of_graph(graph, self._device) for phase, graph in phases.items()}
+        self._outputs = {node.name for node in graphs.outputs if isinstance(node, fx.Node)}
+        self._tangents = {
+            node.name: Node(node.name, "", "tangent", nbytes=collected.forward.nbytes(node))
+            for node in filter(fx_meta.is_tangent, backward.nodes)
+        }
+        self._workspaces = {
+            tensor.name: kernels.cost({op}, ()).workspace
+            for kernels, graph in ((collected.forward, forward), (collected.backward, backward))
+            for op in filter(effects.is_compute_intensive, graph.nodes)
+            for tensor in (op, *kernels.results(op))
+        }
+
+    def peak_bytes(self, code: Mapping[Phase, Callable[[str], Allocations | None]]) -> int:
+        """Includes workspaces. `code` reads Inductor's allocations; without it, each op has its own."""
+        forward, backward = (
+            (phase in code and code[phase](self._device)) or unfused
+            for phase, unfused in self._unfused.items()
+        )
+        timeline = build_timeline(forward, backward, {}, self._tangents, self._outputs)
+        levels = (timeline.totals[at.start] + self._workspaces.get(at.node.name, 0) for at in timeline.blocks)
+        return max(levels, default=0)
