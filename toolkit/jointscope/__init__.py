@@ -60,6 +60,6 @@ if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython())
 
 
 def __getattr__(name: str) -> Any:
-    if name == "hooks":  # it needs torch, which reading a run must not import
+    if name == "hooks":  # imported lazily: it needs torch, and loading a saved run must work without
         return importlib.import_module("jointscope.hooks")
     raise AttributeError(f"module 'jointscope' has no attribute {name!r}")

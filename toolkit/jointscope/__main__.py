@@ -1,4 +1,4 @@
-"""The command line. Only `record` imports torch."""
+"""The `jointscope` command: record, show, diff and check. Only `record` imports torch."""
 
 import argparse
 import sys
@@ -8,41 +8,39 @@ import jointscope as js
 from jointscope.api import script
 from jointscope.model.runfile import MAX_BYTES
 
-_FOUND, _UNUSABLE = 1, 2
+_EXIT_FOUND, _EXIT_BAD_INPUT = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    given = _parser().parse_args(words)
+    argv = list(sys.argv[1:] if arguments is None else arguments)
+    args = _parser().parse_args(argv)
     try:
-        if given.command != "record":
-            return _read(given)
-        target, spec = (
-            script.target_for(given.output, given.script),
-            script.find(given.script, given.module),
-        )
+        if args.command != "record":
+            return _run_file_command(args)
+        output = script.output_path(args.output, args.script)
+        spec = script.find_script(args.script, args.module)
     except (OSError, js.RunFileError) as error:
         print(f"jointscope: {error}", file=sys.stderr)
-        return _UNUSABLE
-    start = len(words) - len(given.arguments)
-    start -= words[start - 1] == "--"  # argparse takes that for its own
-    script.record(target, spec, [given.script, *words[start:]])
+        return _EXIT_BAD_INPUT
+    start = len(argv) - len(args.arguments)
+    start -= argv[start - 1] == "--"  # argparse drops a leading "--", which belongs to the script
+    script.record(output, spec, [args.script, *argv[start:]])
     return 0
 
 
-def _read(given: argparse.Namespace) -> int:
-    runs = [js.load(path, max_bytes=given.max_bytes) for path in given.files]
-    if given.command == "diff":
-        print(found := js.diff(*runs))
-        return _FOUND * bool(given.exit_code and found)
-    if given.command == "check":
-        return max([_check(path, run, given.ignore) for path, run in zip(given.files, runs, strict=True)])
-    if given.html is None:
+def _run_file_command(args: argparse.Namespace) -> int:
+    runs = [js.load(path, max_bytes=args.max_bytes) for path in args.files]
+    if args.command == "diff":
+        print(changes := js.diff(*runs))
+        return _EXIT_FOUND * bool(args.exit_code and changes)
+    if args.command == "check":
+        return max([_check(path, run, args.ignore) for path, run in zip(args.files, runs, strict=True)])
+    if args.html is None:
         print(runs[0])
-    elif not given.html.lower().endswith((".html", ".htm")):
-        raise OSError(f"Cannot write the explorer to {given.html}: give a name that ends in .html.")
+    elif not args.html.lower().endswith((".html", ".htm")):
+        raise OSError(f"Cannot write the explorer to {args.html}: give a name that ends in .html.")
     else:
-        runs[0].to_html(given.html)
+        runs[0].to_html(args.html)
     return 0
 
 
@@ -51,7 +49,7 @@ def _check(path: str, run: js.Run, ignore: list[str]) -> int:
     try:
         run.assert_clean(ignore)
     except AssertionError as error:
-        status, verdict = _FOUND, str(error)
+        status, verdict = _EXIT_FOUND, str(error)
     print(f"{path}: {verdict}", *(f"not checked: {gap}" for gap in run.unchecked), sep="\n")
     return status
 
@@ -60,14 +58,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jointscope", description=js.__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, text: str, files: int | str | None) -> argparse.ArgumentParser:
-        made = commands.add_parser(name, help=text, description=text)
+    def add_command(name: str, text: str, files: int | str | None) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=text, description=text)
         if files:
-            made.add_argument("files", metavar="FILE", nargs=files, help="a saved run")
-            made.add_argument("--max-bytes", type=int, default=MAX_BYTES, help="as for js.load")
-        return made
+            subparser.add_argument("files", metavar="FILE", nargs=files, help="a saved run")
+            subparser.add_argument("--max-bytes", type=int, default=MAX_BYTES, help="unzipped size limit")
+        return subparser
 
-    record = command("record", "watch an unchanged script, and save the run however it ends", None)
+    record = add_command("record", "watch an unchanged script, and save the run however it ends", None)
     record.add_argument(
         "-o", "--output", metavar="FILE", required=True, help="under torchrun, each rank adds .rankN"
     )
@@ -75,12 +73,12 @@ def _parser() -> argparse.ArgumentParser:
         "-m", "--module", action="store_true", help="the script is a module, as for python -m"
     )
     record.add_argument("script")
-    record.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
-    show = command("show", "print a run's summary, or write its explorer", 1)
+    record.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    show = add_command("show", "print a run's summary, or write its explorer", 1)
     show.add_argument("-o", "--html", metavar="PAGE", help="write the explorer to this file instead")
-    diff = command("diff", "print what changed from the first run to the second", 2)
-    diff.add_argument("--exit-code", action="store_true", help="exit with 1 if anything did")
-    check = command("check", "exit with 1 if a run has errors or warnings", "+")
+    diff = add_command("diff", "print what changed from the first run to the second", 2)
+    diff.add_argument("--exit-code", action="store_true", help="exit with 1 if the runs differ")
+    check = add_command("check", "exit with 1 if a run has errors or warnings", "+")
     check.add_argument(
         "--ignore", metavar="CODE", action="append", default=[], help="a code, or code:FunctionName"
     )

@@ -1,9 +1,9 @@
-"""Partitions side by side."""
+"""`compare`: the saved tensors and peak memory of several runs, side by side."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from jointscope.api.memory import picture
+from jointscope.api.memory import plot_timelines
 from jointscope.api.records import Region
 from jointscope.api.run import Run, largest_region
 from jointscope.model.text import byte_size
@@ -14,7 +14,7 @@ from jointscope.view.table import Table
 
 
 class Comparison(Shown):
-    """`best` is the label with the lowest peak."""
+    """The result of `compare`. `best` is the label with the lowest peak memory."""
 
     def __init__(self, regions: dict[str, Region]) -> None:
         self._memories = {label: region.memory for label, region in regions.items()}
@@ -38,20 +38,25 @@ class Comparison(Shown):
         return "\n".join(map(repr, self._tables))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        image = markup.image(picture(self._memories).png, "memory timelines")
+        image = markup.image(plot_timelines(self._memories).png, "memory timelines")
         peaks, lines = (table._repr_html_() for table in self._tables)
         return {"text/html": peaks + image + lines, "text/plain": repr(self)}
 
 
 def compare(partitions: Mapping[Any, Run | Region]) -> Comparison:
-    """Sets what each labelled region saves and recomputes, and their memory timelines, side by side.
+    """Shows the saved tensors and memory timelines of labelled runs or regions, side by side.
 
-    A run stands for its region with the highest peak.
+    Of a run, it takes the region with the highest peak memory.
+
+    >>> import torch, jointscope as js
+    >>> def run(n): return js.capture(torch.nn.GELU(), (torch.ones(n).requires_grad_(),), backend="aot_eager")
+    >>> js.compare({"small": run(16), "large": run(4096)}).best
+    'small'
     """
-    is_right = isinstance(partitions, Mapping) and all(
+    is_valid = isinstance(partitions, Mapping) and all(
         isinstance(each, Run | Region) for each in partitions.values()
     )
-    if not is_right or not partitions:
+    if not is_valid or not partitions:
         raise TypeError('compare takes a dict of runs or regions. Write compare({"before": a, "after": b}).')
     return Comparison(
         {

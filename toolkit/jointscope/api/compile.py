@@ -1,4 +1,4 @@
-"""`compile`, its partitioner, and `graphed`. They import torch only when called."""
+"""`compile`, `ordered_partition` and `graphed`. They import torch only when called."""
 
 import math
 import numbers
@@ -20,21 +20,27 @@ def compile(
     peak: int | str | None = None,
     **torch_compile_options: Any,
 ) -> Callable[..., Any]:
-    """`torch.compile`, with jointscope's passes in it. docs/ has a page on each.
+    """`torch.compile`, with control over the partitioner, saved tensor hooks, streams and peak memory.
+
+    >>> import torch, jointscope as js
+    >>> x = torch.ones(4, requires_grad=True)
+    >>> js.compile(lambda x: (x * x).sum(), backend="aot_eager", partition="ordered")(x).backward()
+    >>> x.grad
+    tensor([2., 2., 2., 2.])
 
     Args:
         fn: a function or an `nn.Module`.
         backend: what generates the kernels.
-        partition: what cuts the joint graph: torch's "min-cut", our "ordered", or a function with the
-            signature of `ordered_partition`.
-        saved: hooks to put into the graphs: a tuple `(pack, unpack)`, a list of those, which apply in order,
-            or a function from a `Saved` to either or to None. By default, the hooks that are set at the call.
+        partition: what splits the joint graph into forward and backward: torch's "min-cut" partitioner,
+            "ordered" (`ordered_partition`), or a function with the same signature.
+        saved: saved tensor hooks to trace into the graphs: `(pack, unpack)`, a list of such pairs, or a
+            function from a `Saved` record to either or to None. By default, the hooks active at the call.
         streams: "annotated" runs forward and backward on the streams that the code names, with the waits
-            that they need. "auto" also finds branches in code that names none. None runs all on the
-            caller's stream.
-        peak: the most that a region with a backward may allocate, in bytes or as "1.2GiB". It then
-            chooses what to keep, recompute and offload. A pair given as `saved` becomes one more choice.
-        torch_compile_options: `fullgraph`, `dynamic`, `mode`, `options` and the like.
+            that they need. "auto" also gives streams to independent branches of code that names none.
+            None runs everything on the caller's stream.
+        peak: a memory limit for each compiled region's forward and backward, in bytes or as "1.2GiB".
+            Activations are recomputed, offloaded or packed by `saved` to fit, or `PeakError` is raised.
+        torch_compile_options: `fullgraph`, `dynamic`, `mode`, `options` and so on, passed on.
     """
     import torch
 
@@ -66,12 +72,12 @@ def compile(
             "Cudagraph trees replay on one stream, so they cannot be combined with streams=. Leave them off "
             '(as mode="max-autotune-no-cudagraphs" does), and wrap the whole step in js.graphed.'
         )
-    cut = partition if callable(partition) else ordered_partition if partition == "ordered" else None
-    in_options = settings.pop("custom_partitioner_fn", None)  # it would take the place of our passes
-    cut = cut or in_options
-    limit = None if peak is None else bytes_in(peak)
+    partition_fn = partition if callable(partition) else ordered_partition if partition == "ordered" else None
+    from_options = settings.pop("custom_partitioner_fn", None)  # left in, it would replace our passes
+    partition_fn = partition_fn or from_options
+    limit = None if peak is None else parse_bytes(peak)
     conflicts = {
-        "partition=, since it chooses the partition itself": cut,
+        "partition=, since it chooses the partition itself": partition_fn,
         "a policy as saved=, since it chooses for each tensor itself; give a pair": callable(saved),
         "streams=, since each stream has a memory pool of its own": streams,
         "cudagraph trees, which keep a memory pool of their own": backend == "inductor"
@@ -81,17 +87,17 @@ def compile(
         raise ValueError(f"peak= cannot be combined with {conflict}. Leave one of them out.")
     return torch.compile(
         fn,
-        backend=Backend(backend, streams, settings, cut, ByFingerprint(saved), limit),
+        backend=Backend(backend, streams, settings, partition_fn, ByFingerprint(saved), limit),
         **torch_compile_options,
     )
 
 
-def bytes_in(peak: int | str) -> int:
-    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*([kKMGT]i?)?B\s*", peak) if isinstance(peak, str) else None
+def parse_bytes(peak: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d*\.?\d+)\s*([kKMGT]i?)?B\s*", peak) if isinstance(peak, str) else None
     nbytes: Any = peak
-    if found:
-        prefix = found[2] or " "
-        nbytes = float(found[1]) * (1024 if "i" in prefix else 1000) ** " KMGT".index(prefix[0].upper())
+    if match:
+        prefix = match[2] or " "
+        nbytes = float(match[1]) * (1024 if "i" in prefix else 1000) ** " KMGT".index(prefix[0].upper())
     if (
         isinstance(nbytes, bool)
         or not isinstance(nbytes, numbers.Real)
@@ -106,7 +112,14 @@ def bytes_in(peak: int | str) -> int:
 def ordered_partition(
     joint: "GraphModule", inputs: Any, *, num_fwd_outputs: int, **rest: Any
 ) -> "tuple[GraphModule, GraphModule]":
-    """Cuts a joint graph so that each op stays in its phase. Also a `partition_fn` for AOTAutograd."""
+    """A `partition_fn` for AOTAutograd that keeps each op in forward or backward, where eager runs it.
+
+    >>> import torch, jointscope as js
+    >>> from functorch.compile import aot_function, nop
+    >>> x = torch.zeros(1, requires_grad=True)
+    >>> torch.autograd.grad(aot_function(torch.sin, nop, partition_fn=js.ordered_partition)(x), x)
+    (tensor([1.]),)
+    """
     from jointscope.passes.partition import ordered
 
     return ordered.partition(joint, num_fwd_outputs)
@@ -117,12 +130,19 @@ def graphed(
 ) -> Callable[..., Any]:
     """Replays all of `train_step`, backward and a capturable optimizer included, as one CUDA graph.
 
-    Each call has the effect of one eager step. docs/cudagraphs.md says which changes are noticed.
+    Each call has the effect of one eager step: the first warms up, the second records, later ones replay.
+    New shapes, hyperparameters or parameter addresses get a new recording. Replays run no Python.
+
+    >>> import torch, jointscope as js
+    >>> w = torch.ones(1, device="cuda", requires_grad=True)
+    >>> step = js.graphed(lambda x: (w * x).sum().backward())
+    >>> [step(torch.ones(1, device="cuda")) or w.grad.item() for _ in range(5)]
+    [1.0, 2.0, 3.0, 4.0, 5.0]
 
     Args:
         train_step: a function that runs the step. It may call compiled code.
-        static: tensors, modules or optimizers to use in place. Those that the step leads to are found.
-        max_graphs: how many recordings to keep. The one that was used longest ago goes first.
+        static: tensors, modules or optimizers to use in place, besides those reachable from the step.
+        max_graphs: how many recordings to keep. The least recently used is evicted.
     """
     import torch
 

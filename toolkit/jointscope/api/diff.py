@@ -1,4 +1,4 @@
-"""`diff`."""
+"""`diff`: what changed between two runs."""
 
 from html import escape
 
@@ -8,7 +8,7 @@ from jointscope.view import change_tables, markup
 
 
 class Diff(Changes):
-    """What changed from run a to run b. It is true if anything did. docs/explorer.md has its fields."""
+    """Changes in `totals`, `regions`, `ops`, `saved`, `new_findings` and `gone_findings`. Falsy if none."""
 
     def __init__(self, a: Run, b: Run) -> None:
         records = a._current(), b._current()
@@ -25,7 +25,13 @@ class Diff(Changes):
 
 
 def diff(a: Run, b: Run) -> Diff:
-    """What changed in regions, ops, saved bytes, peak and findings, matched by structure and not by name."""
+    """What changed in regions, ops, saved bytes, peak memory and findings. Node names are not compared.
+
+    >>> import torch, jointscope as js
+    >>> def run(layer): return js.capture(layer, (torch.ones(4),), backend="aot_eager")
+    >>> bool(js.diff(run(torch.nn.ReLU()), run(torch.nn.Tanh())))
+    True
+    """
     for each in (a, b):
         if not isinstance(each, Run):
             raise TypeError(f"diff takes two runs, not {each!r:.60}. Open a file with js.load(path) first.")

@@ -1,4 +1,4 @@
-"""The cell magic."""
+"""The `%%jointscope` cell magic."""
 
 import ast
 from typing import Any
@@ -8,7 +8,13 @@ from jointscope.api.run import Run
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Registers `%%jointscope`. Importing jointscope in IPython does that too."""
+    """Registers `%%jointscope`, which runs a cell under `watch`. Importing jointscope in IPython does too.
+
+    >>> import IPython, jointscope as js
+    >>> js.load_ipython_extension(shell := IPython.InteractiveShell.instance())  # as %load_ext does
+    >>> "jointscope" in shell.magics_manager.magics["cell"]
+    True
+    """
     from IPython.core.error import UsageError
     from IPython.display import display
 

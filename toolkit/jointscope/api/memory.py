@@ -1,4 +1,4 @@
-"""A region's memory timeline."""
+"""The memory timeline of one compiled region, as text and as a plot."""
 
 from collections import Counter
 
@@ -7,25 +7,25 @@ from jointscope.model import records
 from jointscope.model.text import byte_size
 from jointscope.view.picture import Picture
 
-_CLOSE = 1.1
-_UNCOUNTED = (
+_GAP_RATIO = 1.1  # a measured peak above this multiple of the timeline's gets an explanation
+_GAP_NOTE = (
     " The timeline leaves out kernels' workspaces, the loss and other code outside the region, the bodies of "
-    "cond and its like, and sizes that depend on data."
+    "higher-order ops such as cond, and sizes that depend on data."
 )
 
 
 class Memory:
-    """What one region allocates over a forward and its backward. docs/partition.md says what is counted."""
+    """What one region allocates over a forward and its backward, not counting parameters and inputs."""
 
     def __init__(self, region: records.Region, measured_bytes: int | None) -> None:
-        if (found := timeline(region)) is None:
+        if (region_timeline := timeline(region)) is None:
             raise ValueError(
                 f"{region.name} has no memory timeline: its backend did not use AOTAutograd, or its run was "
                 'saved by an older jointscope. Record it again with "inductor" or "aot_eager".'
             )
-        self._timeline, self._name = found, region.name
+        self._timeline, self._name = region_timeline, region.name
         self.measured_bytes = measured_bytes
-        self._is_estimate = region.backend == "inductor" and not found.fused
+        self._is_estimate = region.backend == "inductor" and not region_timeline.fused
 
     @property
     def peak_bytes(self) -> int:
@@ -33,12 +33,12 @@ class Memory:
 
     @property
     def at_peak(self) -> tuple[Held, ...]:
-        """The blocks that are alive then, largest first. Each has a `node`, a `role` and `nbytes`."""
+        """The allocations alive at the peak, largest first. Each has a `node`, a `role` and `nbytes`."""
         return self._timeline.at_peak
 
     def show(self) -> Picture:
         """Shows the timeline in a notebook, and returns the picture."""
-        return picture({self._name: self}).show()
+        return plot_timelines({self._name: self}).show()
 
     def __repr__(self) -> str:
         by_role: Counter[str] = Counter()
@@ -48,12 +48,12 @@ class Memory:
         text = f"{self._name} peaks at {byte_size(self.peak_bytes)} in {self._timeline.peak_phase}: {shares}."
         if self.measured_bytes is not None:
             text += f" The whole step measured {byte_size(self.measured_bytes)}."
-        if (self.measured_bytes or 0) > _CLOSE * self.peak_bytes:
-            text += _UNCOUNTED
+        if (self.measured_bytes or 0) > _GAP_RATIO * self.peak_bytes:
+            text += _GAP_NOTE
         return text + " Inductor's fusion is not counted, so this is an upper estimate." * self._is_estimate
 
 
-def picture(memories: dict[str, Memory]) -> Picture:
+def plot_timelines(memories: dict[str, Memory]) -> Picture:
     from jointscope.view.memory_plot import figure  # matplotlib takes longer to import than a run to load
 
     panels = {

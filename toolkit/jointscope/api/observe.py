@@ -1,4 +1,4 @@
-"""`capture`, `check` and `watch`. They import torch only when called, so that reading a run never does."""
+"""`capture`, `check` and `watch`. They import torch only when called, so a saved run loads without it."""
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -39,6 +39,11 @@ def capture(
     Parameters, buffers, gradients, inputs and random state are left as they were. If the compiler
     fails, the run has the stages that it reached and a `compile-error` finding.
 
+    >>> import torch, jointscope as js
+    >>> run = js.capture(torch.nn.Linear(4, 2), (torch.ones(3, 4),), backend="aot_eager")
+    >>> [(saved.kind, saved.shape) for saved in run.regions[0].saved]
+    [('input', (3, 4))]
+
     Args:
         fn: a function or an `nn.Module`. One that is compiled already keeps its own settings.
         args, kwargs: what to call it with.
@@ -51,8 +56,8 @@ def capture(
     from jointscope.record.capture import capture_step
     from jointscope.record.step import Step
 
-    chosen = {"backend": None if backend == "inductor" else backend, "mode": mode, "dynamic": dynamic}
-    options = {name: value for name, value in chosen.items() if value is not None}
+    requested = {"backend": None if backend == "inductor" else backend, "mode": mode, "dynamic": dynamic}
+    options = {name: value for name, value in requested.items() if value is not None}
     record = _with_findings(
         capture_step(Step(fn, tuple(args), dict(kwargs or {}), loss), options, steps), _caller()
     )
@@ -66,11 +71,16 @@ def check(
     *,
     backend: str | Callable[..., Any] = "inductor",
 ) -> Run:
-    """`capture`, plus checks of the gradients.
+    """`capture`, plus gradient checks that go beyond `torch.autograd.gradcheck`.
 
     Compares each stage of the compiler with eager. Tests each `autograd.Function` on its real
-    inputs against finite differences, with odd gradient layouts, and for writes to what it saved.
-    The step runs several times, and leaves everything as it was. See `run.unchecked` for the gaps.
+    inputs against finite differences, with non-contiguous gradients, and for writes to saved tensors.
+    The step runs several times, and its state is restored. `run.unchecked` lists what was skipped.
+
+    >>> import torch, jointscope as js
+    >>> run = js.check(torch.nn.Linear(4, 2), (torch.randn(3, 4),), backend="aot_eager")
+    >>> run.findings
+    ()
     """
     check_arguments("check", fn, args, kwargs, None, None)
     from jointscope.checks.check import Checker
@@ -83,12 +93,15 @@ def check(
     captured = _with_findings(observed, _caller())
     with progress.shown(lambda: "checking the gradients"):
         checker = Checker(step, backend, captured, observed.input_names)
-    listed = {function.name for region in captured.regions for function in region.functions}
-    listed |= {function.name for function in captured.uncaptured}
+    known_functions = {function.name for region in captured.regions for function in region.functions}
+    known_functions |= {function.name for function in captured.uncaptured}
     record = replace(
         captured,
         findings=(*gradient_findings(checker.faults), *captured.findings),
-        uncaptured=(*captured.uncaptured, *(each for each in checker.called if each.name not in listed)),
+        uncaptured=(
+            *captured.uncaptured,
+            *(each for each in checker.called if each.name not in known_functions),
+        ),
         unchecked=tuple(dict.fromkeys((*captured.unchecked, *checker.unchecked))),
     )
     return Run(lambda: record)
@@ -98,7 +111,13 @@ def check(
 def watch() -> Iterator[Run]:
     """Records what `torch.compile` does inside a `with` block, and changes nothing about it.
 
-    An exception passes through, and the run still holds all that was seen before it.
+    An exception propagates, and the run still holds everything recorded before it.
+
+    >>> import torch, jointscope as js
+    >>> with js.watch() as run:
+    ...     y = torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(4))
+    >>> [region.calls for region in run.regions]
+    [1]
     """
     from jointscope.record.session import Session
 
@@ -118,15 +137,15 @@ def watch() -> Iterator[Run]:
 
 
 def _with_findings(observed: "Observed", caller: records.Source | None) -> records.Run:
-    found = frames.frame_findings(observed.frames)
+    findings = frames.frame_findings(observed.frames)
     is_eager_on_purpose = observed.entry is None and (observed.run.checkpoints or observed.autograd)
     if not (observed.ran_compiled_code or is_eager_on_purpose) and not any(
         frame.failure for frame in observed.frames
     ):
-        found = (frames.nothing_compiled(observed.frames, observed.entry, caller), *found)
-    run = replace(observed.run, findings=found, uncaptured=frames.uncaptured_functions(observed.frames))
-    around = (*autograd_findings(run, observed.autograd), *hook_findings(run, observed.autograd))
-    run = replace(run, findings=(*run.findings, *cudagraph_findings(run), *around))
+        findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
+    run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))
+    eager_side = (*autograd_findings(run, observed.autograd), *hook_findings(run, observed.autograd))
+    run = replace(run, findings=(*run.findings, *cudagraph_findings(run), *eager_side))
     run = with_requests(run)
     return with_stream_findings(run, is_whole=not any(frame.breaks for frame in observed.frames))
 
@@ -134,7 +153,7 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
 def _caller() -> records.Source | None:
     from jointscope.fx.sources import user_source
 
-    # IPython's frames lie between a cell and its magic.
+    # Skip IPython's frames, so that under %%jointscope the caller is the user's cell.
     return user_source(
         [each for each in traceback.extract_stack() if "IPython" not in Path(each.filename).parts]
     )

@@ -1,4 +1,4 @@
-"""Records that can draw themselves."""
+"""Subclasses of the frozen records that add pictures, tables and notebook display."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Graph(records.Graph):
-    """One stage of a region, or one body of a Function: its `nodes` in order, and its `code`."""
+    """The FX graph of one compiler stage, or of an `autograd.Function`'s forward or backward."""
 
     def __repr__(self) -> str:
         return f"<{self.title}: {count(len(self.nodes), 'node')}>"
@@ -37,7 +37,7 @@ class Graph(records.Graph):
         raise KeyError(f"The {self.title} has no node {name!r}. Its names are in graph.nodes.")
 
     def within(self, module: str) -> "Graph":
-        """The part that `module` and its children compute, such as "transformer.h.0"."""
+        """The subgraph that `module` and its children compute, such as "transformer.h.0"."""
         return links.within_module(self, module)
 
     def to_dot(self, color: Colouring = "stream") -> str:
@@ -62,7 +62,7 @@ class Kernel(records.Kernel):
 
 @dataclass(frozen=True, repr=False)
 class Function(records.Function):
-    """One call of an `autograd.Function`: its bodies, what it `saved`, and its Triton `kernels`."""
+    """One call of an `autograd.Function`: its traced graphs, `saved` tensors and Triton `kernels`."""
 
     forward: Graph | None = None
     backward: Graph | None = None
@@ -71,7 +71,7 @@ class Function(records.Function):
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """Triton launches, those of forward first."""
-        return tuple(drawable(super().kernels))
+        return tuple(with_display(super().kernels))
 
     def show(self) -> Stepper:
         """Steps through the call in a notebook, from the class to Inductor's code. Returns the stepper."""
@@ -91,7 +91,7 @@ class Region(records.Region):
 
     @property
     def memory(self) -> Memory:
-        """The timeline of its forward and backward, beside the step's measured peak."""
+        """The memory timeline of its forward and backward, beside the step's measured peak."""
         return Memory(self, self._measured_bytes)
 
     def saved_table(self, by: Grouping = "tensor") -> Table:
@@ -102,15 +102,15 @@ class Region(records.Region):
     def kernels(self) -> tuple[Kernel, ...]:
         """Every launch of a user's Triton kernel, in a Function or not."""
         graph = records.fullest_graph(self)
-        return tuple(drawable(node.launch) for node in graph.nodes if node.launch)
+        return tuple(with_display(node.launch) for node in graph.nodes if node.launch)
 
     def links(self, node: Node) -> dict[Stage, tuple[Node, ...]]:
-        """The nodes that stand for the same op as `node`, in each of the four stages."""
+        """The nodes that correspond to `node` in the Dynamo, joint, forward and backward graphs."""
         return links.same_op(self, node)
 
 
 class Checkpoints(tuple[Checkpoint, ...]):
-    """The checkpointed regions of eager code. They print as a table."""
+    """The `torch.utils.checkpoint` calls in eager code. They print as a table."""
 
     def __repr__(self) -> str:
         return repr(checkpoint_table(self))
@@ -129,13 +129,13 @@ class CudaGraphs(cudagraphs.CudaGraphs):
         return layout.to_svg(self.to_dot(), timeout)
 
     def show(self, step: int | None = None, *, timeout: float = layout.TIME_LIMIT) -> "TreeView":
-        """Shows the tree and the steps in a notebook, with `step` lit, or else the last. Returns the view."""
+        """Shows the tree in a notebook, highlighting `step` (by default the last). Returns the view."""
         from jointscope.view.tree_view import TreeView  # matplotlib takes longer to import than a run to load
 
         return TreeView(self, step, timeout).show()
 
 
-_DRAWABLE: dict[type, type] = {
+_DISPLAY_CLASSES: dict[type, type] = {
     records.Graph: Graph,
     records.Kernel: Kernel,
     records.Function: Function,
@@ -144,16 +144,16 @@ _DRAWABLE: dict[type, type] = {
 }
 
 
-def drawable(value: Any) -> Any:
-    """`value`, with each record in it that has a class here turned into that class."""
-    if isinstance(value, tuple) and value and type(value[0]) in _DRAWABLE:
-        return tuple(map(drawable, value))
-    if type(value) not in _DRAWABLE:
+def with_display(value: Any) -> Any:
+    """Converts the plain records in `value`, recursively, to their subclasses in this file."""
+    if isinstance(value, tuple) and value and type(value[0]) in _DISPLAY_CLASSES:
+        return tuple(map(with_display, value))
+    if type(value) not in _DISPLAY_CLASSES:
         return value
-    fields = {field.name: drawable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    fields = {field.name: with_display(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, records.Region):
         calls = enumerate(fields["functions"])
         fields["functions"] = tuple(
             dataclasses.replace(call, _call=(value, number)) for number, call in calls
         )
-    return _DRAWABLE[type(value)](**fields)
+    return _DISPLAY_CLASSES[type(value)](**fields)

@@ -1,11 +1,11 @@
-"""The run: everything that one capture or one watched block saw."""
+"""`Run`, which holds everything that one `capture` or `watch` recorded, and `load`."""
 
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from jointscope.api.memory import Memory
-from jointscope.api.records import Checkpoints, CudaGraphs, Function, Region, drawable
+from jointscope.api.records import Checkpoints, CudaGraphs, Function, Region, with_display
 from jointscope.api.streams import Streams
 from jointscope.model import records, runfile
 from jointscope.model.records import Finding
@@ -17,40 +17,40 @@ class Run:
     """What `torch.compile` did. Get one from `capture`, `watch` or `load`."""
 
     def __init__(self, current: Callable[[], records.Run]) -> None:
-        # A function, because a watched run grows until its block ends.
+        # A function that returns the record, because under `watch` the record grows until the block ends.
         self._current = current
 
     @property
     def regions(self) -> tuple[Region, ...]:
-        """The compiled frames, in the order in which they were met."""
+        """The compiled frames, in order of first appearance."""
         run = self._current()
-        return tuple(replace(region, _measured_bytes=run.peak_bytes) for region in drawable(run.regions))
+        return tuple(replace(region, _measured_bytes=run.peak_bytes) for region in with_display(run.regions))
 
     @property
     def memory(self) -> Memory:
-        """The timeline of the region with the highest peak."""
+        """The memory timeline of the region with the highest peak."""
         return largest_region(self).memory
 
     @property
     def checkpoints(self) -> Checkpoints:
-        """How often each checkpointed region of eager code ran."""
+        """Activation checkpointing in eager code: how often each checkpointed function ran."""
         return Checkpoints(self._current().checkpoints)
 
     @property
     def functions(self) -> tuple[Function, ...]:
         """Every `autograd.Function` call that Dynamo captured, then those that it could not."""
         captured = (function for region in self.regions for function in region.functions)
-        return (*captured, *drawable(self._current().uncaptured))
+        return (*captured, *with_display(self._current().uncaptured))
 
     @property
     def cudagraphs(self) -> CudaGraphs:
         """The cudagraph tree, which is empty if no CUDA graph was used."""
-        tree: CudaGraphs = drawable(self._current().cudagraphs)
+        tree: CudaGraphs = with_display(self._current().cudagraphs)
         return tree
 
     @property
     def streams(self) -> Streams:
-        """What each stream was asked to do, and what the profiler saw on it."""
+        """The ops scheduled on each CUDA stream, and the kernels that the profiler measured there."""
         return Streams(self._current())
 
     @property
@@ -64,7 +64,7 @@ class Run:
 
     @property
     def peak_bytes(self) -> int | None:
-        """The most that the step allocated at once, above what was there. None under `watch`."""
+        """The step's peak memory, above what was allocated before it. None under `watch`."""
         return self._current().peak_bytes
 
     @property
@@ -76,7 +76,7 @@ class Run:
         return self._current().device
 
     def assert_clean(self, ignore: str | Iterable[str] = ()) -> None:
-        """Raises AssertionError listing the errors and warnings, except "code" or "code:FunctionName"."""
+        """Raises AssertionError for errors and warnings. `ignore` takes "code" or "code:FunctionName"."""
         __tracebackhide__ = True
         ignored = {ignore} if isinstance(ignore, str) else set(ignore)
         problems = [
@@ -117,6 +117,12 @@ def largest_region(run: Run) -> Region:
 
 
 def load(path: str | os.PathLike[str], *, max_bytes: int = runfile.MAX_BYTES) -> Run:
-    """Opens a saved run, without importing torch. Refuses one that unpacks past `max_bytes`."""
+    """Opens a saved run, without importing torch. Refuses one that decompresses to over `max_bytes`.
+
+    >>> import torch, jointscope as js
+    >>> js.capture(torch.nn.Linear(4, 2), (torch.ones(3, 4),), backend="aot_eager").save("step.json.gz")
+    >>> len(js.load("step.json.gz").regions)
+    1
+    """
     record = runfile.read(path, max_bytes)
     return Run(lambda: record)

@@ -1,4 +1,4 @@
-"""A run's streams."""
+"""`run.streams`: a timeline with one lane for each CUDA stream, and the measured overlap."""
 
 from jointscope.analysis import lanes
 from jointscope.model import records
@@ -7,14 +7,14 @@ from jointscope.view.picture import Picture
 
 
 class Streams:
-    """What each stream was asked to do, and the `kernels` that the profiler saw on it."""
+    """The ops scheduled on each stream, and the `kernels` that the profiler measured there."""
 
     def __init__(self, run: records.Run) -> None:
         self._run = run
 
     @property
     def kernels(self) -> tuple[records.MeasuredKernel, ...]:
-        """Of one step. `capture` measures them on a GPU, if the step has more than one stream."""
+        """One step's kernels. `capture` profiles them on a GPU, if the step uses several streams."""
         return self._run.measured_kernels
 
     @property
@@ -25,7 +25,7 @@ class Streams:
     def show(self, region: int | None = None, *, as_written: bool = False) -> Picture:
         """Shows the lanes of `run.regions[region]`, by default the first with streams. Returns the picture.
 
-        With `as_written`, it is forward as your code has it, and not as it was compiled.
+        With `as_written`, it shows forward as your code schedules it, before compilation.
         """
         from jointscope.view.lanes import figure  # matplotlib takes longer to import than a run to load
 

@@ -1,11 +1,11 @@
-"""Time against peak, for our plans and for torch's budgets."""
+"""`sweep`: step time against peak memory, for `peak=` and for torch's `activation_memory_budget`."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal
 
-from jointscope.api.compile import bytes_in, compile
+from jointscope.api.compile import compile, parse_bytes
 from jointscope.api.observe import check_arguments
 from jointscope.model.plan import PeakError, Point
 from jointscope.model.text import byte_size, duration
@@ -15,11 +15,11 @@ from jointscope.view.table import Table
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SHARES = (0.7, 0.5, 0.35, 0.25)  # of the highest peak among the budgets
+_PEAK_FRACTIONS = (0.7, 0.5, 0.35, 0.25)  # the default limits, relative to the budgets' highest peak
 
 
 class Sweep(Picture):
-    """Its `points` have a `kind`, a `label`, `peak_bytes` and `seconds`, or else a `failure`."""
+    """A plot of `points`. Each has a `kind`, a `label`, and `peak_bytes` and `seconds` or a `failure`."""
 
     def __init__(self, points: tuple[Point, ...], is_on_gpu: bool) -> None:
         from jointscope.view.sweep_plot import figure  # matplotlib takes longer to import than a run to load
@@ -54,10 +54,15 @@ def sweep(
     backend: Literal["inductor", "aot_eager"] = "inductor",
     loss: "Callable[[Any], Tensor] | None" = None,
 ) -> Sweep:
-    """Compiles and measures one step for each of torch's budgets and each of our `peaks`.
+    """Measures a step's time and peak memory for each `activation_memory_budget` and each `peak=` limit.
 
-    By default those are four shares of the highest peak among the budgets. The other arguments are as for
-    `capture`, and like that it leaves the model as it was.
+    By default `peaks` are 70, 50, 35 and 25% of the highest peak among the `budgets`. `kwargs` and `loss`
+    are as for `capture`. The model is left as it was.
+
+    >>> import torch, jointscope as js
+    >>> layer, x = torch.nn.Linear(4, 2), torch.ones(3, 4)
+    >>> [each.kind for each in js.sweep(layer, (x,), budgets=1.0, peaks="1MiB", backend="aot_eager").points]
+    ['budget', 'peak']
     """
     check_arguments("sweep", fn, args, kwargs, None, loss)
     import torch
@@ -68,22 +73,24 @@ def sweep(
     from jointscope.record.measuring import measure
     from jointscope.record.step import Step
 
-    planned = functools.partial(compile, fn, backend=backend)
-    planned()  # for its errors, before minutes are spent
-    shares, limits = _listed(budgets), None if peaks is None else list(map(bytes_in, _listed(peaks)))
-    if not all(isinstance(each, int | float) and 0 <= each <= 1 for each in shares) or not (shares or limits):
+    compile_fn = functools.partial(compile, fn, backend=backend)
+    compile_fn()  # raises for bad arguments now, before minutes of compiling
+    budgets, limits = _as_list(budgets), None if peaks is None else list(map(parse_bytes, _as_list(peaks)))
+    if not all(isinstance(each, int | float) and 0 <= each <= 1 for each in budgets) or not (
+        budgets or limits
+    ):
         raise ValueError(
-            f"budgets must be numbers from 0 to 1, at least one unless you give peaks, not {shares}."
+            f"budgets must be numbers from 0 to 1, at least one unless you give peaks, not {budgets}."
         )
 
-    def point(kind: Literal["budget", "peak"], amount: float) -> Point:
+    def measure_point(kind: Literal["budget", "peak"], amount: float) -> Point:
         label = f"{amount:g}" if kind == "budget" else byte_size(amount)
         bar.set_description_str(f"{kind} {label}")
         with ExitStack() as stack:
             stack.callback(bar.update)
             isolation.isolate(stack)
             stack.enter_context(partitions.budget(amount if kind == "budget" else 1.0))
-            compiled = planned(peak=int(amount) if kind == "peak" else None)
+            compiled = compile_fn(peak=int(amount) if kind == "peak" else None)
             try:
                 nbytes, seconds = measure(Step(compiled, tuple(args), dict(kwargs or {}), loss))
             except torch.OutOfMemoryError:
@@ -97,17 +104,17 @@ def sweep(
         return Point(kind, label, nbytes, seconds)
 
     with tqdm(
-        total=len(shares) + len(_SHARES if limits is None else limits), leave=False, disable=None
+        total=len(budgets) + len(_PEAK_FRACTIONS if limits is None else limits), leave=False, disable=None
     ) as bar:
-        points = [point("budget", each) for each in shares]
+        points = [measure_point("budget", each) for each in budgets]
         if limits is None:
             highest = max(each.peak_bytes for each in points)
-            limits = [int(share * highest) for share in _SHARES if share * highest >= 1024]
-        points += [point("peak", each) for each in limits]
+            limits = [int(fraction * highest) for fraction in _PEAK_FRACTIONS if fraction * highest >= 1024]
+        points += [measure_point("peak", each) for each in limits]
     with ExitStack() as stack:
         is_on_gpu = Step(fn, tuple(args), dict(kwargs or {}), loss).keep_state(stack).cuda_device is not None
     return Sweep(tuple(points), is_on_gpu)
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     return [given] if isinstance(given, str | int | float) else list(given)
