@@ -33,7 +33,7 @@ def visit(browser, url, **options):
         if is_file:
             page.on("pageerror", problems.append)
             page.on("console", lambda message: problems.append(message.text))
-            page.on("request", lambda request: request.url == url or problems.append(request.url))
+            page.on("request", lambda sent: sent.url.startswith((url, "blob:")) or problems.append(sent.url))
         page.goto(url)
         yield page
         assert not problems

@@ -78,7 +78,7 @@ def ours(name, run, browser, page_file):
     rounds = []
     for _ in range(ROUNDS):
         start = time.perf_counter()
-        run_data.first_part(run._current())  # what the widget waits for
+        run_data.packed(run_data.first_part, run._current())  # what the widget waits for
         prepared = time.perf_counter() - start
         run.to_html(page_file)
         written = time.perf_counter() - start - prepared

@@ -163,12 +163,12 @@ def test_a_race_leads_to_the_node_that_races(explore):
     expect(explorer.locator(".node.selected")).to_have_count(1)
 
 
-def test_the_slider_lights_the_path_of_a_step(explore):
+def test_the_slider_highlights_the_path_of_a_step(explore):
     explorer = explore("two_parameters")
     tab(explorer, "CUDA graphs")
-    expect(explorer.locator("g.lit .title")).to_have_text(["#2 forward", "#3 backward"])
+    expect(explorer.locator("g.active .title")).to_have_text(["#2 forward", "#3 backward"])
     explorer.get_by_label("Step", exact=True).fill("3")
-    expect(explorer.locator("g.lit .title")).to_have_text(["#0 forward", "#1 backward"])
+    expect(explorer.locator("g.active .title")).to_have_text(["#0 forward", "#1 backward"])
 
 
 def test_a_function_is_stepped_through_and_leads_to_its_kernel(explore):
@@ -178,6 +178,24 @@ def test_a_function_is_stepped_through_and_leads_to_its_kernel(explore):
     expect(explorer.locator(".page")).to_contain_text("registers")
     explorer.get_by_role("button", name="its backward in the graph").click()
     expect(row(explorer, "forward partner")).to_be_visible()
+
+
+@pytest.mark.parametrize(("grouping", "column"), [("tensor", "size"), ("line", "saved")])
+def test_sizes_sort_across_units(explore, grouping, column):
+    def step(x):
+        small = x[:200].exp()
+        large = x.exp()
+        medium = x[:7680].exp()
+        return small.sum() + large.sum() + medium.sum()
+
+    explorer = explore(js.capture(step, (torch.ones(2**19, requires_grad=True),), backend="aot_eager"))
+    tab(explorer, "Saved tensors")
+    explorer.get_by_role("button", name=f"by {grouping}").click()
+    sizes = explorer.locator("td", has_text=re.compile(r"^[\d.]+ \w*B"))
+    explorer.get_by_role("button", name=column, exact=True).click()  # they start with the largest
+    expect(sizes).to_contain_text(["800 B", "30.0 KiB", "2.0 MiB"])
+    explorer.get_by_role("button", name=column, exact=True).click()
+    expect(sizes).to_contain_text(["2.0 MiB", "30.0 KiB", "800 B"])
 
 
 def test_a_run_with_no_region_says_so(explore):

@@ -1,4 +1,4 @@
-"""The bars and colours that every view of a memory timeline uses."""
+"""The labels and colours that all views of a memory timeline share."""
 
 from collections import defaultdict
 
@@ -11,11 +11,11 @@ MAX_BARS = 7
 
 
 def alive(timeline: Timeline) -> list[tuple[str, int, Held | None]]:
-    """Like blocks at the peak, largest first: a label, their bytes and one of them. Then all the others."""
-    alike: dict[tuple[object, ...], list[Held]] = defaultdict(list)
+    """A label, bytes and an example for the largest groups of similar tensors at the peak, and the rest."""
+    similar: dict[tuple[object, ...], list[Held]] = defaultdict(list)
     for each in timeline.at_peak:
-        alike[each.role, each.node.source, each.nbytes].append(each)
-    groups = sorted(alike.values(), key=lambda group: -len(group) * group[0].nbytes)
+        similar[each.role, each.node.source, each.nbytes].append(each)
+    groups = sorted(similar.values(), key=lambda group: -len(group) * group[0].nbytes)
     bars = [(_label(group), len(group) * group[0].nbytes, group[0]) for group in groups[:MAX_BARS]]
     rest = [each.nbytes for group in groups[MAX_BARS:] for each in group]
     return [*bars, *[(f"{len(rest)} more", sum(rest), None)] * bool(rest)]

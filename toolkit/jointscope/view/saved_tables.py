@@ -1,4 +1,4 @@
-"""What regions save and recompute, and how often checkpoints run, as tables."""
+"""Tables of the tensors that a region saves or recomputes, and of activation checkpointing in eager code."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ from jointscope.model.autograd import BackwardCall, Checkpoint
 from jointscope.model.plan import Plan
 from jointscope.model.records import Region, Saved
 from jointscope.model.text import byte_size, count, duration, tensor_type
-from jointscope.view.table import Table
+from jointscope.view.table import Quantity, Table
 
 Grouping = Literal["tensor", "module", "line"]
 _KEYS: dict[str, Callable[[Saved], str]] = {
@@ -19,9 +19,9 @@ _KEYS: dict[str, Callable[[Saved], str]] = {
 
 def saved_size(region: Region) -> str:
     on_host = _bytes(each for each in region.saved if each.on_host and each.kind == "activation")
-    return byte_size(region.activation_bytes - on_host) + f" (+ {byte_size(on_host)} on the host)" * bool(
-        on_host
-    )
+    on_device = region.activation_bytes - on_host
+    suffix = f" (+ {byte_size(on_host)} on the host)" if on_host else ""
+    return Quantity(byte_size(on_device) + suffix, on_device)
 
 
 def plan_text(plan: Plan) -> str:
@@ -33,8 +33,8 @@ def plan_text(plan: Plan) -> str:
         f"{verb} {byte_size(amounts[action])}" for action, verb in verbs.items() if amounts[action]
     )
     measured = [
-        "" if amount is None else f" (the step measured {told(amount)})"
-        for amount, told in ((plan.measured_bytes, byte_size), (plan.measured_seconds, duration))
+        "" if amount is None else f" (the step measured {as_text(amount)})"
+        for amount, as_text in ((plan.measured_bytes, byte_size), (plan.measured_seconds, duration))
     ]
     return (
         f"The plan for {byte_size(plan.limit_bytes)} {done or 'has nothing to choose'}. "
@@ -62,14 +62,14 @@ def saved_table(region: Region, by: Grouping) -> Table:
     for side, tensors in enumerate((kept, region.recomputed)):
         for each in tensors:
             groups.setdefault(_KEYS[by](each), ([], []))[side].append(each)
-    ranked = sorted(groups.items(), key=lambda item: -_bytes(item[1][0]))
-    largest = [_largest(saved or again) for _, (saved, again) in ranked]
-    rows = [
-        (key, _amount(saved), _amount(again), _asked([*saved, *again]), example.reason)
-        for (key, (saved, again)), example in zip(ranked, largest, strict=True)
-    ]
+    rows, nodes = [], []
+    for key, (saved, recomputed) in sorted(groups.items(), key=lambda item: -_bytes(item[1][0])):
+        largest = max(saved or recomputed, key=lambda each: each.nbytes)
+        asked = ", ".join(dict.fromkeys(each.asked for each in (*saved, *recomputed) if each.asked))
+        rows.append((key, _amount(saved), _amount(recomputed), asked, largest.reason))
+        nodes.append(largest.node)
     columns = (by, "saved", "recomputed", "asked for", "why, for the largest")
-    return Table(title, columns, rows, [each.node for each in largest])
+    return Table(title, columns, rows, nodes)
 
 
 def side_by_side(regions: Mapping[str, Region]) -> Table:
@@ -91,7 +91,7 @@ def side_by_side(regions: Mapping[str, Region]) -> Table:
 
 
 def checkpoint_table(checkpoints: Sequence[Checkpoint]) -> Table:
-    def told(call: BackwardCall, reentrant: bool) -> str:
+    def describe_call(call: BackwardCall, reentrant: bool) -> str:
         group = " in a group" + ", which does not affect it" * reentrant
         return f"{call.runs} at {call.source}{group * call.in_group}{', raised' * call.failed}"
 
@@ -99,10 +99,10 @@ def checkpoint_table(checkpoints: Sequence[Checkpoint]) -> Table:
         (
             each.name + " (reentrant)" * each.reentrant,
             str(each.source or ""),
-            str(each.runs),
+            Quantity(str(each.runs), each.runs),
             "1",
-            "; ".join(told(call, each.reentrant) for call in each.backward_calls) or "no call",
-            count(each.times, "time"),
+            "; ".join(describe_call(call, each.reentrant) for call in each.backward_calls) or "no call",
+            Quantity(count(each.times, "time"), each.times),
         )
         for each in checkpoints
     ]
@@ -111,13 +111,14 @@ def checkpoint_table(checkpoints: Sequence[Checkpoint]) -> Table:
 
 
 def _row(each: Saved, fate: str) -> tuple[str, ...]:
-    size = f"held anyway ({each.kind})" if each.kind != "activation" else byte_size(each.nbytes)
+    is_activation = each.kind == "activation"
+    size = byte_size(each.nbytes) if is_activation else f"held anyway ({each.kind})"
     size += " on the host" * each.on_host
-    size += ", and an output" * (each.is_output and each.kind == "activation")
+    size += ", and an output" * (each.is_output and is_activation)
     return (
         each.name,
         tensor_type(each.dtype, each.shape),
-        f"shares {each.shares}" if each.shares else size,
+        f"shares {each.shares}" if each.shares else Quantity(size, each.nbytes) if is_activation else size,
         fate,
         each.asked or "",
         each.module or "",
@@ -131,12 +132,4 @@ def _bytes(tensors: Iterable[Saved]) -> int:
 
 
 def _amount(tensors: Sequence[Saved]) -> str:
-    return f"{byte_size(_bytes(tensors))} in {len(tensors)}" if tensors else "-"
-
-
-def _largest(tensors: Sequence[Saved]) -> Saved:
-    return max(tensors, key=lambda each: each.nbytes)
-
-
-def _asked(tensors: Iterable[Saved]) -> str:
-    return ", ".join(Counter(each.asked for each in tensors if each.asked))
+    return Quantity(f"{byte_size(_bytes(tensors))} in {len(tensors)}", _bytes(tensors)) if tensors else "-"

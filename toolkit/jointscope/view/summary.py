@@ -8,7 +8,7 @@ from jointscope.model.records import Finding, Region, Run, op_counts
 from jointscope.model.text import byte_size, count
 from jointscope.view import markup
 from jointscope.view.saved_tables import plan_text, saved_size
-from jointscope.view.table import aligned
+from jointscope.view.table import Quantity, aligned
 
 COLUMNS = (
     "region",
@@ -21,14 +21,14 @@ COLUMNS = (
     "recomputed",
 )
 _MAX_ROWS = 20
-_BARS = {"error": "#D55E00", "warning": "#E69F00", "info": "#56B4E9"}
+_SEVERITY_COLOURS = {"error": "#D55E00", "warning": "#E69F00", "info": "#56B4E9"}
 
 
 def as_text(run: Run) -> str:
     lines = [headline(run)]
     if run.regions:
         lines += aligned([COLUMNS, *map(region_row, run.regions[:_MAX_ROWS])])
-    lines += (*_left_out(run), *remarks(run))
+    lines += (*_omitted_regions(run), *remarks(run))
     lines += map(str, run.findings)
     lines += (f"not checked: {gap}" for gap in run.unchecked)
     return "\n".join(lines)
@@ -38,7 +38,7 @@ def as_html(run: Run) -> str:
     parts = [f"<p><b>{escape(headline(run))}</b></p>"]
     if run.regions:
         parts.append(markup.table(COLUMNS, map(region_row, run.regions[:_MAX_ROWS])))
-    parts += map(markup.paragraph, (*_left_out(run), *remarks(run)))
+    parts += map(markup.paragraph, (*_omitted_regions(run), *remarks(run)))
     parts += map(_html_finding, run.findings)
     parts += (f"<p><i>Not checked:</i> {escape(gap)}</p>" for gap in run.unchecked)
     return markup.block("".join(parts))
@@ -52,19 +52,14 @@ def headline(run: Run) -> str:
 
 
 def region_row(region: Region) -> tuple[str, ...]:
-    ops = ("-" if each is None else f"{each:,}" for each in op_counts(region))
-    crossing = (saved_size(region), count(len(region.recomputed), "tensor"))
-    return (
-        region.compile_id,
-        region.name,
-        region.backend,
-        f"{region.calls:,}",
-        *ops,
-        *(crossing if region.backward else "--"),
-    )
+    ops = ("-" if each is None else Quantity(f"{each:,}", each) for each in op_counts(region))
+    recomputed = Quantity(count(len(region.recomputed), "tensor"), len(region.recomputed))
+    saved = (saved_size(region), recomputed) if region.backward else ("-", "-")
+    calls = Quantity(f"{region.calls:,}", region.calls)
+    return region.compile_id, region.name, region.backend, calls, *ops, *saved
 
 
-def _left_out(run: Run) -> Iterator[str]:
+def _omitted_regions(run: Run) -> Iterator[str]:
     if len(run.regions) > _MAX_ROWS:
         yield f"{count(len(run.regions) - _MAX_ROWS, 'more region')} in run.regions"
 
@@ -72,11 +67,11 @@ def _left_out(run: Run) -> Iterator[str]:
 def remarks(run: Run) -> Iterator[str]:
     functions = [*(function for region in run.regions for function in region.functions), *run.uncaptured]
     if functions:
-        tally = Counter(
+        counts = Counter(
             function.name + ("" if function.captured else " (not captured)") for function in functions
         )
         yield "Functions: " + ", ".join(
-            name + (f" ×{calls}" if calls > 1 else "") for name, calls in tally.items()
+            name + (f" ×{calls}" if calls > 1 else "") for name, calls in counts.items()
         )
     yield from (f"Region {each.compile_id}: {plan_text(each.plan)}" for each in run.regions if each.plan)
     if run.checkpoints:
@@ -91,7 +86,7 @@ def _html_finding(finding: Finding) -> str:
     source = finding.source
     where = f"<br>at {escape(str(source))} <code>{escape(source.text)}</code>" if source else ""
     return (
-        f'<p style="border-left:4px solid {_BARS[finding.severity]};padding-left:8px">'
+        f'<p style="border-left:4px solid {_SEVERITY_COLOURS[finding.severity]};padding-left:8px">'
         f"<b>{finding.severity} [{escape(finding.code)}]</b> {escape(finding.message)}{where}"
         f"<br><b>Fix:</b> {escape(finding.fix)}</p>"
     )

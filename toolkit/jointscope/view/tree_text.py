@@ -1,32 +1,32 @@
-"""The boxes, words and colours that every view of the cudagraph tree uses."""
+"""The grouping, text and colours that all views of a cudagraph tree share."""
 
 from collections import Counter, defaultdict
 
 from jointscope.model.cudagraphs import CudaGraphEvent, CudaGraphs, Recording
 from jointscope.model.text import byte_size, count
 from jointscope.view.colours import BLUE, GREEN, ORANGE, PINK
+from jointscope.view.table import Quantity
 
 PHASES = {"forward": BLUE, "backward": ORANGE, "inference": GREEN, "step": PINK}
 KINDS = {"warm-up": "#F0E442", "record": "#D55E00", "replay": "#0072B2", "fallback": "#BBBBBB"}
 CALL_COLUMNS = ("was", "recording", "took", "because")
-_MAX_LIKE_SIBLINGS = 3
+_MAX_SIMILAR_SIBLINGS = 3
 
 
 def folded(tree: CudaGraphs) -> list[tuple[int | None, list[Recording]]]:
-    """Boxes, each with the first id of its parent's. Many siblings that branched for one reason share one."""
+    """Each box's parent id and recordings. Many siblings that branched for one reason share a box."""
     children: dict[int | None, list[Recording]] = defaultdict(list)
     for node in tree.nodes:
         children[node.parent].append(node)
     boxes: list[tuple[int | None, list[Recording]]] = []
     pending: list[tuple[int | None, list[Recording]]] = [(None, children[None])]
     for parent, siblings in pending:
-        alike: dict[object, list[Recording]] = defaultdict(list)
+        similar: dict[object, list[Recording]] = defaultdict(list)
         for node in siblings:
-            alike[
-                node.phase, node.compile_id, node.part, frozenset(each.cause for each in node.mismatches)
-            ].append(node)
-        for nodes in alike.values():
-            for group in [nodes] if len(nodes) > _MAX_LIKE_SIBLINGS else [[node] for node in nodes]:
+            causes = frozenset(each.cause for each in node.mismatches)
+            similar[node.phase, node.compile_id, node.part, causes].append(node)
+        for nodes in similar.values():
+            for group in [nodes] if len(nodes) > _MAX_SIMILAR_SIBLINGS else [[node] for node in nodes]:
                 boxes.append((parent, group))
                 pending.append((group[0].id, [child for node in group for child in children[node.id]]))
     return boxes
@@ -59,5 +59,6 @@ def call_name(event: CudaGraphEvent) -> str:
 
 def call_row(event: CudaGraphEvent) -> tuple[str, ...]:
     recording = "" if event.recording is None else f"#{event.recording}"
-    took = "" if event.seconds is None else f"{1e3 * event.seconds / event.repeats:,.2f} ms"
+    seconds = None if event.seconds is None else event.seconds / event.repeats
+    took = "" if seconds is None else Quantity(f"{1e3 * seconds:,.2f} ms", seconds)
     return call_name(event), event.kind, recording, took, event.reason

@@ -1,1 +1,1 @@
-"""The explorer. Python folds and words a run, and the code in web/ lays out and draws what is visible."""
+"""The interactive explorer. Python turns a run into JSON, and the ES modules in web/ draw it."""

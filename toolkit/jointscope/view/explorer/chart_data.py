@@ -1,4 +1,4 @@
-"""The memory timeline, the lanes and the cudagraph tree, as the explorer takes them."""
+"""The explorer's JSON for table rows, the memory timeline, the stream lanes and the cudagraph tree."""
 
 import math
 from collections.abc import Sequence
@@ -6,20 +6,27 @@ from typing import Any
 
 from jointscope.analysis import lanes
 from jointscope.analysis.timeline import Held, timeline
-from jointscope.model.cudagraphs import CudaGraphs
+from jointscope.model.cudagraphs import CudaGraphs, GraphInput
 from jointscope.model.records import CALLER, MeasuredKernel, Region
 from jointscope.model.text import byte_size
 from jointscope.view import memory_text, tree_text
 from jointscope.view.colours import lane_fills
+from jointscope.view.table import Quantity
 
 _MAX_POINTS = 700
+
+
+def row(cells: Sequence[str], **extra: object) -> dict[str, Any]:
+    """A table's row: the text of each cell, and the number to sort it by if it has one."""
+    numbers = [cell.number if isinstance(cell, Quantity) else None for cell in cells]
+    return {"cells": cells, "numbers": numbers, **extra}
 
 
 def memory(region: Region) -> dict[str, Any] | None:
     if (found := timeline(region)) is None or not found.peak_bytes:
         return None
     totals, stride = found.totals, math.ceil(len(found.totals) / _MAX_POINTS)
-    # The highest of each stretch, so that the peak stays.
+    # Downsample to the highest point of each interval, which keeps the peak.
     points = [
         max(range(start, min(start + stride, len(totals))), key=totals.__getitem__)
         for start in range(0, len(totals), stride)
@@ -43,7 +50,7 @@ def memory(region: Region) -> dict[str, Any] | None:
             if any(level)
         ],
         "alive": [
-            (byte_size(nbytes), held.role if held else "", label, link(held))
+            row((label, Quantity(byte_size(nbytes), nbytes), held.role if held else ""), node=link(held))
             for label, nbytes, held in memory_text.alive(found)
         ],
     }
@@ -58,31 +65,26 @@ def lanes_of(region: Region, kernels: Sequence[MeasuredKernel]) -> dict[str, Any
     rows = {name: row for row, name in enumerate(fills)}
     slots = lanes.plan(commands)
     critical = set(lanes.critical_path(slots))
+
+    def bar(stream: str | None, start: float, end: float, text: str) -> dict[str, Any]:
+        return {"row": rows.get(stream or CALLER, 0), "start": start, "end": end, "text": text}
+
     return {
         "as": "compiled" if is_compiled else "written",
         "streams": list(fills.items()),
         "plan": [
             {
-                "row": rows.get(slot.command.stream or CALLER, 0),
-                "start": slot.start,
-                "end": slot.end,
-                "text": slot.command.op,
+                **bar(slot.command.stream, slot.start, slot.end, slot.command.op),
                 "begins": slot.command.action == "enter" and slot.command.phase,
                 "node": (slot.command.phase if is_compiled else "dynamo", slot.command.node),
                 "critical": at in critical,
-                "awaits": slot.awaits,
-                "lacks": slot.should_await,
+                "waits": slot.awaits,
+                "missing": slot.should_await,
             }
             for at, slot in enumerate(slots)
         ],
         "measured": [
-            {
-                "row": rows[each.stream],
-                "start": each.start,
-                "end": each.start + each.microseconds,
-                "text": each.name,
-            }
-            for each in kernels
+            bar(each.stream, each.start, each.start + each.microseconds, each.name) for each in kernels
         ],
         "overlap": lanes.overlap(kernels),
     }
@@ -100,20 +102,19 @@ def tree(graphs: CudaGraphs) -> dict[str, Any]:
                 "phase": group[0].phase,
                 "fill": tree_text.PHASES[group[0].phase],
                 "lines": list(filter(None, tree_text.box_lines(group))),
-                "inputs": [
-                    (
-                        each.name,
-                        each.role + ", since it is misaligned" * each.misaligned,
-                        byte_size(each.nbytes),
-                    )
-                    for each in group[0].inputs
-                ],
+                "inputs": list(map(_input_row, group[0].inputs)),
             }
             for parent, group in boxes
         ],
         "events": [
-            (each.step, each.repeats, each.recording, tree_text.call_row(each)) for each in graphs.events
+            row(tree_text.call_row(each), first=each.step, repeats=each.repeats, recording=each.recording)
+            for each in graphs.events
         ],
         "columns": tree_text.CALL_COLUMNS,
         "kinds": tree_text.KINDS,
     }
+
+
+def _input_row(each: GraphInput) -> dict[str, Any]:
+    role = each.role + ", since it is misaligned" * each.misaligned
+    return row((each.name, role, Quantity(byte_size(each.nbytes), each.nbytes)))

@@ -1,4 +1,4 @@
-"""One graph as the explorer takes it: a column for each field of its nodes, its folds and its colourings."""
+"""The explorer's JSON for one FX graph: a column for each node field, its folds and its colourings."""
 
 import functools
 from collections import Counter
@@ -13,10 +13,11 @@ from jointscope.model.text import byte_size, count, tensor_type
 from jointscope.view.colours import colours
 from jointscope.view.graph_dot import RULES, heading, role_of
 
-_AS_THEY_ARE = (
+_AS_RECORDED = (
     "name",
     "op",
     "kind",
+    "computes",
     "phase",
     "stream",
     "module",
@@ -30,11 +31,11 @@ _AS_THEY_ARE = (
     "waits_for",
     "races_with",
 )
-_COLOURED_BY = {"stream": "stream", "phase": "phase", "saved": "fate", "bytes": "nbytes", "module": "module"}
+_COLOURED_BY = {"saved": "fate", "stream": "stream", "phase": "phase", "bytes": "nbytes", "module": "module"}
 
 
 class Folded:
-    """A stage of a region, and the words on its boxes."""
+    """A region's graph at one stage, with its folds (collapsible groups of nodes) and their captions."""
 
     def __init__(self, region: Region, stage: Stage) -> None:
         self.graph: Graph = getattr(region, stage)
@@ -44,14 +45,14 @@ class Folded:
         self._verb = "gets {} saved" if stage == "backward" else "saves {}"
         nodes = self.graph.nodes
         self._has_streams = any(node.stream for node in nodes)
-        self._tallies = (
+        self._amounts = (
             [node.computes for node in nodes],
             [self.saved.get(node.name, 0) for node in nodes],
             [node.is_collective and "wait_tensor" not in node.op for node in nodes],
         )
 
     def lines(self, fold: Fold) -> list[str]:
-        ops, nbytes, collectives = (sum(map(each.__getitem__, fold.nodes)) for each in self._tallies)
+        ops, nbytes, collectives = (sum(map(each.__getitem__, fold.nodes)) for each in self._amounts)
         copies = len(fold.parts) if fold.kind == "repeat" else 1
         nodes = map(self.graph.nodes.__getitem__, fold.nodes if self._has_streams else ())
         streams = sorted({node.stream or CALLER for node in nodes if node.computes})
@@ -72,10 +73,10 @@ def graph_data(folded: Folded) -> dict[str, Any]:
 
     def tree(fold: Fold) -> dict[str, Any]:
         parts = [tree(part) if isinstance(part, Fold) else part for part in fold.parts]
-        words = {"kind": fold.kind, "label": fold.label, "lines": folded.lines(fold)}
-        return words | {"parts": parts, "open": fold in folded.open}
+        caption = {"kind": fold.kind, "label": fold.label, "lines": folded.lines(fold)}
+        return caption | {"parts": parts, "open": fold in folded.open}
 
-    columns: dict[str, list[Any]] = {field: list(map(attrgetter(field), nodes)) for field in _AS_THEY_ARE} | {
+    columns: dict[str, list[Any]] = {field: list(map(attrgetter(field), nodes)) for field in _AS_RECORDED} | {
         "role": list(map(role_of, nodes)),
         "type": [typed(node.dtype, node.shape) for node in nodes],
         "source": [sources.setdefault(node.source, len(sources)) for node in nodes],
@@ -92,9 +93,7 @@ def graph_data(folded: Folded) -> dict[str, Any]:
 
 
 def source_data(source: Source | None) -> dict[str, str] | None:
-    if source is None:
-        return None
-    return {"place": str(source), "file": source.file, "in": source.function, "text": source.text}
+    return source and {"place": str(source), "file": source.file, "in": source.function, "text": source.text}
 
 
 def _notes(node: Node) -> list[tuple[str, str]]:
@@ -118,7 +117,7 @@ def _colouring(colouring: str, nodes: tuple[Node, ...], column: list[Any]) -> di
 
 
 def _saved_bytes(region: Region, stage: Stage) -> Counter[str]:
-    """By the node of `stage` that the saved activations come from."""
+    """The bytes of saved activations, by the name of the node in `stage` that produces them."""
     origins = {node.name: node.origin or "" for node in (region.joint or region.dynamo).nodes}
     found: Counter[str] = Counter()
     for each in region.saved:

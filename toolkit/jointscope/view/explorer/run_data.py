@@ -1,4 +1,4 @@
-"""All that the explorer shows of a run. A link to a node is its region's position, a stage and its name."""
+"""The explorer's JSON for a run. A link to a node is its region's index, its stage and its name."""
 
 import base64
 import gc
@@ -7,6 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import zip_longest
 from typing import Any, get_args
 
 from jointscope.analysis import links
@@ -24,36 +25,30 @@ from jointscope.view import function_steps, summary
 from jointscope.view.explorer import chart_data
 from jointscope.view.explorer.graph_data import Folded, graph_data, source_data
 from jointscope.view.saved_tables import Grouping, checkpoint_table, saved_table
+from jointscope.view.table import Table
 
 _MOVED = {"offload": "offloaded", "compress": "compressed"}
 
 
-def first_part(run: Run) -> str:
-    """All but the code and the other stages of each region, so that the explorer shows before those come."""
-    return _packed(lambda: _run_data(run))
-
-
-def rest(run: Run) -> str:
-    return _packed(lambda: list(map(_rest_of, run.regions)))
-
-
-def _packed(make: Callable[[], object]) -> str:
-    """Gzipped JSON in base64, which no text of the user's can break out of."""
+def packed(part: Callable[[Run], object], run: Run) -> str:
+    """`first_part` or `rest` as gzipped JSON in base64, so that no text of the user's is read as HTML."""
     with ExitStack() as stack:
-        if gc.isenabled():  # it would take a third of the time, and nothing here makes a cycle
+        if gc.isenabled():  # collecting would take a third of the time, and nothing here makes a cycle
             gc.disable()
             stack.callback(gc.enable)
-        text = json.dumps(make(), separators=(",", ":"), check_circular=False)
+        text = json.dumps(part(run), separators=(",", ":"), check_circular=False)
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=2, mtime=0)).decode()
 
 
-def _run_data(run: Run) -> dict[str, Any]:
+def first_part(run: Run) -> dict[str, Any]:
+    """All but each region's code and other stages, which come later so that the explorer shows sooner."""
+    overview = [chart_data.row(summary.region_row(each), region=at) for at, each in enumerate(run.regions)]
     return {
         "headline": summary.headline(run),
-        "overview": {"header": summary.COLUMNS, "rows": list(map(summary.region_row, run.regions))},
+        "overview": {"header": summary.COLUMNS, "rows": overview},
         "remarks": list(summary.remarks(run)),
         "eager": list(_ran_eagerly(run)),
-        "checkpoints": run.checkpoints and vars(checkpoint_table(run.checkpoints)),
+        "checkpoints": run.checkpoints and _table(checkpoint_table(run.checkpoints)),
         "findings": [_finding(each, run) for each in run.findings],
         "unchecked": run.unchecked,
         "peak": run.peak_bytes,
@@ -61,6 +56,11 @@ def _run_data(run: Run) -> dict[str, Any]:
         "functions": list(_functions(run)),
         "tree": chart_data.tree(run.cudagraphs),
     }
+
+
+def _table(table: Table) -> dict[str, Any]:
+    rows = [chart_data.row(cells, node=node) for cells, node in zip_longest(table.rows, table.nodes)]
+    return {"title": table.title, "header": table.header, "rows": rows}
 
 
 def _region(run: Run, region: Region) -> dict[str, Any]:
@@ -77,21 +77,21 @@ def _region(run: Run, region: Region) -> dict[str, Any]:
         "moved": [
             (name, _MOVED[each.action]) for each in choices if each.action in _MOVED for name in each.nodes
         ],
-        "saved": region.backward and {by: vars(saved_table(region, by)) for by in get_args(Grouping)},
+        "saved": region.backward and {by: _table(saved_table(region, by)) for by in get_args(Grouping)},
         "memory": chart_data.memory(region),
         "lanes": chart_data.lanes_of(region, run.measured_kernels),
     }
 
 
-def _rest_of(region: Region) -> dict[str, Any]:
-    stages = [stage for stage in STAGES if getattr(region, stage)]
-    return {
-        "graphs": {
-            each: graph_data(Folded(region, each)) for each in stages if each != fullest_stage(region)
-        },
-        "listings": {stage: getattr(region, stage).code for stage in stages},
-        "code": {"forward": region.forward_code, "backward": region.backward_code},
-    }
+def rest(run: Run) -> list[dict[str, Any]]:
+    found = []
+    for region in run.regions:
+        stages = [stage for stage in STAGES if getattr(region, stage)]
+        graphs = {each: graph_data(Folded(region, each)) for each in stages if each != fullest_stage(region)}
+        listings = {stage: getattr(region, stage).code for stage in stages}
+        code = {"forward": region.forward_code, "backward": region.backward_code}
+        found.append({"graphs": graphs, "listings": listings, "code": code})
+    return found
 
 
 def _finding(finding: Finding, run: Run) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _ran_eagerly(run: Run) -> Iterator[str]:
 
 
 def _functions(run: Run) -> Iterator[dict[str, Any]]:
-    """The calls of one line share a page."""
+    """One entry for each autograd.Function and call site."""
     calls: list[tuple[Function, int | None, int]] = [
         (function, number, at)
         for number, region in enumerate(run.regions)

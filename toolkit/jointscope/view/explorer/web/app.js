@@ -1,30 +1,39 @@
-// The explorer's frame: tabs, the theme, and the jumps from one view to another.
+// The explorer's shell: its tabs, its theme, the links between tabs, and the two ways to start it.
+import { button, chooser, fill, h, refill } from "./dom.js";
+import { Graph } from "./graph.js";
+import { cudagraphsTab } from "./tab_cudagraphs.js";
+import { functionsTab } from "./tab_functions.js";
+import { GraphsTab } from "./tab_graphs.js";
+import { savedTab } from "./tab_saved.js";
+import { streamsTab } from "./tab_streams.js";
+import { summaryTab } from "./tab_summary.js";
 
 class App {
-  constructor(data, host, fillsPage) {
-    Object.assign(this, { data, grouping: "tensor", graphs: new Map() });
+  constructor(data, host, css) {
+    this.data = data;
+    this.grouping = "tensor"; // of the table of saved tensors
     this.region = data.regions.reduce((best, region) => (region.size > best.size ? region : best), data.regions[0]);
     this.graphsTab = new GraphsTab(this);
-    this.tabs = { Summary: summaryTab, Graphs: null, Functions: functionsTab, "Saved tensors": savedTab, Streams: streamsTab, "CUDA graphs": treeTab };
+    this.tabs = { Summary: summaryTab, Graphs: null, Functions: functionsTab, "Saved tensors": savedTab, Streams: streamsTab, "CUDA graphs": cudagraphsTab };
     const tab = (name) => button(name, () => this.show(name), { role: "tab" });
-    this.bar = h("div", { role: "tablist", onkeydown: (event) => this.walk(event) }, Object.keys(this.tabs).map(tab));
+    this.bar = h("div", { role: "tablist", onkeydown: (event) => this.onTabKey(event) }, Object.keys(this.tabs).map(tab));
     this.body = h("div", { role: "tabpanel" });
-    const theme = button("◐", () => this.setTheme((this.isDark = !this.root.classList.contains("dark"))), { title: "Light or dark", "aria-label": "Light or dark" });
+    const theme = button("◐", () => this.setTheme(!this.root.classList.contains("dark")), { title: "Light or dark", "aria-label": "Light or dark" });
     const header = h("header", {}, this.bar, h("span", { class: "headline", title: data.headline }, data.headline), theme);
-    // A notebook takes single keys as commands, such as "x" to cut the cell.
-    const keepKey = (event) => event.ctrlKey || event.metaKey || event.stopPropagation();
-    this.root = h("div", { class: `explorer${fillsPage ? " whole" : ""}`, "aria-busy": "true", onkeydown: keepKey }, header, this.body);
+    // A notebook treats single keys as shortcuts, such as "x" to cut the cell.
+    const stopShortcuts = (event) => event.ctrlKey || event.metaKey || event.stopPropagation();
+    this.root = h("div", { class: "explorer", "aria-busy": "true", onkeydown: stopShortcuts }, header, this.body);
     host.dataset.lmSuppressShortcuts = "true";
-    host.attachShadow({ mode: "open" }).append(h("style", {}, STYLE), this.root);
+    host.attachShadow({ mode: "open" }).append(h("style", {}, css), this.root);
     this.themeWatcher = new MutationObserver(() => this.setTheme());
     this.themeWatcher.observe(document.body, { attributes: true });
     this.setTheme();
     this.show("Summary");
   }
 
-  // The other stages and the code, which come after the first picture.
+  // Adds the other stages and the generated code, which Python sends later so that the explorer shows sooner.
   async receive(packed) {
-    (await unpacked(packed)).forEach(({ graphs, ...code }, at) => {
+    (await unpack(packed)).forEach(({ graphs, ...code }, at) => {
       Object.assign(this.data.regions[at], code);
       Object.assign(this.data.regions[at].graphs, graphs);
     });
@@ -33,17 +42,18 @@ class App {
     if (this.tab === "Streams") this.show(this.tab);
   }
 
-  // The reader's choice, or JupyterLab's, or VS Code's, or the system's.
-  setTheme() {
+  // The theme is the user's choice, or else that of JupyterLab, of VS Code or of the system.
+  setTheme(isDark = this.isDark) {
+    this.isDark = isDark;
     const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
-    const hosts = jpThemeLight ? jpThemeLight === "false" : vscodeThemeKind && !vscodeThemeKind.includes("light");
-    this.root.classList.toggle("dark", this.isDark ?? hosts ?? matchMedia("(prefers-color-scheme: dark)").matches);
+    const hostIsDark = jpThemeLight ? jpThemeLight === "false" : vscodeThemeKind && !vscodeThemeKind.includes("light");
+    this.root.classList.toggle("dark", this.isDark ?? hostIsDark ?? matchMedia("(prefers-color-scheme: dark)").matches);
   }
 
   show(name) {
     const hadFocus = this.body.matches(":focus-within");
     for (const tab of this.bar.children) {
-      fill(tab, { "aria-selected": `${tab.textContent === name}`, tabindex: tab.textContent === name ? 0 : -1 }, []);
+      fill(tab, { "aria-selected": `${tab.textContent === name}`, tabindex: tab.textContent === name ? 0 : -1 });
       if (tab.textContent === name && hadFocus) tab.focus({ preventScroll: true });
     }
     this.tab = name;
@@ -52,22 +62,21 @@ class App {
     if (!this.tabs[name]) this.graphsTab.shown();
   }
 
-  walk({ key, target }) {
+  onTabKey({ key, target }) {
     const next = { ArrowLeft: target.previousSibling ?? this.bar.lastChild, ArrowRight: target.nextSibling ?? this.bar.firstChild }[key];
     next?.focus();
     next?.click();
   }
 
+  // Built on first use, which takes long for a large graph. Undefined if the stage is absent or still to come.
   graph(region, stage) {
     const data = region.graphs[stage];
-    if (data && !this.graphs.has(data)) this.graphs.set(data, new Graph(region, stage));
-    return this.graphs.get(data);
+    return data && (data.built ??= new Graph(region, stage));
   }
 
-  regionChooser(onchange) {
-    const { regions } = this.data;
-    const choose = (region) => ((this.region = region), onchange());
-    return regions.length > 1 && chooser("Region", regions.map((region) => [region, region.title]), this.region, choose);
+  regionChooser(onchange, regions = this.data.regions, chosen = this.region) {
+    const choose = (region) => onchange((this.region = region));
+    return regions.length > 1 && chooser("Region", regions, chosen, choose, (region) => region.title);
   }
 
   openGraph(graph) {
@@ -81,33 +90,40 @@ class App {
     this.graphsTab.select(node);
   }
 
-  jump(region, stage, name) {
-    this.jumpTo(this.data.regions[region], stage, name)();
+  jump(regionIndex, stage, name) {
+    this.linkTo(this.data.regions[regionIndex], stage, name)?.();
   }
 
-  // What a click does, or null if there is no such node.
-  jumpTo(region, stage, name) {
+  // A click handler that selects the node, or null if there is no such node.
+  linkTo(region, stage, name) {
     const node = this.graph(region, stage)?.byName.get(name);
     return node ? () => this.select(node) : null;
   }
 }
 
-function unpacked(packed) {
+// Decodes gzipped JSON in base64.
+function unpack(packed) {
   const text = atob(packed);
   const bytes = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-const mount = async (host, packed, fillsPage) => new App(await unpacked(packed), host, fillsPage);
+// Starts the explorer in the exported HTML file.
+export async function page(css) {
+  const [host, first, rest] = document.querySelectorAll("main, #first, #rest");
+  const app = new App(await unpack(first.textContent), host, css);
+  await app.receive(rest.textContent);
+}
 
-export default {
+// The explorer as anywidget takes it.
+export const widget = (css) => ({
   async render({ model, el }) {
-    const app = await mount(el.appendChild(h("div")), model.get("first"), false);
-    el.append(h("style", {}, `.${model.get("hides")} { display: none; }`));
+    const app = new App(await unpack(model.get("first")), el.appendChild(h("div")), css);
+    el.append(h("style", {}, `.${model.get("fallback_class")} { display: none; }`));
     const receive = () => model.get("rest") && app.receive(model.get("rest"));
     model.on("change:rest", receive);
     receive();
     return () => app.themeWatcher.disconnect();
   },
-};
+});

@@ -1,33 +1,37 @@
-// The surface on which a graph is panned, zoomed and walked by keyboard.
+// The SVG that shows a graph, with panning, zooming and keyboard navigation.
+import { button, fill, h, refill, s } from "./dom.js";
+import { drawLevel, HEADER, measure, measureLevel } from "./scene.js";
 
 const MARGIN = 16;
-const LEGIBLE = 0.75;
-const NEIGHBOURS = 80;
+const LEGIBLE = 0.75; // the smallest scale at which text can be read
+export const MAX_NEIGHBOURS = 80;
 const DIRECTIONS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
-class Canvas {
+export class Canvas {
   // `state` has the graph, its colouring, the hits, the selected node and the neighbourhood's centre and hops.
   constructor(state, onSelect) {
-    Object.assign(this, { state, onSelect, boxes: [], cursor: null, camera: { x: 0, y: 0, scale: 1 } });
+    this.state = state;
+    this.onSelect = onSelect;
+    this.boxes = [];
+    this.level = { boxes: this.boxes, w: 0, h: 0 }; // the outermost layout
+    this.camera = { x: 0, y: 0, scale: 1 };
     this.world = s("g");
-    const arrow = (id) =>
-      s("marker", { id, viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", orient: "auto" }, s("path", { d: "M0,0L8,4L0,8z" }));
-    this.svg = s("svg", { class: "canvas", tabindex: 0, role: "application", "aria-label": "Graph" }, s("defs", {}, arrow("arrow")), this.world);
-    this.spoken = h("div", { class: "spoken", "aria-live": "polite" });
+    const marker = { id: "arrow", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", orient: "auto" };
+    const arrowhead = s("marker", marker, s("path", { d: "M0,0L8,4L0,8z" }));
+    this.svg = s("svg", { class: "canvas", tabindex: 0, role: "application", "aria-label": "Graph" }, arrowhead, this.world);
+    this.announcer = h("div", { class: "announcer", "aria-live": "polite" });
     const zoom = (text, title, act) => button(text, act, { title, "aria-label": title });
     const buttons = [zoom("+", "Zoom in", () => this.zoom(1.25)), zoom("−", "Zoom out", () => this.zoom(0.8)), zoom("fit", "Fit all", () => this.fit(0))];
-    this.element = h("div", { class: "surface" }, this.svg, h("div", { class: "zoom" }, buttons), this.spoken);
-    this.svg.addEventListener("pointerdown", (event) => this.drag(event));
-    this.svg.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
-    this.svg.addEventListener("keydown", (event) => this.key(event));
+    this.element = h("div", { class: "surface" }, this.svg, h("div", { class: "zoom" }, buttons), this.announcer);
+    fill(this.svg, { onpointerdown: this.drag.bind(this), onwheel: this.wheel.bind(this), onkeydown: this.key.bind(this) });
   }
 
   draw() {
     const { graph, colouring, hits, centre, hops } = this.state;
-    this.level = centre ? measureLevel(graph.around(centre, hops, NEIGHBOURS), null, false) : this.measureSides(graph);
-    const handlers = { activate: (box) => this.dragged || this.activate(box), turn: (fold, by) => this.turn(fold, by) };
+    this.level = centre ? measureLevel(graph.neighbourhood(centre, hops, MAX_NEIGHBOURS), null, false) : this.measureSides(graph);
+    const handlers = { activate: (box) => this.dragged || this.activate(box), showCopy: (fold, by) => this.showCopy(fold, by) };
     refill(this.world, drawLevel(this.level, { colouring: graph.colourings[colouring], hits, boxes: (this.boxes = []), ...handlers }, 0, 0));
-    this.mark();
+    this.highlight();
   }
 
   measureSides(graph) {
@@ -41,8 +45,8 @@ class Canvas {
     return this.boxes.find((box) => part && box.part === part);
   }
 
-  // The selected node, or the closed box that has it, and where the keyboard is.
-  mark() {
+  // Highlights the selected node, or the closed fold that contains it, and the keyboard's cursor.
+  highlight() {
     for (const each of this.world.querySelectorAll(".selected, .cursor")) each.classList.remove("selected", "cursor");
     let part = this.state.selected;
     while (part && !this.boxOf(part)) part = part.parent;
@@ -62,13 +66,13 @@ class Canvas {
     this.redrawAround(box.part);
   }
 
-  turn(fold, by) {
+  showCopy(fold, by) {
     fold.shown = (fold.shown + by + fold.parts.length) % fold.parts.length;
     this.cursor = this.boxOf(fold);
     this.redrawAround(fold);
   }
 
-  // The box stays where it was on the screen, as far as all of it can be seen there.
+  // Redraws so that the fold keeps its place on the screen, unless part of it would be out of view.
   redrawAround(fold) {
     const before = this.boxOf(fold);
     this.draw();
@@ -88,7 +92,7 @@ class Canvas {
       this.centreOn(this.boxOf(node));
     }
     this.cursor = this.boxOf(node);
-    this.mark();
+    this.highlight();
     if (this.cursor) this.bringIntoView(this.cursor);
   }
 
@@ -105,7 +109,7 @@ class Canvas {
     this.move({ x: within(x, box.absolute.x, box.w, width), y: within(y, box.absolute.y, box.h, height) });
   }
 
-  // No smaller than `least` for the sake of its height.
+  // Fits the graph's width, and also its height if that takes a scale of at least `least`.
   fit(least = LEGIBLE) {
     const { width, height } = this.svg.getBoundingClientRect();
     const { w, h: tall } = this.level;
@@ -148,36 +152,32 @@ class Canvas {
 
   key(event) {
     const box = this.cursorBox();
-    const enclosing = (wanted) => {
-      let part = box?.part ?? null;
-      while (part && !(this.boxOf(part)?.boxes && wanted(part))) part = part.parent;
+    const enclosing = (kind) => {
+      let part = box?.part;
+      while (part && !(this.boxOf(part)?.boxes && (!kind || part.kind === kind))) part = part.parent;
       return this.boxOf(part);
     };
-    const turn = (by) => {
-      const repeat = enclosing((fold) => fold.kind === "repeat");
-      if (repeat) this.turn(repeat.part, by);
-    };
-    const close = () => enclosing(() => true) && this.activate(enclosing(() => true));
+    const showCopy = (by) => enclosing("repeat") && this.showCopy(enclosing("repeat").part, by);
     const actions = {
       Enter: () => box && this.activate(box),
-      Backspace: close,
+      Backspace: () => enclosing() && this.activate(enclosing()),
       "+": () => this.zoom(1.25),
       "=": () => this.zoom(1.25),
       "-": () => this.zoom(0.8),
       0: () => this.fit(0),
-      "[": () => turn(-1),
-      "]": () => turn(1),
+      "[": () => showCopy(-1),
+      "]": () => showCopy(1),
     };
     const direction = DIRECTIONS[event.key];
     if (event.ctrlKey || event.metaKey || !(direction || actions[event.key])) return;
     event.preventDefault();
     if (!direction) actions[event.key]();
     else if (event.shiftKey) this.move({ x: this.camera.x - 60 * direction[0], y: this.camera.y - 60 * direction[1] });
-    else this.step(box, direction);
+    else this.moveCursor(box, direction);
   }
 
-  step(from, [dx, dy]) {
-    const at = (box) => [box.absolute.x + box.w / 2, box.absolute.y + (box.boxes ? HEAD : box.h) / 2];
+  moveCursor(from, [dx, dy]) {
+    const at = (box) => [box.absolute.x + box.w / 2, box.absolute.y + (box.boxes ? HEADER : box.h) / 2];
     const cost = (box) => {
       if (!from) return box.absolute.y + box.absolute.x / 100;
       const [x, y] = at(box).map((value, axis) => value - at(from)[axis]);
@@ -187,8 +187,8 @@ class Canvas {
     const next = this.boxes.reduce((best, box) => (cost(box) < (best ? cost(best) : Infinity) ? box : best), null);
     if (!next) return;
     this.cursor = next;
-    this.spoken.textContent = next.title ?? next.lines.join(", ");
-    this.mark();
-    this.bringIntoView({ ...next, h: next.boxes ? HEAD : next.h });
+    this.announcer.textContent = next.title ?? next.lines.join(", ");
+    this.highlight();
+    this.bringIntoView({ ...next, h: next.boxes ? HEADER : next.h });
   }
 }

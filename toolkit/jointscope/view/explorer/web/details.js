@@ -1,6 +1,7 @@
-// What is known of the selected node, with links to all that it is tied to.
+// The side panel's facts about the selected node, with links to related nodes and kernels.
+import { byteSize, h, hint, link, refill } from "./dom.js";
+import { STAGES } from "./graph.js";
 
-const STAGES = ["dynamo", "joint", "forward", "backward"];
 const FIRST_LINKS = 8;
 
 function nodeLinks(app, nodes) {
@@ -11,7 +12,7 @@ function nodeLinks(app, nodes) {
   return nodes.length > 0 && list;
 }
 
-// A forward op and the backward ops that differentiate it may be in two stages.
+// A forward op and the backward ops that differentiate it may be in different graphs.
 function partnersOf(app, node) {
   const { region, stage } = node.graph;
   const graph = (other) => app.graph(region, stage === "joint" || stage === "dynamo" ? "joint" : other);
@@ -22,7 +23,7 @@ function partnersOf(app, node) {
   const joint = app.graph(region, "joint");
   const origin = stage === "dynamo" ? node.name : node.origin;
   const own = (graph("backward")?.nodes ?? []).filter((other) => other.partner === node.name && stage !== "dynamo");
-  // One op of the user's becomes several, and backward names only one of those.
+  // One user op may decompose into several, and a backward op names only one of those as its partner.
   const shared = (graph("backward")?.nodes ?? []).filter((other) => origin && joint.byName.get(other.partner)?.origin === origin);
   return ["backward partner", own.length ? own : shared];
 }
@@ -38,13 +39,13 @@ function kernelsOf(app, node, stages) {
   return node.computes && node.graph.region.code.forward && "none: it is a view, or was optimised away";
 }
 
-function details(app, node) {
+export function details(app, node) {
   const { region, stage } = node.graph;
   const present = STAGES.filter((other) => region.graphs[other]);
   const stages = Object.fromEntries(present.map((other) => [other, other === stage ? [node] : app.graph(region, other).sameOp(node, stage)]));
   const elsewhere = present.filter((other) => other !== stage && stages[other].length);
   const [partnerKind, partners] = partnersOf(app, node);
-  const reason = node.fate && region.reasons.findLast(([name]) => name === node.name)?.[1];
+  const reason = node.fate && new Map(region.reasons).get(node.name);
   const racing = node.races.map((name) => node.graph.byName.get(name));
   const rows = [
     ["op", node.computes ? node.op : node.kind],

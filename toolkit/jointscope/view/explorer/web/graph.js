@@ -1,23 +1,29 @@
-// One stage's nodes and folds, and the links from a node to others.
+// The FX graph of one stage: its nodes, and its folds, which are collapsible groups such as a module's ops.
 
-class Graph {
+export const STAGES = ["dynamo", "joint", "forward", "backward"];
+// A part is a node or a fold.
+export const nodesIn = (part) => part.nodes ?? [part];
+
+export class Graph {
   constructor(region, stage) {
     const data = region.graphs[stage];
-    Object.assign(this, { region, stage, colourings: data.colourings, moved: new Map(region.moved) });
-    const { name, op, kind, phase, stream, module, label, fate, origin, partner, kernels, nbytes } = data.columns;
+    this.region = region;
+    this.stage = stage;
+    this.moved = new Map(region.moved); // saved tensors that the memory plan offloads or compresses
+    this.colourings = data.colourings;
+    const { name, op, kind, phase, stream, module, label, fate, origin, partner, kernels, nbytes, computes } = data.columns;
     const { role, type, source, inputs, waits_for: waits, races_with: races, heading, notes } = data.columns;
     // Spelled out, because objects of one shape are several times as quick to make.
     this.nodes = name.map((_, at) => ({
-      at, graph: this, parent: null, side: null, users: [], outputs: [],
+      at, graph: this, parent: null, side: null, users: [], outputs: [], computes: computes[at],
       name: name[at], op: op[at], kind: kind[at], phase: phase[at], stream: stream[at], module: module[at],
       label: label[at], fate: fate[at], origin: origin[at], partner: partner[at], kernels: kernels[at],
       nbytes: nbytes[at], role: role[at], type: type[at], source: data.sources[source[at]], inputs: inputs[at],
       waits: waits[at], races: races[at], heading: heading[at], notes: notes[at],
-      computes: ["op", "accumulation", "sync"].includes(kind[at]),
     }));
     this.byName = new Map(this.nodes.map((node) => [node.name, node]));
     for (const [at, label] of data.outputs) this.nodes[at].outputs.push(label);
-    this.sides = data.sides.map((side) => this.adopt(side, null, side.label));
+    this.sides = data.sides.map((side) => this.linkFold(side, null, side.label));
     const named = (names) => (names.length ? names.map((each) => this.byName.get(each)).filter(Boolean) : names);
     for (const node of this.nodes) {
       [node.inputs, node.waits] = [named(node.inputs), named(node.waits)];
@@ -25,17 +31,17 @@ class Graph {
     }
   }
 
-  adopt(fold, parent, side) {
+  // Replaces node indices by nodes, and sets each part's parent and side (forward or backward).
+  linkFold(fold, parent, side) {
     Object.assign(fold, { parent, side, shown: 0 });
     fold.parts = fold.parts.map((part) =>
-      typeof part === "number" ? Object.assign(this.nodes[part], { parent: fold, side }) : this.adopt(part, fold, side),
+      typeof part === "number" ? Object.assign(this.nodes[part], { parent: fold, side }) : this.linkFold(part, fold, side),
     );
-    fold.nodes = [];
-    for (const part of fold.parts) for (const node of nodesIn(part)) fold.nodes.push(node);
+    fold.nodes = fold.parts.flatMap(nodesIn);
     return fold;
   }
 
-  // Opens each box around it, and turns each repeat to the copy that has it.
+  // Opens the folds that contain a part. A fold of repeated layers shows the copy that contains it.
   reveal(part) {
     for (; part.parent; part = part.parent) {
       part.parent.open = true;
@@ -43,7 +49,7 @@ class Graph {
     }
   }
 
-  // Every word must be in the node. Its line's text counts only if nothing else fits, since ops share lines.
+  // The nodes that match every word. Source text and kernel names are a last resort, since many ops share them.
   search(text) {
     const words = text.toLowerCase().split(/\s+/).filter(Boolean);
     const own = ({ name, heading, op, module, type, stream, source, role }) => [name, heading, op, module, type, stream, source?.place, role];
@@ -57,8 +63,8 @@ class Graph {
     return found.length ? found.sort((a, b) => isNamed(b) - isNamed(a)) : find((node) => [...own(node), node.source?.text, ...node.kernels]);
   }
 
-  // What feeds it and what it feeds, nearest first.
-  around(centre, hops, limit) {
+  // The nearest producers and consumers of a node, in graph order.
+  neighbourhood(centre, hops, limit) {
     const found = new Set([centre]);
     let [up, down] = [[centre], [centre]];
     const fresh = (node) => node.parent && !found.has(node) && found.size < limit && found.add(node);
@@ -69,7 +75,7 @@ class Graph {
     return [...found].sort((a, b) => a.at - b.at);
   }
 
-  // As region.links has it in Python.
+  // This graph's nodes for the same op as `node`, which is from `stage`. Must agree with Python's region.links.
   sameOp(node, stage) {
     const matches = (other) => {
       if (node.label && !node.computes && other.label === node.label) return true;
@@ -80,5 +86,3 @@ class Graph {
     return this.nodes.filter(matches);
   }
 }
-
-const nodesIn = (part) => part.nodes ?? [part];

@@ -1,12 +1,12 @@
-// Lays out one level of boxes in rows. The exported file has no Graphviz to ask.
+// A layered (Sugiyama) layout of boxes and edges, since the exported file cannot call Graphviz.
 
 const ROW_GAP = 26;
 const BOX_GAP = 16;
 const SWEEPS = 8;
 
-// `boxes` have a `w` and an `h`, and get an `x` and a `y`. Each edge has the positions `from` < `to`,
+// `boxes` have a `w` and an `h`, and get an `x` and a `y`. Each edge has the indices `from` < `to`,
 // and gets a `path`. Returns the size of the whole.
-function layOut(boxes, edges) {
+export function layOut(boxes, edges) {
   const points = boxes.map((box) => ({ box, w: box.w, row: 0, above: [], below: [] }));
   assignRows(points, edges);
   const routes = addBends(points, edges);
@@ -22,7 +22,7 @@ function layOut(boxes, edges) {
     const bottom = top + Math.max(...row.map((point) => point.box?.h ?? 0));
     for (const point of row) {
       Object.assign(point, { x: point.x - left, top, bottom });
-      // A box that nothing feeds sits right above what it feeds.
+      // A box without inputs sits right above its consumers.
       const y = point.box && !point.above.length && point.below.length ? bottom - point.box.h : top;
       if (point.box) Object.assign(point.box, { x: point.x - point.w / 2, y });
     }
@@ -34,20 +34,20 @@ function layOut(boxes, edges) {
 
 function assignRows(points, edges) {
   const targets = points.map(() => []);
-  const feeders = points.map(() => 0);
+  const inDegree = points.map(() => 0);
   for (const { from, to } of edges.toSorted((a, b) => a.to - b.to)) {
     points[to].row = Math.max(points[to].row, points[from].row + 1);
     targets[from].push(points[to]);
-    feeders[to] += 1;
+    inDegree[to] += 1;
   }
-  // Moving these down makes no more edges longer than it makes shorter.
+  // A box with at least as many outgoing as incoming edges moves down, which never adds to their total length.
   for (let at = points.length - 1; at >= 0; at--) {
-    if (targets[at].length && targets[at].length >= feeders[at])
+    if (targets[at].length && targets[at].length >= inDegree[at])
       points[at].row = Math.min(...targets[at].map((target) => target.row)) - 1;
   }
 }
 
-// An edge gets a point in each row that it passes. The edges of one box share those.
+// An edge gets a bend (a dummy node) in each row that it crosses. Edges from one box share theirs, as a trunk.
 function addBends(points, edges) {
   const trunks = new Map();
   const join = (upper, lower) => (upper.below.push(lower), lower.above.push(upper), lower);
@@ -62,8 +62,7 @@ function addBends(points, edges) {
   });
 }
 
-const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
-
+// Sorts each row by the mean place of each point's neighbours, sweeping down and up in turn.
 function reduceCrossings(rows) {
   const number = (row) => row.forEach((point, at) => (point.place = (at + 0.5) / row.length));
   rows.forEach(number);
@@ -71,8 +70,8 @@ function reduceCrossings(rows) {
     const [side, order] = sweep % 2 ? ["below", rows.toReversed()] : ["above", rows];
     for (const row of order) {
       const movable = row.filter((point) => point[side].length);
-      for (const point of movable) point.pull = mean(point[side].map((other) => other.place));
-      movable.sort((a, b) => a.pull - b.pull);
+      for (const point of movable) point.mean = point[side].reduce((sum, other) => sum + other.place, 0) / point[side].length;
+      movable.sort((a, b) => a.mean - b.mean);
       row.forEach((point, at) => point[side].length && (row[at] = movable.shift()));
       number(row);
     }
@@ -82,14 +81,12 @@ function reduceCrossings(rows) {
 function straighten(rows) {
   for (const row of rows) pack(row, row.map(() => 0));
   for (let sweep = 0; sweep < 8 * SWEEPS; sweep++) {
-    for (const row of sweep % 2 ? rows.toReversed() : rows) {
-      pack(row, row.map(wishOf));
-    }
+    for (const row of sweep % 2 ? rows.toReversed() : rows) pack(row, row.map(idealX));
   }
 }
 
-// A median, so that a chain comes out straight. Boxes line up with boxes, and bends with bends.
-function wishOf(point) {
+// The neighbours' median, so that a chain comes out straight. Boxes line up with boxes, and bends with bends.
+function idealX(point) {
   const rank = (other) => (!other.box ? 0 : other.box.tag ? 1 : 2);
   const others = [...point.above, ...point.below];
   const alike = others.filter((other) => rank(other) === rank(point));
@@ -97,8 +94,8 @@ function wishOf(point) {
   return xs.length ? (xs[xs.length >> 1] + xs[(xs.length - 1) >> 1]) / 2 : point.x;
 }
 
-// As near to each wish as keeps the row's order and gaps: neighbours that collide move as one block.
-function pack(row, wishes) {
+// Puts each point as near to its ideal x as the row's order and gaps allow. Points that collide move as one block.
+function pack(row, idealXs) {
   const blocks = [];
   let offset = 0;
   row.forEach((point, at) => {
@@ -106,7 +103,7 @@ function pack(row, wishes) {
     if (before) offset += (before.w + point.w) / 2 + (before.box || point.box ? BOX_GAP : BOX_GAP / 2);
     point.offset = offset;
     const weight = point.box && !point.box.tag ? 40 * point.w : point.w + 4;
-    let block = { members: [point], weight, sum: (wishes[at] - offset) * weight };
+    let block = { members: [point], weight, sum: (idealXs[at] - offset) * weight };
     while (blocks.length && blocks.at(-1).sum / blocks.at(-1).weight > block.sum / block.weight) {
       const last = blocks.pop();
       block = { members: [...last.members, ...block.members], weight: last.weight + block.weight, sum: last.sum + block.sum };

@@ -1,15 +1,18 @@
-// Measures and draws the open part of a graph. Each open box is laid out by itself.
+// Measures and draws the visible part of a graph. An open fold is a frame, which is laid out by itself.
+// A tag is a small round box that stands for a node outside the frame, so that no edge has to leave it.
+import { fill, NO_COLOUR, paint, s, shorten, svgText, textWidth } from "./dom.js";
+import { nodesIn } from "./graph.js";
+import { layOut } from "./layout.js";
 
 const PAD = 12;
-const HEAD = 28;
-const LONGEST = 44;
-// A box with more sources outside its frame than this gets no tags for them.
-const MAX_TAGS = 4;
-const MAX_READERS = 6;
+export const HEADER = 28;
+const MAX_CHARS = 44;
+const MAX_TAGS = 4; // a fold with more inputs from outside its frame gets no tags for them
+const MAX_READERS = 6; // of one tag
 
 // A box is {part, x, y, w, h}, with `lines` if it is closed and `boxes` and `edges` if it is a frame.
 function sized(box, lines, extra = 0) {
-  box.lines = lines.filter(Boolean).map((line) => shorten(line, LONGEST));
+  box.lines = lines.filter(Boolean).map((line) => shorten(line, MAX_CHARS));
   const widths = box.lines.map((line, at) => (at || box.tag ? textWidth(line, 11) : textWidth(line, 12.5, 600)));
   return Object.assign(box, { w: Math.max(...widths) + 20, h: 14 * box.lines.length + (box.tag ? 6 : 10) + extra });
 }
@@ -17,7 +20,7 @@ function sized(box, lines, extra = 0) {
 // The last name in a module's path, with any numbers after it: "h.0".
 const lastName = (module) => module.match(/[^.]*(\.\d+)*$/)[0];
 
-// Without the name of the module that it is drawn in.
+// A label without the path of the module whose frame it is drawn in.
 function relative(label, frame) {
   while (frame && frame.kind !== "module") frame = frame.parent;
   if (!frame || !label) return label;
@@ -30,7 +33,7 @@ function relative(label, frame) {
   return label === own ? "" : label.split(" … ").map(short).join(" … ");
 }
 
-// Where a node outside the frame is, as seen from `here`.
+// The short name of a node's module, if that is not the module of `here`.
 const placeOf = (node, here) => (node.computes && node.module && node.module !== here.module ? lastName(node.module) : null);
 
 function measureNode(node, frame) {
@@ -43,24 +46,23 @@ function measureNode(node, frame) {
   return sized({ part: node }, [node.heading, isMarked && node.role, facts.filter(Boolean).join(" · "), where]);
 }
 
-function measure(part, frame) {
+export function measure(part, frame) {
   if (!part.parts) return measureNode(part, frame);
   const label = relative(part.label, frame) || part.label;
   if (!part.open) return sized({ part }, [`▸ ${label}`, ...part.lines], 6);
-  // Of a repeat, one copy stands for all.
+  // A fold of repeated layers shows one copy at a time.
   const copy = part.kind === "repeat" ? part.parts[part.shown] : part;
-  const title = copy === part ? label : relative(copy.label, frame) || copy.label;
-  const facts = copy === part ? part.lines : [`${part.shown + 1} of ${part.parts.length} alike`, ...copy.lines];
+  const name = copy === part ? label : relative(copy.label, frame) || copy.label;
+  const title = `${part.kind === "side" ? "" : "▾ "}${shorten(name, MAX_CHARS)}`;
+  const lines = copy === part ? part.lines : [`${part.shown + 1} of ${part.parts.length} alike`, ...copy.lines];
+  const facts = shorten(lines.filter((line) => !line.startsWith("on ")).join(" · "), 60);
   const box = measureLevel(copy.parts, copy, true);
-  box.title = `${part.kind === "side" ? "" : "▾ "}${shorten(title, LONGEST)}`;
-  box.facts = shorten(facts.filter((line) => !line.startsWith("on ")).join(" · "), 60);
-  const heading = textWidth(box.title, 12.5, 600) + textWidth(box.facts, 11) + (copy === part ? 34 : 84);
-  const w = Math.max(box.w + 2 * PAD, heading);
-  return Object.assign(box, { part, w, h: box.h + HEAD + PAD, left: (w - box.w) / 2, top: HEAD });
+  const w = Math.max(box.w + 2 * PAD, textWidth(title, 12.5, 600) + textWidth(facts, 11) + (copy === part ? 34 : 84));
+  return { ...box, part, title, facts, w, h: box.h + HEADER + PAD, left: (w - box.w) / 2, top: HEADER };
 }
 
-// With `hasTags`, tags stand for what comes from outside and what leaves.
-function measureLevel(parts, frame, hasTags) {
+// Lays out the parts of one frame. With `hasTags`, edges from and to other frames end in tags.
+export function measureLevel(parts, frame, hasTags) {
   const inner = parts.map((part) => measure(part, frame));
   const boxOf = new Map();
   for (const box of inner) for (const node of nodesIn(box.part)) boxOf.set(node, box);
@@ -93,7 +95,7 @@ function measureLevel(parts, frame, hasTags) {
       const name = shorten(source.heading, 24);
       const text = crosses ? `${kind} ${name}` : place ? `${name} from ${place}` : name;
       const known = tags.get(source);
-      // A size or a mask that all read would tie the whole frame together.
+      // A size or a mask that every op reads gets several tags, since its edges would tangle the layout.
       if (!known || links.get(known).size >= MAX_READERS)
         tags.set(source, tag(above, text, source, kind));
       connect(tags.get(source), box, style);
@@ -106,18 +108,15 @@ function measureLevel(parts, frame, hasTags) {
     for (const label of box.part.outputs ?? []) connect(box, tag(below, label, box.part, "output"), "");
   }
   const boxes = [...above, ...inner, ...below];
-  const places = new Map(boxes.map((box, at) => [box, at]));
-  const edges = [...links].flatMap(([from, its]) =>
-    [...its].map(([to, style]) => {
-      const [a, b] = [places.get(from), places.get(to)];
-      return { from: Math.min(a, b), to: Math.max(a, b), style }; // only a race can point up
-    }),
-  );
+  boxes.forEach((box, at) => (box.index = at));
+  // The layout needs every edge to point down. Only a race's can point up.
+  const edge = (a, b, style) => ({ from: Math.min(a.index, b.index), to: Math.max(a.index, b.index), style });
+  const edges = [...links].flatMap(([from, its]) => [...its].map(([to, style]) => edge(from, to, style)));
   return { boxes, edges, left: 0, top: 0, ...layOut(boxes, edges) };
 }
 
-// `view` has the colouring, the search's hits and the handlers. `view.boxes` collects all that can be chosen.
-function drawLevel(level, view, x, y, isShaded = true) {
+// `view` has the colouring, the search's hits and the handlers. `view.boxes` collects the selectable boxes.
+export function drawLevel(level, view, x, y, isShaded = true) {
   const group = s("g", { transform: `translate(${level.left},${level.top})` });
   for (const edge of level.edges) {
     edge.element = s("path", { d: edge.path, class: `edge ${edge.style}` });
@@ -127,8 +126,7 @@ function drawLevel(level, view, x, y, isShaded = true) {
   for (const box of level.boxes) {
     box.absolute = { x: x + level.left + box.x, y: y + level.top + box.y };
     box.element = box.boxes ? drawFrame(box, view, isShaded) : drawClosed(box, view);
-    fill(box.element, { transform: `translate(${box.x},${box.y})` }, []);
-    group.append(box.element);
+    group.append(fill(box.element, { transform: `translate(${box.x},${box.y})` }));
     if (box.part?.kind !== "side") view.boxes.push(box);
   }
   return group;
@@ -136,12 +134,12 @@ function drawLevel(level, view, x, y, isShaded = true) {
 
 function drawFrame(box, view, isShaded) {
   const fold = box.part;
-  const turn = (text, by, x) =>
+  const showCopy = (text, by, x) =>
     s(
       "g",
-      { class: "turn", role: "button", "aria-label": by > 0 ? "Next copy" : "Previous copy", onclick: () => view.turn(fold, by) },
+      { class: "turn", role: "button", "aria-label": by > 0 ? "Next copy" : "Previous copy", onclick: () => view.showCopy(fold, by) },
       s("rect", { x, y: 4, width: 20, height: 18, rx: 4 }),
-      s("text", { x: x + 10, y: 17, "text-anchor": "middle" }, text),
+      svgText(text, x + 10, 17, "middle", ""),
     );
   return s(
     "g",
@@ -150,10 +148,10 @@ function drawFrame(box, view, isShaded) {
     s(
       "g",
       { class: "head", onclick: fold.kind !== "side" && (() => view.activate(box)) },
-      s("rect", { width: box.w, height: HEAD - 4 }),
+      s("rect", { width: box.w, height: HEADER - 4 }),
       s("text", { x: 10, y: 18 }, s("tspan", { class: "title" }, box.title), s("tspan", { dx: 10, class: "fact" }, box.facts)),
     ),
-    fold.kind === "repeat" && [turn("‹", -1, box.w - 48), turn("›", 1, box.w - 25)],
+    fold.kind === "repeat" && [showCopy("‹", -1, box.w - 48), showCopy("›", 1, box.w - 25)],
     drawLevel(box, view, box.absolute.x, box.absolute.y, !isShaded),
   );
 }
@@ -161,11 +159,11 @@ function drawFrame(box, view, isShaded) {
 function drawClosed(box, view) {
   const { part, w, h: height } = box;
   const nodes = part ? nodesIn(part) : [];
-  const colour = part && !part.parts ? view.colouring.legend[view.colouring.of[part.at]][1] : "#FFFFFF";
+  const colour = part && !part.parts ? view.colouring.legend[view.colouring.of[part.at]][1] : NO_COLOUR;
   const hits = nodes.filter((node) => view.hits.has(node)).length;
   const classes = [
     box.tag ? `tag ${box.tag}` : part.parts ? "fold" : `node ${part.role.split(" ")[0].toLowerCase()}`,
-    colour !== "#FFFFFF" && "filled",
+    colour !== NO_COLOUR && "filled",
     nodes.some((node) => node.races.length) && "races",
     hits && "hit",
   ];
@@ -177,15 +175,13 @@ function drawClosed(box, view) {
     s("title", {}, part?.label && part.parts ? part.label : (part ?? box.target).name),
     part?.kind === "repeat" && [body(7), body(3.5)],
     body(0),
-    box.lines.map((line, at) =>
-      s("text", { x: w / 2, y: (box.tag ? 14 : 16) + 14 * at, class: at || box.tag ? "fact" : "title", "text-anchor": "middle" }, line),
-    ),
+    box.lines.map((line, at) => svgText(line, w / 2, (box.tag ? 14 : 16) + 14 * at, "middle", at || box.tag ? "fact" : "title")),
     part?.parts && colourBar(nodes, view.colouring, w, height),
-    part?.parts && hits && s("text", { class: "hits", x: w - 4, y: -3, "text-anchor": "end" }, `${hits} found`),
+    part?.parts && hits && svgText(`${hits} found`, w - 4, -3, "end", "hits"),
   );
 }
 
-// Each colour's share of the ops inside.
+// A bar under a closed fold, with each colour's share of the ops inside.
 function colourBar(all, colouring, width, height) {
   const nodes = all.filter((node) => node.computes);
   const shares = colouring.legend.map(() => 0);
@@ -193,7 +189,7 @@ function colourBar(all, colouring, width, height) {
   let x = 6;
   return shares.map((share, at) => {
     const colour = colouring.legend[at][1];
-    const style = `fill:${colour === "#FFFFFF" ? "var(--line)" : colour}`;
+    const style = `fill:${colour === NO_COLOUR ? "var(--line)" : colour}`;
     return share && s("rect", { x: (x += share) - share, y: height - 8, width: share, height: 5, style });
   });
 }

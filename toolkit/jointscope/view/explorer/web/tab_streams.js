@@ -1,19 +1,20 @@
-// The tab with one lane a stream: the plan, and what the profiler measured.
+// The Streams tab: a timeline with one lane for each CUDA stream, as planned and as profiled.
+import { chooser, count, h, hint, NO_COLOUR, paint, refill, s, svgText, textWidth } from "./dom.js";
 
-const LANE = 30;
+const LANE_HEIGHT = 30;
 
-function streamsTab(app) {
+export function streamsTab(app) {
   const regions = app.data.regions.filter((region) => region.lanes);
   if (!regions.length) return hint("No op of this run has a stream of its own. js.compile(fn, streams=\"auto\") looks for branches to overlap.");
   const body = h("div");
   let [region, zoom] = [regions.includes(app.region) ? app.region : regions[0], 1];
   const draw = () => {
     const { streams, plan, measured, overlap } = region.lanes;
-    const chart = (bars, unit) => laneChart(streams, bars, (app.body.clientWidth - 190) * zoom, unit, (bar) => bar.node && app.jumpTo(region, ...bar.node));
+    const chart = (bars, unit) => laneChart(streams, bars, (app.body.clientWidth - 190) * zoom, unit, (bar) => bar.node && app.linkTo(region, ...bar.node));
     refill(
       body,
       h("h2", {}, `The plan, as ${region.lanes.as}`),
-      hint("A bar is an op, and leads to its node. A line under it marks the critical path. A blue line is a wait, with a dot where the waiting op starts", plan.some((bar) => bar.lacks.length) ? ". A red one is a wait that is missing." : "."),
+      hint("A bar is an op, and leads to its node. A line under it marks the critical path. A blue line is a wait, with a dot where the waiting op starts", plan.some((bar) => bar.missing.length) ? ". A red one is a wait that is missing." : "."),
       chart(plan, "estimated µs, before fusion"),
       h("h2", {}, "As measured"),
       measured.length
@@ -23,44 +24,44 @@ function streamsTab(app) {
   };
   draw();
   const tools = [
-    regions.length > 1 && chooser("Region", regions.map((each) => [each, each.title]), region, (each) => ((region = app.region = each), draw())),
-    chooser("Zoom", [1, 4, 16, 64].map((each) => [each, `${each}×`]), zoom, (each) => ((zoom = each), draw())),
+    app.regionChooser((each) => ((region = each), draw()), regions, region),
+    chooser("Zoom", [1, 4, 16, 64], zoom, (each) => ((zoom = each), draw()), (each) => `${each}×`),
   ];
   return [h("div", { class: "tools" }, tools), body];
 }
 
-function laneChart(streams, bars, width, unit, jump) {
+function laneChart(streams, bars, width, unit, clickOf) {
   const total = bars.reduce((latest, bar) => Math.max(latest, bar.end), 0) || 1;
   const x = (time) => 4 + (time / total) * (width - 8);
-  const y = (row) => 22 + row * LANE;
+  const y = (row) => 22 + row * LANE_HEIGHT;
   const bottom = y(streams.length);
   const drawBar = (bar) => {
-    const [w, colour, onclick] = [x(bar.end) - x(bar.start), streams[bar.row][1], jump(bar)];
+    const [w, colour, onclick] = [x(bar.end) - x(bar.start), streams[bar.row][1], clickOf(bar)];
     return s(
       "g",
-      { class: `bar${colour === "#FFFFFF" ? "" : " filled"}${onclick ? " jumps" : ""}`, onclick },
+      { class: `bar${colour === NO_COLOUR ? "" : " filled"}${onclick ? " jumps" : ""}`, onclick },
       s("title", {}, `${bar.text}: ${(bar.end - bar.start).toFixed(1)} µs`),
       s("rect", { x: x(bar.start), y: y(bar.row), width: w, height: 18, style: `fill:${paint(colour)}` }),
-      w > textWidth(bar.text, 11) + 4 && s("text", { class: "fact", x: x(bar.start) + w / 2, y: y(bar.row) + 13, "text-anchor": "middle" }, bar.text),
+      w > textWidth(bar.text, 11) + 4 && svgText(bar.text, x(bar.start) + w / 2, y(bar.row) + 13, "middle"),
       bar.critical && s("path", { class: "critical", d: `M${x(bar.start)},${y(bar.row) + 21}h${w}` }),
     );
   };
   const arrow = (bar, style) => (at) => {
     const down = bar.row > bars[at].row;
-    const [tipX, tipY] = [x(bar.start), y(bar.row) + 18 * !down];
-    const d = `M${x(bars[at].end)},${y(bars[at].row) + 18 * down}L${tipX},${tipY}`;
+    const [tipX, tipY] = [x(bar.start), y(bar.row) + (down ? 0 : 18)];
+    const d = `M${x(bars[at].end)},${y(bars[at].row) + (down ? 18 : 0)}L${tipX},${tipY}`;
     return s("g", { class: style }, s("path", { d }), s("circle", { cx: tipX, cy: tipY, r: 2.5 }));
   };
-  const step = [1, 2, 5, 10].map((each) => each * 10 ** Math.floor(Math.log10((total * 90) / width))).find((each) => each >= (total * 90) / width);
+  const step = [1, 2, 5, 10].map((each) => each * 10 ** Math.floor(Math.log10((total * 90) / width))).find((each) => each >= (total * 90) / width) ?? total;
   const ticks = Array.from({ length: Math.ceil(total / step - 0.3) }, (_, at) => +(at * step).toPrecision(6));
   const svg = s(
     "svg",
     { width, height: bottom + 18 },
     s("path", { class: "axis", d: `M0,${bottom}H${width}${ticks.map((time) => `M${x(time)},${bottom}v4`).join("")}` }),
-    ticks.map((time) => s("text", { class: "fact", x: x(time), y: bottom + 15 }, `${time}`)),
-    bars.map((bar) => bar.begins && [s("path", { class: "axis", d: `M${x(bar.start)},2V${bottom}` }), s("text", { class: "fact", x: x(bar.start) + 4, y: 13 }, bar.begins)]),
+    ticks.map((time) => svgText(`${time}`, x(time), bottom + 15)),
+    bars.map((bar) => bar.begins && [s("path", { class: "axis", d: `M${x(bar.start)},2V${bottom}` }), svgText(bar.begins, x(bar.start) + 4, 13)]),
     bars.filter((bar) => bar.end > bar.start).map(drawBar),
-    bars.map((bar) => [bar.awaits?.map(arrow(bar, "awaits")), bar.lacks?.map(arrow(bar, "lacks"))]),
+    bars.map((bar) => [bar.waits?.map(arrow(bar, "waits")), bar.missing?.map(arrow(bar, "missing"))]),
   );
   const names = h("div", { class: "names" }, streams.map(([name]) => h("div", { title: name }, name)));
   return h("div", { class: "lanes" }, names, h("div", { class: "scrolls" }, svg), h("span"), h("span", { class: "hint" }, unit));

@@ -1,8 +1,9 @@
-// The first tab: what compiled, what did not, the findings and the memory.
+// The Summary tab: what compiled, what ran eagerly, the findings and the memory timeline.
+import { byteSize, h, hint, link, refill, s, svgText, swatch, table } from "./dom.js";
 
-function summaryTab(app) {
+export function summaryTab(app) {
   const { data } = app;
-  const toRegion = (at) => () => ((app.region = data.regions[at]), app.show("Graphs"));
+  const toRegion = (row) => () => ((app.region = data.regions[row.region]), app.show("Graphs"));
   const list = (texts) => h("ul", {}, texts.map((text) => h("li", {}, text)));
   return [
     h("h2", {}, "Compiled"),
@@ -43,26 +44,17 @@ function memorySection(app) {
   const body = h("div");
   const draw = (region) => {
     const { peak, phase, estimate, alive, levels } = region.memory;
-    const jump = (row) => alive[row][3] && (() => app.jumpTo(region, ...alive[row][3])?.());
-    refill(
-      body,
-      h(
-        "p",
-        {},
-        `Region ${region.title} peaks at ${byteSize(peak)} in ${phase}${estimate ? ", before Inductor's fusion" : ""}.`,
-        measured != null && ` The whole step measured ${byteSize(measured)}, with workspaces and code outside the region.`,
-      ),
-      h(
-        "div",
-        { class: "pair" },
-        h("div", {}, memoryChart(region.memory, measured), h("div", { class: "legend" }, levels.map(([role, colour]) => swatch(role, colour)))),
-        table(["alive at the peak ▼", "size", "as"], alive.map(([size, role, label]) => [label, size, role]), jump),
-      ),
-    );
+    // Looked up at the click, because these graphs arrive after the summary is drawn.
+    const clickOf = ({ node }) => node && (() => app.linkTo(region, ...node)?.());
+    const predicted = `Region ${region.title} peaks at ${byteSize(peak)} in ${phase}${estimate ? ", before Inductor's fusion" : ""}.`;
+    const whole = measured != null && ` The whole step measured ${byteSize(measured)}, with workspaces and code outside the region.`;
+    const chart = h("div", {}, memoryChart(region.memory, measured), h("div", { class: "legend" }, levels.map(swatch)));
+    const tensors = table(["alive at the peak ▼", "size", "as"], alive, clickOf);
+    refill(body, h("p", {}, predicted, whole), h("div", { class: "pair" }, chart, tensors));
   };
   const highest = regions.reduce((best, region) => (region.memory.peak > best.memory.peak ? region : best));
   draw(highest);
-  return [h("h2", {}, "Memory"), regions.length > 1 && chooser("Region", regions.map((region) => [region, region.title]), highest, draw), body];
+  return [h("h2", {}, "Memory"), app.regionChooser(draw, regions, highest), body];
 }
 
 function memoryChart({ levels, peak, peakAt, backwardAt }, measured) {
@@ -74,17 +66,16 @@ function memoryChart({ levels, peak, peakAt, backwardAt }, measured) {
     const steps = heights.map((bytes, at) => `V${y(bytes)}H${((at + 1) * width) / heights.length}`);
     return s("path", { d: `M0,${height}${steps.join("")}V${height}z`, fill: colour });
   });
-  const note = (text, x, at, anchor) => s("text", { class: "fact", x, y: at, "text-anchor": anchor }, text);
   const middle = backwardAt * width;
   return s(
     "svg",
     { class: "chart", viewBox: `-64 0 ${width + 72} ${height + 20}`, role: "img", "aria-label": "Memory over the step" },
     areas.reverse(),
     s("path", { class: "axis", d: `M0,0V${height}H${width}${backwardAt < 1 ? `M${middle},${height + 16}V0` : ""}` }),
-    [0, peak / 2, peak].map((bytes) => note(byteSize(bytes), -6, y(bytes) + 4, "end")),
-    measured != null && [s("path", { class: "edge plain race", "stroke-dasharray": "5 4", d: `M0,${y(measured)}H${width}` }), note("measured", 5, y(measured) - 5, "start")],
-    s("text", { class: "title", x: peakAt * width, y: y(peak) - 2, "text-anchor": "middle" }, "▼"),
-    note("forward", middle / 2, height + 15, "middle"),
-    backwardAt < 1 && note("backward", (middle + width) / 2, height + 15, "middle"),
+    [0, peak / 2, peak].map((bytes) => svgText(byteSize(bytes), -6, y(bytes) + 4, "end")),
+    measured != null && [s("path", { class: "edge plain race", "stroke-dasharray": "5 4", d: `M0,${y(measured)}H${width}` }), svgText("measured", 5, y(measured) - 5)],
+    svgText("▼", peakAt * width, y(peak) - 2, "middle", "title"),
+    svgText("forward", middle / 2, height + 15, "middle"),
+    backwardAt < 1 && svgText("backward", (middle + width) / 2, height + 15, "middle"),
   );
 }

@@ -1,4 +1,4 @@
-"""The picture that a stored notebook keeps: the largest region, folded as the explorer first shows it."""
+"""The picture that replaces the widget in a saved notebook: the largest region's graph, folded."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from jointscope.view.colours import NEUTRAL, ORANGE
 from jointscope.view.explorer.graph_data import Folded
 from jointscope.view.graph_dot import heading
 
-_SECONDS = 10.0
+_LAYOUT_SECONDS = 10.0
 
 
 def as_html(run: Run) -> str:
@@ -20,7 +20,7 @@ def as_html(run: Run) -> str:
         return ""
     region = max(run.regions, key=lambda each: len(fullest_graph(each).nodes))
     try:
-        png = layout.to_png(_dot(Folded(region, fullest_stage(region)), region.name), _SECONDS)
+        png = layout.to_png(_dot(Folded(region, fullest_stage(region)), region.name), _LAYOUT_SECONDS)
     except layout.LayoutError as error:
         return markup.paragraph(str(error))
     return markup.image(png, "the folded graph")
@@ -29,29 +29,21 @@ def as_html(run: Run) -> str:
 def _dot(folded: Folded, name: str) -> str:
     nodes, drawing = folded.graph.nodes, dot.new_graph(f"{folded.graph.title} of {name}")
     for side in folded.sides:
-        panel = graphviz.Digraph(
-            f"cluster_{side.label}", graph_attr={"label": side.label, "color": "#BBBBBB"}
-        )
+        panel = graphviz.Digraph(f"cluster_{side.label}")
+        panel.attr(label=side.label, color="#BBBBBB")
+        panel.node_attr.update(margin="0.12,0.07", style="filled")
         boxes: dict[str, str] = {}
         for number, part in enumerate(_visible(side, folded)):
             names = [nodes[at].name for at in nodes_of(part)]
             boxes |= dict.fromkeys(names, box := f"{side.label}{number}")
             nbytes = sum(folded.saved[each] for each in names)
             if isinstance(part, Fold):
-                text = dot.label(part.label, *folded.lines(part))
+                shape, text = "box3d", dot.label(part.label, *folded.lines(part))
             else:
                 node = nodes[part]
                 saved = f"saves {byte_size(nbytes)}" if nbytes else ""
-                text = dot.label(heading(node), tensor_type(node.dtype, node.shape), saved)
-            shape = "box3d" if isinstance(part, Fold) else "box"
-            panel.node(
-                box,
-                text,
-                shape=shape,
-                margin="0.12,0.07",
-                style="filled",
-                fillcolor=ORANGE if nbytes else NEUTRAL,
-            )
+                shape, text = "box", dot.label(heading(node), tensor_type(node.dtype, node.shape), saved)
+            panel.node(box, text, shape=shape, fillcolor=ORANGE if nbytes else NEUTRAL)
         edges = (
             (boxes[source], boxes[nodes[at].name])
             for at in side.nodes
