@@ -70,7 +70,6 @@ def sweep(
 
     from jointscope.internals import partitions
     from jointscope.internals.patches import isolation
-    from jointscope.record.measuring import measure
     from jointscope.record.step import Step
 
     compile_fn = functools.partial(compile, fn, backend=backend)
@@ -92,7 +91,7 @@ def sweep(
             stack.enter_context(partitions.budget(amount if kind == "budget" else 1.0))
             compiled = compile_fn(peak=int(amount) if kind == "peak" else None)
             try:
-                nbytes, seconds = measure(Step(compiled, tuple(args), dict(kwargs or {}), loss))
+                nbytes, seconds = Step(compiled, tuple(args), dict(kwargs or {}), loss).measure()
             except torch.OutOfMemoryError:
                 return Point(kind, label, failure="out of memory")
             except PeakError as error:
@@ -112,7 +111,7 @@ def sweep(
             limits = [int(fraction * highest) for fraction in _PEAK_FRACTIONS if fraction * highest >= 1024]
         points += [measure_point("peak", each) for each in limits]
     with ExitStack() as stack:
-        is_on_gpu = Step(fn, tuple(args), dict(kwargs or {}), loss).keep_state(stack).cuda_device is not None
+        is_on_gpu = Step(fn, tuple(args), dict(kwargs or {}), loss).keep_state(stack).device.type == "cuda"
     return Sweep(tuple(points), is_on_gpu)
 
 

@@ -186,7 +186,8 @@ class _Walk:
             self._add(sync.action, node, name, sync.stream, event=event)
 
     def _add(self, action: Action, node: fx.Node, name: str, stream: Stream | None, **details: Any) -> None:
-        side, launch = streams.side_stream(stream), triton_kernels.launch_of(node)
+        side = streams.side_stream(stream)
+        launch = triton_kernels.launch_of(node, self._phase)
         op = launch.name if launch else effects.short_name(node)
         self.commands.append(
             Command(

@@ -65,6 +65,11 @@ def size_hint(size: int | torch.SymInt) -> int:
     return hint if isinstance(hint, int) else 0
 
 
+def plain_sizes(values: Iterable[Any]) -> tuple[int | str, ...]:
+    """Each static size as an int, and each dynamic one as the text of its expression."""
+    return tuple(int(text) if text.isdigit() else text for text in map(str, values))
+
+
 def numel(tensor: Tensor) -> int:
     return math.prod(map(size_hint, tensor.shape))
 

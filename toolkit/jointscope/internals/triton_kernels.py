@@ -1,24 +1,14 @@
 """Reads launches of users' Triton kernels out of FX graphs."""
 
-from dataclasses import dataclass
+import math
 from typing import Any
 
 from torch import Tensor, fx
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._library.triton import triton_ops_to_kernels
 
-from jointscope.internals.fx_meta import qualified_op_name, value_of
-
-
-@dataclass(frozen=True)
-class Launch:
-    key: tuple[int, int]
-    name: str
-    source: str
-    grid: tuple[Any, ...]
-    constants: dict[str, Any]
-    tensors: tuple[str, ...]
-    configs: tuple[str, ...]
+from jointscope.internals.fx_meta import plain_sizes, qualified_op_name, value_of
+from jointscope.model.records import Constant, Kernel, Phase
 
 
 def is_launch(node: fx.Node) -> bool:
@@ -34,7 +24,7 @@ def launch_key(node: fx.Node) -> tuple[int, int]:
     return call["kernel_idx"], call["constant_args_idx"]
 
 
-def launch_of(node: fx.Node) -> Launch | None:
+def launch_of(node: fx.Node, phase: Phase) -> Kernel | None:
     if not is_launch(node):
         return None
     call: Any = fx.node.map_arg(node.kwargs, value_of)
@@ -45,12 +35,12 @@ def launch_of(node: fx.Node) -> Launch | None:
         kernel = kernel.fn
     given = {**call["kwargs"], **table.get_constant_args(call["constant_args_idx"])}
     arguments = {name: given[name] for name in kernel.arg_names if name in given} | given
-    return Launch(
-        key=launch_key(node),
+    return Kernel(
         name=kernel.fn.__name__,
         source=kernel.src,
-        grid=tuple(call["grid"][0]),
-        constants={name: value for name, value in arguments.items() if not isinstance(value, Tensor)},
+        phase=phase,
+        grid=plain_sizes(call["grid"][0]),
+        constants={name: _for_json(each) for name, each in arguments.items() if not isinstance(each, Tensor)},
         tensors=tuple(name for name, value in arguments.items() if isinstance(value, Tensor)),
         configs=configs,
     )
@@ -66,6 +56,11 @@ def triton_op_name(target: Any) -> str | None:
     """The name of an op that `torch.library.triton_op` made."""
     name = qualified_op_name(target)
     return name if name in triton_ops_to_kernels else None
+
+
+def _for_json(value: Any) -> Constant:
+    is_finite = type(value) is float and math.isfinite(value)  # JSON has no infinity
+    return value if value is None or type(value) in (bool, int, str) or is_finite else str(value)
 
 
 def _config_text(config: Any) -> str:

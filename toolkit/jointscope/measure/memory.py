@@ -1,8 +1,8 @@
-"""Measures the most memory that a block allocates at once."""
+"""Measures the peak memory of a `with` block, on a GPU or on the CPU."""
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +19,17 @@ class Peak:
     nbytes: int | None = None
 
 
+def peak_on(device: torch.device) -> AbstractContextManager[Peak]:
+    return _cuda_peak(device) if device.type == "cuda" else _cpu_peak()
+
+
 @contextmanager
-def cuda_peak(device: torch.device) -> Iterator[Peak]:
+def _cuda_peak(device: torch.device) -> Iterator[Peak]:
     baseline = highest = torch.cuda.memory_allocated(device)
     compiling = 0
 
-    # The compiler times candidate kernels on tensors of its own, which no later step allocates.
-    def uncounted(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # Autotuning benchmarks kernels on scratch tensors, which no later step allocates.
+    def exclude_from_peak(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal highest, compiling
         if not compiling:
             highest = max(highest, torch.cuda.max_memory_allocated(device))
@@ -39,14 +43,14 @@ def cuda_peak(device: torch.device) -> Iterator[Peak]:
     peak = Peak()
     with ExitStack() as stack:
         for name in ("_compile", "_compile_fx_inner", "bench", "_bench"):
-            table.PEAK_WITHOUT_COMPILER.wrap(stack, name, uncounted)
+            table.PEAK_WITHOUT_COMPILER.wrap(stack, name, exclude_from_peak)
         torch.cuda.reset_peak_memory_stats(device)
         yield peak
     peak.nbytes = max(highest, torch.cuda.max_memory_allocated(device)) - baseline
 
 
 @contextmanager
-def cpu_peak() -> Iterator[Peak]:
+def _cpu_peak() -> Iterator[Peak]:
     peak = Peak()
     if profiling.is_running():
         yield peak

@@ -6,17 +6,13 @@ from collections.abc import Callable, Mapping
 import torch
 
 from jointscope.internals import profiling
+from jointscope.model.records import MeasuredKernel
 
 _MAX_STALL_SECONDS = 0.5
 
 
-def kernels_of(
-    step: Callable[[], object], streams: Mapping[str, torch.Stream]
-) -> list[tuple[str, str | int, float, float]]:
-    """Each kernel's name, stream, start and duration in microseconds.
-
-    A stream is given by its name in `streams`, or else by the profiler's number for it.
-    """
+def kernels_of(step: Callable[[], object], streams: Mapping[str, torch.Stream]) -> tuple[MeasuredKernel, ...]:
+    """Runs `step` twice, the second time under the profiler. `streams` has the names to report."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     step()
@@ -25,12 +21,12 @@ def kernels_of(
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
     ) as profile:
-        # The profiler numbers streams in its own way, so each is marked by a kernel, in turn.
+        # The profiler numbers streams in its own way, so a marker kernel on each reveals its number.
         for stream in streams.values():
             with stream:
                 profiling.stall_gpu(1e-9)
             torch.cuda.synchronize()
-        # With the step queued behind this, small kernels overlap as they do in a CUDA graph.
+        # The whole step queues up behind this stall, so small kernels overlap as they do in a CUDA graph.
         profiling.stall_gpu(min(4 * host_seconds, _MAX_STALL_SECONDS))
         step()
         torch.cuda.synchronize()
@@ -42,12 +38,12 @@ def kernels_of(
     names = {marker.device_resource_id(): name for marker, name in zip(on_gpu, streams, strict=False)}
     kernels = on_gpu[len(streams) + 1 :]
     first = min((kernel.start_ns() for kernel in kernels), default=0)
-    return [
-        (
+    return tuple(
+        MeasuredKernel(
             kernel.name(),
-            names.get(kernel.device_resource_id(), kernel.device_resource_id()),
+            names.get(kernel.device_resource_id(), f"CUDA stream {kernel.device_resource_id()}"),
             (kernel.start_ns() - first) / 1e3,
             kernel.duration_ns() / 1e3,
         )
         for kernel in kernels
-    ]
+    )

@@ -9,9 +9,8 @@ import torch
 from jointscope.internals import errors, profiling, streams
 from jointscope.internals.patches import calls, isolation
 from jointscope.measure import memory, profiler, triton_launches
-from jointscope.model.records import CALLER, MeasuredKernel, Run
+from jointscope.model.records import CALLER, Run
 from jointscope.record import progress
-from jointscope.record.measuring import measure
 from jointscope.record.recorder import Recorder
 from jointscope.record.session import Observed, Session, stream_labels
 from jointscope.record.step import Step
@@ -24,38 +23,36 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
     """`options` are for `torch.compile`, and hold only what the caller set."""
     is_compiled = calls.is_compiled(step.fn)
     compiled = step if is_compiled else replace(step, fn=torch.compile(step.fn, **options))
-    peak = memory.Peak()
     with ExitStack() as stack:
         session = Session(stack)
+        recorder = session.recorder
         isolation.isolate(stack)
-        stack.enter_context(progress.shown(session.recorder.activity))
+        stack.enter_context(progress.shown(recorder.activity))
         if is_compiled and options:
-            session.recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
+            recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
         failure = None
         try:
-            peak, device = _run(compiled, steps, session)
+            peak, device = _run(compiled, steps, recorder)
         except Exception as error:
             if not errors.involves_compiler(error):
                 raise
             failure = error
-        session.recorder.autograd.is_closed = True  # the steps from here on may be eager ones of our own
+        recorder.autograd.is_closed = True  # the steps from here on may be eager ones of our own
         if failure:
             # Outside the handler, so that the user's own error comes without the compiler's in tow.
             with ExitStack() as eager, isolation.eagerly():
                 step.run(step.keep_state(eager))
             session.blame_compiler(failure)
-        elif peak.nbytes is None:
-            session.recorder.note(
-                "peak_bytes was not measured: on the CPU, a running profiler is in its way."
-            )
-        if not failure:
-            _time_kernels(step, session.recorder)
+            return session.observed()
+        if peak.nbytes is None:
+            recorder.note("peak_bytes was not measured: on the CPU, a running profiler is in its way.")
+        _time_kernels(step, recorder)
         observed = session.observed()
-        if not failure:
-            run = _with_measured_streams(observed.run, compiled, session.recorder)
-            observed = replace(observed, run=_with_measured_plans(run, compiled))
-    measured_there = not failure and (not observed.run.regions or observed.run.device.startswith(device))
-    return replace(observed, run=replace(observed.run, peak_bytes=peak.nbytes if measured_there else None))
+        run = _with_measured_streams(observed.run, compiled, recorder)
+        run = _with_measured_plans(run, compiled)
+    if not run.regions or run.device.startswith(device):  # else the peak is that of another device
+        run = replace(run, peak_bytes=peak.nbytes)
+    return replace(observed, run=run)
 
 
 def _time_kernels(step: Step, recorder: Recorder) -> None:
@@ -65,11 +62,11 @@ def _time_kernels(step: Step, recorder: Recorder) -> None:
         return
     with ExitStack() as stack, isolation.eagerly():
         state = step.keep_state(stack)
-        timed = triton_launches.time_launches(
+        timings = triton_launches.time_launches(
             stack, {name for draft in drafts for name in draft.kernel_names}
         )
         for draft in drafts:
-            draft.timed = timed
+            draft.timings = timings
         try:
             step.run(state)
         except Exception as error:
@@ -85,23 +82,17 @@ def _with_measured_streams(run: Run, step: Step, recorder: Recorder) -> Run:
         return replace(run, unchecked=(*run.unchecked, gap))
     labels = stream_labels(recorder.drafts)
     named = {label: streams.from_key(key) for key, label in labels.items() if key.startswith("cuda")}
+    named[CALLER] = torch.accelerator.current_stream()
     with ExitStack() as stack:
         state = step.keep_state(stack)
-        measured = profiler.kernels_of(
-            lambda: step.run(state), named | {CALLER: torch.accelerator.current_stream()}
-        )
-    kernels = (
-        MeasuredKernel(name, stream if isinstance(stream, str) else f"CUDA stream {stream}", start, duration)
-        for name, stream, start, duration in measured
-    )
-    return replace(run, measured_kernels=tuple(kernels))
+        return replace(run, measured_kernels=profiler.kernels_of(lambda: step.run(state), named))
 
 
 def _with_measured_plans(run: Run, step: Step) -> Run:
     """In warm steps, which no longer allocate the libraries' workspaces."""
     if not any(region.plan for region in run.regions):
         return run
-    nbytes, seconds = measure(step)
+    nbytes, seconds = step.measure()
     regions = (
         replace(
             region, plan=region.plan and replace(region.plan, measured_bytes=nbytes, measured_seconds=seconds)
@@ -111,14 +102,13 @@ def _with_measured_plans(run: Run, step: Step) -> Run:
     return replace(run, regions=tuple(regions))
 
 
-def _run(step: Step, steps: int | None, session: Session) -> tuple[memory.Peak, str]:
-    recorder = session.recorder
+def _run(step: Step, steps: int | None, recorder: Recorder) -> tuple[memory.Peak, str]:
     with ExitStack() as stack:
         state = step.keep_state(stack)
         stack.callback(setattr, recorder, "on_graph_input", recorder.on_graph_input)
         recorder.on_graph_input = state.keep
-        device = state.cuda_device
-        peak = stack.enter_context(memory.cuda_peak(device) if device else memory.cpu_peak())
+        device = state.device
+        peak = stack.enter_context(memory.peak_on(device))
         for _ in range(steps or _MAX_STEPS):
             before = recorder.tree.preparations
             differentiated = step.run(state).differentiated
@@ -128,4 +118,4 @@ def _run(step: Step, steps: int | None, session: Session) -> tuple[memory.Peak, 
         draft.lowerings and draft.lowerings[0].joint for draft in recorder.drafts
     ):
         recorder.note("No output needs a gradient, so the step was captured as inference, without backward.")
-    return peak, str(device or "cpu")
+    return peak, str(device)

@@ -1,18 +1,19 @@
 """One frame's records while the compiler is still adding to them."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import fx
 
 from jointscope.internals.listener import KernelAccess
-from jointscope.measure.triton_launches import TimedLaunch
+from jointscope.measure.triton_launches import Timings
 from jointscope.model.cudagraphs import Skip
 from jointscope.model.frames import Frame
 from jointscope.model.records import (
     CALLER,
     Command,
+    Copy,
     Function,
     Graph,
     Kernel,
@@ -25,7 +26,6 @@ from jointscope.model.records import (
 from jointscope.record import saved
 from jointscope.record.functions import with_bodies_from
 from jointscope.record.graphs import Copier
-from jointscope.record.kernels import with_access, with_timing
 from jointscope.record.lowering import Lowering, mapped
 
 
@@ -44,7 +44,7 @@ class Draft:
     functions: tuple[Function, ...] = ()
     lowerings: list[Lowering] = field(default_factory=list)
     access: dict[tuple[int, int], KernelAccess] = field(default_factory=dict)
-    timed: list[TimedLaunch] = field(default_factory=list)
+    timings: Timings = field(default_factory=dict)
     schedule: Schedule | None = None
     cudagraph_skips: dict[Skip, None] = field(default_factory=dict)
 
@@ -132,7 +132,7 @@ class Draft:
             stream=labels.get(node.stream or ""),
             eager_stream=labels.get(node.eager_stream or ""),
             kernels=tuple(dict.fromkeys(kernels.get(node.name, ()))) if node.computes else (),
-            launch=node.launch and self._kernel(node.launch, lowering),
+            launch=node.launch and self._with_timing(self._with_access(node.launch, lowering)),
         )
 
     def _schedule(self, lowering: Lowering, labels: dict[str, str]) -> Schedule | None:
@@ -144,14 +144,30 @@ class Draft:
             return None
         return replace(self.schedule, written=labelled(self.schedule.written), compiled=compiled)
 
-    def _kernel(self, kernel: Kernel, lowering: Lowering) -> Kernel:
+    def _with_access(self, kernel: Kernel, lowering: Lowering) -> Kernel:
+        """Adds which arguments the kernel reads and writes, and which of those the compiler copies."""
         assert self.copier
         key = self.copier.launch_keys[id(kernel)]
         access = self.access.get(key)
-        if self.backend == "inductor":
-            left = next(
-                (code.copies_left[key] for code in lowering.code.values() if key in code.copies_left), None
-            )
-        else:
-            left = kernel.tensors
-        return with_timing(with_access(kernel, access, left), self.timed)
+        if access is None:
+            return kernel
+        copied: Sequence[str] | None = kernel.tensors
+        if self.backend == "inductor":  # only Inductor removes copies again
+            codes = (code for code in lowering.code.values() if key in code.copies_left)
+            copied = next((code.copies_left[key] for code in codes), None)
+        written = tuple(name for name in kernel.tensors if name in access.written)
+        read = None if access.read is None else tuple(name for name in kernel.tensors if name in access.read)
+        copies = tuple(Copy(name, None if copied is None else name not in copied) for name in written)
+        return replace(
+            kernel, written=written, read=read, analysis_failed=access.analysis_failed, copies=copies
+        )
+
+    def _with_timing(self, kernel: Kernel) -> Kernel:
+        # A dynamic size is a string here, and so matches a launch with any value for it.
+        static = {name: value for name, value in kernel.constants.items() if isinstance(value, int | float)}
+        for constants, binary in self.timings.get(kernel.name, ()):
+            if all(constants.get(name, value) == value for name, value in static.items()):
+                settings = {f"{name}={value}" for name, value in constants.items()}
+                config = next((each for each in kernel.configs if set(each.split(", ")) <= settings), None)
+                return replace(kernel, binary=replace(binary, config=config))
+        return kernel

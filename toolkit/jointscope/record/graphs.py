@@ -1,6 +1,5 @@
 """Copies one frame's FX graphs into records."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,19 +12,7 @@ from jointscope.fx import backward_streams
 from jointscope.fx.phases import joint_phases
 from jointscope.internals import effects, fx_meta, partitions, saved_hooks, streams, triton_kernels
 from jointscope.internals.listener import DynamoGraph
-from jointscope.model.records import (
-    CALLER,
-    Constant,
-    Graph,
-    Hook,
-    Kernel,
-    Node,
-    NodeKind,
-    Output,
-    Phase,
-    Sizes,
-    Source,
-)
+from jointscope.model.records import CALLER, Graph, Hook, Node, NodeKind, Output, Phase, Source
 from jointscope.record.names import Name, Names
 from jointscope.record.ordering import event_edges
 from jointscope.record.places import Place, Places
@@ -103,7 +90,7 @@ class Copier:
         returned: Any = nodes[-1].args[0]
         outputs = tuple(
             Output(value.name, label)
-            for value, label in zip(_flat(returned), labels, strict=False)
+            for value, label in zip(fx_meta.leaves(returned), labels, strict=False)
             if label and isinstance(value, fx.Node)
         )
         if phase is None:
@@ -119,7 +106,9 @@ class Copier:
         output = joint.output_node()
         leaves = {
             gradient: inputs[at]
-            for gradient, at in zip(_flat(output.args[0]), fx_meta.gradient_positions(output), strict=False)
+            for gradient, at in zip(
+                fx_meta.leaves(output.args[0]), fx_meta.gradient_positions(output), strict=False
+            )
             if at is not None and at < len(expressions) and expressions[at] in self._leaves
         }
         differing = {
@@ -153,6 +142,8 @@ class Copier:
                 self._name_stream(stream, None)
             if made := streams.stream_looked_up(node):
                 self._name_stream(made, place.source)
+            if launch := triton_kernels.launch_of(node, phase_of(node)):
+                self.launch_keys[id(launch)] = triton_kernels.launch_key(node)
             records.append(
                 Node(
                     name=node.name,
@@ -160,9 +151,9 @@ class Copier:
                     kind="sync" if sync else _kind(node, name),
                     phase=phase_of(node),
                     inputs=tuple(source.name for source in node.all_input_nodes),
-                    shape=None if tensor is None else sizes(tensor.shape),
+                    shape=None if tensor is None else fx_meta.plain_sizes(tensor.shape),
                     dtype=None if tensor is None else dtype_name(tensor),
-                    nbytes=None if tensor is None else _nbytes(tensor),
+                    nbytes=None if tensor is None else fx_meta.tensor_bytes(tensor),
                     stream=stream.key if stream else None,
                     module=_owner(name) or place.module,
                     source=place.source,
@@ -170,7 +161,7 @@ class Copier:
                     waits_for=waits.get(node, ()),
                     origin=place.origin,
                     functions=place.functions,
-                    launch=self._launch(node, phase_of(node)),
+                    launch=launch,
                     stream_rule=node.meta.get(backward_streams.RULE),
                     is_view=effects.is_view(node),
                     checkpoint=partitions.checkpoint_of(node),
@@ -185,48 +176,13 @@ class Copier:
         name = stream.name or (assigned and assigned[1]) or None
         self.stream_names[stream.key] = self.stream_names.get(stream.key) or name
 
-    def _launch(self, node: fx.Node, phase: Phase) -> Kernel | None:
-        launch = triton_kernels.launch_of(node)
-        if launch is None:
-            return None
-        constants = {name: _constant(value) for name, value in launch.constants.items()}
-        kernel = Kernel(
-            launch.name,
-            launch.source,
-            phase,
-            sizes(launch.grid),
-            constants,
-            launch.tensors,
-            configs=launch.configs,
-        )
-        self.launch_keys[id(kernel)] = launch.key
-        return kernel
-
 
 def triton_op_calls(traced: DynamoGraph) -> list[fx.Node]:
-    graphs = (module.graph for module in traced.module.modules() if isinstance(module, fx.GraphModule))
-    return [node for graph in graphs for node in graph.nodes if triton_kernels.triton_op_name(node.target)]
-
-
-def sizes(values: Sequence[Any]) -> Sizes:
-    texts = (str(value) for value in values)
-    return tuple(int(text) if text.isdigit() else text for text in texts)
+    return [node for node in fx_meta.all_nodes(traced.module) if triton_kernels.triton_op_name(node.target)]
 
 
 def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
-
-
-def _nbytes(tensor: Tensor) -> int:
-    return math.prod(map(fx_meta.size_hint, tensor.shape)) * tensor.element_size()
-
-
-def _constant(value: Any) -> Constant:
-    # JSON has no infinity.
-    is_plain = (
-        value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
-    )
-    return value if is_plain else str(value)
 
 
 def _input_name(expression: str, value: Any) -> Name:
@@ -252,14 +208,8 @@ def _makes_tensors(node: fx.Node, syncs: dict[fx.Node, streams.Sync | None]) -> 
     return node.op.startswith("call") and bool(syncs[node] or fx_meta.tensors_of(node))
 
 
-def _flat(values: Any) -> list[Any]:
-    if isinstance(values, list | tuple):
-        return [leaf for value in values for leaf in _flat(value)]
-    return [values]
-
-
 def _numbered(values: Any, word: str) -> tuple[Output, ...]:
-    numbered = enumerate(_flat(values))
+    numbered = enumerate(fx_meta.leaves(values))
     return tuple(Output(value.name, f"{word} {at}") for at, value in numbered if isinstance(value, fx.Node))
 
 

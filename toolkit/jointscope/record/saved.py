@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from jointscope.internals import effects, fx_meta, partitions
 from jointscope.model.records import Graph, Node, Saved, SavedKind
-from jointscope.record.graphs import dtype_name, sizes
+from jointscope.record.graphs import dtype_name
 
 _HELD_ANYWAY: dict[str, SavedKind] = {kind: kind for kind in ("parameter", "buffer", "input", "constant")}
 
@@ -112,9 +112,9 @@ def describe(
                 name=(base and base.label) or node.name,
                 node=node.name,
                 kind=_HELD_ANYWAY[base.kind] if base else "activation",
-                shape=sizes(tensor.shape),
+                shape=fx_meta.plain_sizes(tensor.shape),
                 dtype=dtype_name(tensor),
-                stride=sizes(tensor.stride()) if tensor.layout == torch.strided else (),
+                stride=fx_meta.plain_sizes(tensor.stride()) if tensor.layout == torch.strided else (),
                 nbytes=0 if storage in holders else fx_meta.storage_bytes(tensor),
                 module=(base and base.module) or record.module,
                 source=record.source,

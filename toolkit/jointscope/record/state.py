@@ -1,6 +1,8 @@
 """Keeps the caller's state, and puts it back after a step."""
 
+import dataclasses
 import random
+from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -9,9 +11,11 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from jointscope.fx.objects import reachable
+from jointscope.fx.objects import reachable, tensors_in
 from jointscope.internals import autograd
-from jointscope.record.attributes import keep_attributes
+
+_TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_CONTAINERS = (dict, list, deque)
 
 
 class State:
@@ -24,7 +28,7 @@ class State:
         for roots, is_argument in ((callables, False), (arguments, True)):
             for value in reachable(roots):
                 self.keep(value)
-                keep_attributes(stack, value, is_argument)
+                _keep_attributes(stack, value, is_argument)
         stack.callback(torch.clear_autocast_cache)
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
@@ -33,8 +37,9 @@ class State:
             stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
 
     @property
-    def cuda_device(self) -> torch.device | None:
-        return next((tensor.device for tensor, _ in self._tensors.values() if tensor.is_cuda), None)
+    def device(self) -> torch.device:
+        """The first GPU that holds one of the tensors, or else the CPU."""
+        return next((tensor.device for tensor in self.tensors if tensor.is_cuda), torch.device("cpu"))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -119,3 +124,48 @@ def _restore_requires_grad(tensor: Tensor, requires_grad: bool) -> None:
 def _restore_view(tensor: Tensor, kept: Tensor) -> None:
     if tensor.dtype != kept.dtype or tensor.device != kept.device or not tensor.is_set_to(kept):
         tensor.data = kept
+
+
+def _keep_attributes(stack: ExitStack, value: Any, is_argument: bool) -> None:
+    """Arguments and torch's own objects are kept whole. Of any other, only its tensors are."""
+    # A lazy module changes its class when it first runs, and cannot go back.
+    if isinstance(value, Tensor | type | nn.modules.lazy.LazyModuleMixin):
+        return
+    attributes = getattr(value, "__dict__", {})
+    tables: list[Any] = []
+    if isinstance(value, nn.Module):
+        tables = autograd.state_tables(value)
+        for cache in attributes.values():
+            if isinstance(cache, _CONTAINERS):
+                stack.callback(_restore_if_it_holds_tensors, cache, _copy(cache))
+    elif isinstance(value, torch.optim.Optimizer):
+        tables = [attributes, value.state, *value.state.values(), *value.param_groups]
+    elif isinstance(value, _TRAINING_STATE):
+        tables = [attributes, *(each for each in attributes.values() if isinstance(each, _CONTAINERS))]
+    elif is_argument and not callable(value):
+        tables = [value if isinstance(value, _CONTAINERS) else attributes]
+        for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) and not attributes else ():
+            stack.callback(object.__setattr__, value, field.name, getattr(value, field.name, None))
+    elif tensors := {name: each for name, each in attributes.items() if isinstance(each, Tensor)}:
+        stack.callback(attributes.update, tensors)
+    for table in tables:
+        stack.callback(_restore, table, _copy(table))
+
+
+def _copy(table: Any) -> Any:
+    return dict(table) if isinstance(table, dict) else list(table)
+
+
+def _restore_if_it_holds_tensors(table: Any, kept: Any) -> None:
+    if next(tensors_in([_copy(table), kept]), None) is not None:
+        _restore(table, kept)
+
+
+def _restore(table: Any, kept: Any) -> None:
+    if not isinstance(table, dict):
+        table.clear()
+        table.extend(kept)
+    elif list(table) != list(kept) or any(table[key] is not value for key, value in kept.items()):
+        table.clear()
+        for key, value in kept.items():
+            table[key] = value
