@@ -1,4 +1,4 @@
-"""Autograd's and nn.Module's own bookkeeping."""
+"""Private state of autograd and nn.Module: version counters, graph nodes, hooks and reference counts."""
 
 import sys
 from typing import Any
@@ -40,11 +40,11 @@ def wrapped_tensors(tensor: Any) -> list[Any] | None:
 
 def state_tables(module: nn.Module) -> list[dict[str, Any]]:
     tables: list[Any] = [vars(module), module._parameters, module._buffers, module._modules]
-    return [table for table in tables if isinstance(table, dict)]  # TorchScript's are not
+    return [table for table in tables if isinstance(table, dict)]  # TorchScript's are wrappers
 
 
 def accumulation_hooks(tensor: Tensor) -> list[Any]:
-    """Where an optimizer that steps during backward is found."""
+    """Its post-accumulate-grad hooks, which hold any optimizer that steps during backward."""
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
@@ -72,7 +72,7 @@ def graph_ends(loss: Tensor, first_number: int) -> tuple[list[Tensor], list[Grad
 
 
 def reference_counts(tensors: list[Tensor]) -> list[list[int]]:
-    """Of each tensor from Python and from C++, and of its storage, which views share."""
+    """Three lists: Python's references to each tensor, C++'s, and those to its storage."""
     storages = map(torch._C._storage_address, tensors)  # type: ignore[attr-defined]
     return [
         list(map(sys.getrefcount, tensors)),

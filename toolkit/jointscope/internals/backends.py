@@ -1,4 +1,4 @@
-"""Runs torch's two backends with our passes and our executor in them."""
+"""Runs Inductor or aot_eager with js.compile's joint pass, partitioner and graph compiler plugged in."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -54,23 +54,25 @@ def compile_default(backend: str, module: fx.GraphModule, inputs: list[Any], set
 
 
 class Codegen:
-    """Compiles one forward or backward graph, whole or in pieces."""
+    """Compiles one forward or backward graph: whole, or in pieces that each run on one stream."""
 
     def __init__(
         self, backend: str, module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
     ) -> None:
-        self._compile = compile_fx.compile_fx_inner if backend == "inductor" else None
-        self._module, self._inputs, self._options = module, inputs, options
+        self._uses_inductor = backend == "inductor"
+        self._module = module
+        self._inputs = inputs
+        self._options = options
         placeholders = module.graph.find_nodes(op="placeholder")
         self._examples = {node.name: example for node, example in zip(placeholders, inputs, strict=True)}
 
     def whole(self) -> BoxedFn:
-        if self._compile is None:
+        if not self._uses_inductor:
             return uncompiled(self._module)
-        return self._compile(self._module, self._inputs, **self._options)
+        return compile_fx.compile_fx_inner(self._module, self._inputs, **self._options)
 
     def piece(self, piece: fx.GraphModule) -> BoxedFn:
-        if self._compile is None:
+        if not self._uses_inductor:
             return uncompiled(piece)
         examples = [
             self._examples.get(node.name, value_of(node)) for node in piece.graph.find_nodes(op="placeholder")
@@ -78,13 +80,13 @@ class Codegen:
         # The next piece is compiled for the strides that the graph has, so Inductor may not choose others.
         output = piece.graph.output_node()
         output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
-        # These positions are the whole graph's, and another stream may still be reading such a buffer.
+        # Donated buffers are indexed for the whole graph, and another stream may still be reading one.
         context = TracingContext.try_get()
         if context and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []
         options: Any = self._options | {"static_input_idxs": [], "cudagraphs": BoxedBool(False)}
         with TracingContext.report_output_strides():
-            return self._compile(piece, examples, **options)
+            return compile_fx.compile_fx_inner(piece, examples, **options)
 
 
 def compile_with(
@@ -96,46 +98,49 @@ def compile_with(
     lower: Callable[[fx.GraphModule, Literal["forward", "backward", "inference"], Codegen], BoxedFn],
     partition: Partitioner,
 ) -> Any:
-    """`on_joint` edits the joint graph, and returns whether torch must merge no more of its ops."""
-    users_pass: Any = functorch_config.joint_custom_pass
-    is_training, torchs = False, partitions.default_partitioner(backend)
+    """`on_joint` edits the joint graph, and returns whether to turn off torch's CSE for it."""
+    user_pass: Any = functorch_config.joint_custom_pass
+    default_partition = partitions.default_partitioner(backend)
+    is_training = False
 
     def joint_pass(joint: fx.GraphModule, joint_inputs: Any) -> fx.GraphModule:
         nonlocal is_training
         is_training = True
-        if users_pass:
-            joint = users_pass(joint, joint_inputs)
+        if user_pass:
+            joint = user_pass(joint, joint_inputs)
         if on_joint(joint):
             table.CUSTOM_PASSES.assign(stack, "cse", False)
         return joint
 
-    def cut(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        # The bodies of nested regions come before the joint pass.
-        return (partition if is_training else torchs)(joint, *args, **kwargs)
+    def partition_fn(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        # Subgraphs of `nested_compile_region` are partitioned before the joint pass, and by torch.
+        return (partition if is_training else default_partition)(joint, *args, **kwargs)
 
-    def inner(graph: fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
+    def compile_graph(graph: fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
         kind: Any = "backward" if options.get("is_backward") else "forward" if is_training else "inference"
-        # Inductor pickles its settings for the key of a cache that is right for any partition.
-        with ExitStack() as only_now:
-            table.CUSTOM_PASSES.assign(only_now, "custom_partitioner_fn", None)
+        # FxGraphCache pickles Inductor's config for its key, and its entries suit any partitioner.
+        with ExitStack() as patches:
+            table.CUSTOM_PASSES.assign(patches, "custom_partitioner_fn", None)
             compiled: Any = lower(graph, kind, Codegen(backend, graph, examples, options))
         compiled._boxed_call = True
         return compiled
 
     with ExitStack() as stack:
         table.CUSTOM_PASSES.assign(stack, "joint_custom_pass", joint_pass)
-        # Neither that pass nor the streams are in these caches' keys.
+        # AOTAutogradCache's key has neither that pass nor the streams, so a hit would skip them.
         table.CUSTOM_PASSES.assign(stack, "enable_autograd_cache", False)
         table.CUSTOM_PASSES.assign(stack, "enable_remote_autograd_cache", False)
         if backend == "aot_eager":
             return aot_autograd(
-                fw_compiler=inner,
-                bw_compiler=functools.partial(inner, is_backward=True),
-                partition_fn=cut,
+                fw_compiler=compile_graph,
+                bw_compiler=functools.partial(compile_graph, is_backward=True),
+                partition_fn=partition_fn,
                 keep_inference_input_mutations=True,
             )(module, inputs)
-        table.CUSTOM_PASSES.assign(stack, "custom_partitioner_fn", partitions.ForInductor(cut))
-        return compile_fx.compile_fx(module, inputs, inner, config_patches=settings)
+        table.CUSTOM_PASSES.assign(
+            stack, "custom_partitioner_fn", partitions.InductorPartitioner(partition_fn)
+        )
+        return compile_fx.compile_fx(module, inputs, compile_graph, config_patches=settings)
 
 
 class CodeReader(Listener):
@@ -153,20 +158,16 @@ class CodeReader(Listener):
 
 
 def uncompiled(module: fx.GraphModule) -> BoxedFn:
-    return debugging.boxed_nop(fx.GraphModule(module, copy_of(module.graph)), [])
-
-
-def copy_of(graph: fx.Graph) -> fx.Graph:
     copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    return copy
+    copy.output(copy.graph_copy(module.graph, {}))
+    return debugging.boxed_nop(fx.GraphModule(module, copy), [])
 
 
 def cse_within_groups(module: fx.GraphModule, group_of: Callable[[fx.Node], Any]) -> None:
     """Torch's common subexpression elimination, but only among the nodes of one group."""
     if not functorch_config.cse:
         return
-    # It compares arguments, so the group is one of them for a moment.
+    # fx_graph_cse merges nodes with equal arguments, so a temporary kwarg keeps the groups apart.
     for node in module.graph.nodes:
         if node.op == "call_function":
             node.update_kwarg("jointscope_group", group_of(node))

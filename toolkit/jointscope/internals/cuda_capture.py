@@ -15,8 +15,8 @@ from jointscope.internals.effects import written_arguments
 from jointscope.internals.fx_meta import storage_of, tensors_in
 from jointscope.internals.patches import table
 
-_RECORD_STREAM = torch.ops.aten.record_stream.default  # which claims to write
-# The allocators keep pointers to a graph whose capture broke off.
+_RECORD_STREAM = torch.ops.aten.record_stream.default  # its schema declares a write, but it makes none
+# After a failed capture the allocators still point to the graph, so it must never be freed.
 _broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
@@ -29,18 +29,19 @@ def writes_to_input(name: str) -> Uncapturable:
 
 
 class NeedsCompiling(BaseException):
-    """Not an Exception, which Dynamo would take for a failure of its own."""
+    """Dynamo began to compile in a capture. It would take an Exception for a failure of its own."""
 
 
 class Inspector(TorchDispatchMode):
-    """Sees each op of a capture, except those inside compiled and Triton kernels."""
+    """Raises at each op that a replay would get wrong. It does not see compiled and Triton kernels."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, read_only: dict[object, str], out_of_bounds: dict[object, str]) -> None:
-        """Both map storages to the user's names."""
+    def __init__(self, read_only: dict[object, str], forbidden: dict[object, str]) -> None:
+        """Storages that the step may not write, and may not use at all, each with the user's name."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._read_only, self._out_of_bounds = read_only, out_of_bounds
+        self._read_only = read_only
+        self._forbidden = forbidden
         self.touched: dict[int, weakref.ref[Tensor]] = {}
 
     @classmethod
@@ -62,14 +63,14 @@ class Inspector(TorchDispatchMode):
 
     def _inspect(self, op: Any, tensors: list[Tensor], written: list[Tensor]) -> None:
         for tensor in tensors:
-            # A single number is built into the kernel's arguments, and the snapshot watches it.
+            # A CPU scalar becomes a kernel argument, and js.graphed records again if it changes.
             if (
                 tensor.is_cpu
                 and (tensor.numel() > 1 or any(tensor is each for each in written))
                 and not tensor.is_pinned()
             ):
                 raise Uncapturable("uses a CPU tensor", "Move that tensor to the GPU before the step.")
-            if name := self._out_of_bounds.get(storage_of(tensor)):
+            if name := self._forbidden.get(storage_of(tensor)):
                 raise Uncapturable(f"reaches {name} by a way that was not found", "Pass it in static=.")
         for tensor in written:
             if name := self._read_only.get(storage_of(tensor)):
@@ -80,28 +81,28 @@ class Inspector(TorchDispatchMode):
 def capturing(
     graph: torch.cuda.CUDAGraph, pool: Any, generators: Iterable[torch.Generator]
 ) -> Iterator[None]:
-    """On the current stream."""
+    """Captures the block's work on the current stream into `graph`."""
 
-    def refuse(*args: Any, **kwargs: Any) -> None:
+    def refuse_to_compile(*args: Any, **kwargs: Any) -> None:
         raise NeedsCompiling
 
-    def refuse_to_wait(*args: Any, **kwargs: Any) -> None:
+    def refuse_to_sync(*args: Any, **kwargs: Any) -> None:
         raise Uncapturable("waits for the GPU", "Move that out of the step.")
 
     torch.cuda.synchronize()
     with ExitStack() as stack:
-        # So that the graph has cuBLAS workspaces of its own: torch frees the shared ones now and then.
+        # The graph needs its own cuBLAS workspaces: torch frees shared ones (pytorch/pytorch#193402).
         torch._C._cuda_clearCublasWorkspaces()
         stack.callback(torch._C._cuda_clearCublasWorkspaces)
         torch.cuda.empty_cache()
-        if gc.isenabled():  # collecting another CUDA graph would break this capture
+        if gc.isenabled():  # freeing another CUDA graph would break this capture (pytorch/pytorch#161037)
             gc.disable()
             stack.callback(gc.enable)
-        # These raise before CUDA sees the fault, so the capture can end in order.
+        # These raise before a sync or a compile invalidates the capture, so it can still end cleanly.
         stack.callback(_set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
         _set_sync_debug_mode(2)
-        table.CAPTURE_GUARDS.wrap(stack, "_cuda_synchronize", refuse_to_wait)
-        table.CAPTURE_GUARDS.wrap(stack, "_compile", refuse)
+        table.CAPTURE_GUARDS.wrap(stack, "_cuda_synchronize", refuse_to_sync)
+        table.CAPTURE_GUARDS.wrap(stack, "_compile", refuse_to_compile)
         for generator in generators:
             graph.register_generator_state(generator)
         graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -109,31 +110,32 @@ def capturing(
             yield
         except BaseException:
             with suppress(RuntimeError):
-                _end(graph, pool)
+                _end_capture(graph, pool)
             raise
-        _end(graph, pool)
+        _end_capture(graph, pool)
 
 
 def is_broken(graph: torch.cuda.CUDAGraph) -> bool:
     return graph in _broken_graphs
 
 
-def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    with warnings.catch_warnings(action="ignore"):  # of an empty graph
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    with warnings.catch_warnings(action="ignore"):  # torch warns if the graph is empty
         try:
             graph.capture_end()
         except RuntimeError:
             _broken_graphs.append(graph)
-            with suppress(RuntimeError):
+            with suppress(RuntimeError):  # a failed capture_end may skip this (pytorch/pytorch#180395)
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-            # The default generator believes itself captured until some capture ends.
-            (empty := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            # The default generator stays in capture mode until some capture ends (pytorch/pytorch#171265).
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
             empty.capture_end()
             raise
 
 
 def _set_sync_debug_mode(mode: int) -> None:
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
         torch.cuda.set_sync_debug_mode(mode)
 
 
@@ -143,22 +145,20 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def clone_floats(tensors: list[Tensor]) -> list[Tensor]:
-    """In one kernel."""
+    """Clones floating-point tensors in one foreach kernel."""
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
 def borrowed(tensor: Tensor) -> Tensor:
-    """Shows the memory that `tensor` has now, without owning it or following it when it moves."""
+    """A tensor at the address that `tensor` has now. It neither owns that memory nor follows a move."""
     owner = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def can_move(tensor: Tensor) -> bool:
-    """Whether nothing else shares its memory."""
-    return (
-        torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
-    )  # the tensor, and that Python object
+    """Whether nothing else shares its storage. The tensor is one user, and the Python storage another."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
 
 
 def move_out_of_pool(tensor: Tensor) -> None:

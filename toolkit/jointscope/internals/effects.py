@@ -1,4 +1,4 @@
-"""What one FX node does to memory, in Dynamo's graphs as in AOTAutograd's."""
+"""Classifies FX nodes, Dynamo's or AOTAutograd's: what each reads, mutates, aliases and synchronizes."""
 
 import inspect
 import operator
@@ -10,32 +10,19 @@ from torch import Tensor, fx
 from torch._higher_order_ops import triton_kernel_wrap
 from torch.utils.flop_counter import flop_registry
 
-from jointscope.internals.fx_meta import op_name, size_hint, tensors_in, value_of
+from jointscope.internals.fx_meta import op_name, size_hint, subgraphs_of, tensors_of, value_of
 
-_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-)
-_ASSIGNMENTS = {"setitem", *(f"i{op}" for op in _ARITHMETIC)}
+# `+=` and its like, and setitem. On tensors, `@=` makes a new one.
+_INPLACE_OPERATORS = fx.graph.inplace_methods.keys() - {"imatmul"}
 _METADATA_ONLY = {"requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 DATA_DEPENDENT_OPS = {"item", "_local_scalar_dense", "tolist", "nonzero"}
-# These run their first body once, where they stand.
-_WRAPPERS = ("autograd_function_apply", "tag_activation_checkpoint", "wrap")
+# Higher-order ops that call their first subgraph exactly once.
+_RUN_BODY_ONCE = ("autograd_function_apply", "tag_activation_checkpoint", "wrap")
 
 
 def short_name(node: fx.Node) -> str:
-    """ "add" for aten.add.Tensor."""
+    """The op's name without namespace and overload: "add" for aten.add.Tensor."""
     name = op_name(node)
     return name.split(".")[1] if "." in name else name
 
@@ -59,7 +46,7 @@ def _written(node: fx.Node) -> Iterator[Any]:
         return
     elif isinstance(overload := getattr(target, "default", target), torch._ops.OpOverload):
         yield from written_arguments(overload, node.args, call)
-    elif name.strip("_") in _ASSIGNMENTS or (name.endswith("_") and name not in dir(operator)):
+    elif name.strip("_") in _INPLACE_OPERATORS or (name.endswith("_") and name not in dir(operator)):
         yield node.args[:1] or call.get("input")
     elif names := _argument_names(target):
         given = dict(zip(names, node.args, strict=False)) | call
@@ -92,14 +79,14 @@ def _argument_names(target: Any) -> list[str]:
 
 
 def span(tensor: Tensor, index: Any = ...) -> tuple[int, ...]:
-    """The bytes of its storage that `tensor[index]` covers, as in `records.Access`."""
+    """The bytes that `tensor[index]` covers: an offset, then a size and a stride for each dimension."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return ()
     sizes, strides = list(map(size_hint, tensor.shape)), list(map(size_hint, tensor.stride()))
     if 0 in sizes:  # a size that depends on the data
         return ()
     offset, width = size_hint(tensor.storage_offset()), tensor.element_size()
-    if index is not ... and _is_plain(index):
+    if index is not ... and _is_basic_index(index):
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             part = torch.empty_strided(sizes, strides, device="meta")[index]
         sizes, strides, offset = list(part.shape), list(part.stride()), offset + int(part.storage_offset())
@@ -110,24 +97,26 @@ def span(tensor: Tensor, index: Any = ...) -> tuple[int, ...]:
 
 
 def index_written(node: fx.Node) -> Any:
-    """The `index` of `tensor[index] = value`, with dynamic sizes as they were, or else an ellipsis."""
+    """The `index` of `tensor[index] = value`, with hints for dynamic sizes. For other ops, an ellipsis."""
 
-    def plain(part: fx.Node) -> Any:
+    def concrete(part: fx.Node) -> Any:
         return size_hint(value) if isinstance(value := value_of(part), torch.SymInt) else part
 
-    return fx.node.map_arg(node.args[1], plain) if node.target is operator.setitem else ...
+    return fx.node.map_arg(node.args[1], concrete) if node.target is operator.setitem else ...
 
 
-def _is_plain(index: Any) -> bool:
+def _is_basic_index(index: Any) -> bool:
     if isinstance(index, slice):
-        return _is_plain((index.start, index.stop, index.step))
+        return _is_basic_index((index.start, index.stop, index.step))
     return (
-        all(map(_is_plain, index)) if isinstance(index, tuple) else index in (None, ...) or type(index) is int
+        all(map(_is_basic_index, index))
+        if isinstance(index, tuple)
+        else index in (None, ...) or type(index) is int
     )
 
 
 def is_view(node: fx.Node) -> bool:
-    """By its operator alone: after a pass, example values may not share the storage that real ones do."""
+    """Judged by the operator: after a pass, fake tensors may not share storage as the real ones do."""
     if is_getitem(node):
         return isinstance(node.args[0], fx.Node) and is_view(node.args[0])
     if not node.all_input_nodes:  # the conjugate of a complex number
@@ -138,7 +127,7 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_getitem(node: fx.Node) -> bool:
-    """One of an op's several results."""
+    """Whether it selects one of an op's several results."""
     return node.target is operator.getitem
 
 
@@ -178,18 +167,18 @@ def syncs_with_host(node: fx.Node) -> bool:
 
 
 def copies_to_host(node: fx.Node) -> bool:
-    results = tensors_in(value_of(node))
-    sources = (tensor for source in node.all_input_nodes for tensor in tensors_in(value_of(source)))
+    results = tensors_of(node)
+    sources = tensors_of(*node.all_input_nodes)
     return bool(results) and all(each.is_cpu for each in results) and any(each.is_cuda for each in sources)
 
 
 def unwrapped_op_name(node: fx.Node) -> str:
-    """Its name, also where torch wraps it to keep its side effects in order."""
+    """The op's name, also inside the `with_effects` node that keeps its side effects in order."""
     return str(node.args[1]) if op_name(node) == "with_effects" else op_name(node)
 
 
 def has_hidden_effects(node: fx.Node) -> bool:
-    """Collectives, ordered effects and changes of storage, in a functional graph."""
+    """Whether a node of a functional graph is a collective, has ordered effects or changes a storage."""
     name = op_name(node)
     if "c10d" in name or short_name(node) in ("with_effects", "_make_token", "_sink_tokens"):
         return True
@@ -205,7 +194,7 @@ def is_random(node: fx.Node) -> bool:
 
 
 def is_compute_intensive(node: fx.Node) -> bool:
-    """A matrix product, a convolution or attention: a kernel of its own, which nothing fuses with."""
+    """A matmul, a convolution or attention: a kernel of its own, which nothing fuses with."""
     return getattr(node.target, "overloadpacket", None) in flop_registry
 
 
@@ -225,8 +214,6 @@ def is_builtin(node: fx.Node) -> bool:
 
 def wrapped_body(node: fx.Node) -> fx.GraphModule | None:
     """The graph that a Function's forward or a checkpoint runs."""
-    if node.op != "call_function" or not op_name(node).startswith(_WRAPPERS):
+    if node.op != "call_function" or not op_name(node).startswith(_RUN_BODY_ONCE):
         return None
-    names = (str(source.target) for source in node.all_input_nodes if source.op == "get_attr")
-    bodies = (getattr(node.graph.owning_module, name, None) for name in names)
-    return next((body for body in bodies if isinstance(body, fx.GraphModule)), None)
+    return next(iter(subgraphs_of(node)), None)

@@ -1,4 +1,4 @@
-"""Reads Dynamo's exceptions and guard messages."""
+"""Turns the compiler's exceptions and guard failures into records of graph breaks and failures."""
 
 import inspect
 import re
@@ -15,7 +15,7 @@ from jointscope.internals.fx_meta import parse_stack
 from jointscope.model.frames import Break, Failure
 from jointscope.model.records import Phase
 
-_BLAMED = "_jointscope_function"
+_FUNCTION_ATTRIBUTE = "_jointscope_function"
 _COMPILER_FILES = re.compile(
     r"torch[/\\](_inductor|_functorch[/\\]_aot_autograd|_dynamo[/\\]convert_frame)|<eval_with_key>"
 )
@@ -44,6 +44,7 @@ def involves_compiler(error: BaseException) -> bool:
 
 
 def has_own_finding(error: BaseException) -> bool:
+    """Whether a finding explains this error, so that it need not be recorded as a compiler failure."""
     return is_about_donation(error) or isinstance(error, CheckpointError)
 
 
@@ -59,16 +60,18 @@ def overwritten_output(error: BaseException) -> str | None:
 
 def blame_function(error: BaseException, function: type) -> None:
     """Marks `error` as having stopped the tracing of `function`. The outermost Function stays."""
-    setattr(error, _BLAMED, function)
+    setattr(error, _FUNCTION_ATTRIBUTE, function)
 
 
 def describe_break(error: BaseException) -> tuple[Break, list[FrameSummary], type | None]:
     """The break without its source line, its stack, and the autograd.Function that it is in."""
     # A break inside a loop or a higher-order op is raised again as a break of that construct.
-    chain = [error, *(link for link in _causes(error) if is_graph_break(link))]
+    chain = [error, *(link for link in _chained_exceptions(error) if is_graph_break(link))]
     root = chain[-1]
     stack = _user_stack(root) or _user_stack(error)
-    function: Any = next((getattr(link, _BLAMED) for link in chain if hasattr(link, _BLAMED)), None)
+    function: Any = next(
+        (getattr(link, _FUNCTION_ATTRIBUTE) for link in chain if hasattr(link, _FUNCTION_ATTRIBUTE)), None
+    )
     text = str(getattr(root, "msg", root))
     explanation = re.search(r"Explanation: (.*)", text)
     backward = function and getattr(inspect.unwrap(function.backward), "__name__", "backward")
@@ -113,11 +116,11 @@ def describe_guard(reason: str) -> tuple[str, list[FrameSummary]]:
     return condition.partition("  # ")[0].strip(), stack
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
+def _chained_exceptions(error: BaseException) -> Iterator[BaseException]:
     cause = error.__cause__ or error.__context__
     if cause:
         yield cause
-        yield from _causes(cause)
+        yield from _chained_exceptions(cause)
 
 
 def _user_stack(error: BaseException) -> list[FrameSummary]:

@@ -1,4 +1,4 @@
-"""What Inductor will make of a graph, as far as that can be told or settled beforehand."""
+"""Predicts, before Inductor runs, which ops it can fuse and which memory format it will choose."""
 
 import sys
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Reads what the compiler leaves on FX nodes. Reading must add no guard on a dynamic size."""
+"""Reads `node.meta`: fake tensors, stacks and AOTAutograd's descriptors. It adds no guard on a size."""
 
 import math
 import operator
@@ -49,6 +49,13 @@ def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     )
 
 
+def subgraphs_of(node: fx.Node) -> list[fx.GraphModule]:
+    """The graphs that a higher-order op takes as arguments."""
+    names = (str(source.target) for source in node.all_input_nodes if source.op == "get_attr")
+    attributes = (getattr(node.graph.owning_module, name, None) for name in names)
+    return [attribute for attribute in attributes if isinstance(attribute, fx.GraphModule)]
+
+
 def with_ancestors(nodes: Iterable[fx.Node], include: Callable[[fx.Node], object]) -> list[fx.Node]:
     """`nodes`, then the nodes that feed them, nearest first. It stops at each that `include` rejects."""
     found = dict.fromkeys(nodes)
@@ -93,7 +100,7 @@ def depends_on_data(node: fx.Node) -> bool:
 
 
 def has_size_from_data(node: fx.Node) -> bool:
-    sizes = (size for tensor in tensors_in(value_of(node)) for size in tensor.shape)
+    sizes = (size for tensor in tensors_of(node) for size in tensor.shape)
     return any(isinstance(size, torch.SymInt) and not size_hint(size) for size in sizes)
 
 
@@ -113,7 +120,7 @@ def memory_owner(node: fx.Node) -> tuple[fx.Node, object]:
 
 
 def storages(node: fx.Node) -> list[object]:
-    return list(map(storage_of, tensors_in(value_of(node))))
+    return list(map(storage_of, tensors_of(node)))
 
 
 def _passed_through_subgraph(node: fx.Node) -> fx.Node | None:
@@ -121,22 +128,16 @@ def _passed_through_subgraph(node: fx.Node) -> fx.Node | None:
     call: Any = node.args[0] if node.target is operator.getitem else None
     if not isinstance(call, fx.Node) or op_name(call) != "invoke_subgraph":
         return None
-    body: Any = getattr(node.graph.owning_module, str(call.all_input_nodes[0].target))
+    body: Any = subgraphs_of(call)[0]
     owner, _ = memory_owner(body.graph.output_node().args[0][node.args[1]])
-    arguments: dict[fx.Node, Any] = dict(
-        zip(body.graph.find_nodes(op="placeholder"), call.args[2:], strict=False)
-    )
+    placeholders = body.graph.find_nodes(op="placeholder")
+    arguments: dict[fx.Node, Any] = dict(zip(placeholders, call.args[2:], strict=False))
     return arguments.get(owner)
 
 
 def ops_with_bodies(module: fx.GraphModule) -> set[str]:
     """Higher-order ops that AOTAutograd keeps whole, such as cond."""
-    bodies = (
-        node
-        for node in module.graph.find_nodes(op="get_attr")
-        if isinstance(getattr(module, node.target, None), fx.GraphModule)
-    )
-    return {op_name(user) for body in bodies for user in body.users} - {"control_deps"}
+    return {op_name(node) for node in module.graph.nodes if subgraphs_of(node)} - {"control_deps"}
 
 
 def op_name(node: fx.Node) -> str:
@@ -182,7 +183,7 @@ def is_accumulation(node: fx.Node) -> bool:
 
 
 def sequence_number(node: fx.Node) -> int | None:
-    """What a forward op shares with its backward nodes, where it can be trusted."""
+    """Autograd's `seq_nr`, which a forward op shares with its backward nodes. None where it is wrong."""
     return node.meta.get("seq_nr") if tagged_phase(node) and not is_accumulation(node) else None
 
 
@@ -202,7 +203,7 @@ def input_position(node: fx.Node) -> int | None:
 
 
 def output_labels(output: fx.Node, input_name: Callable[[int | None], str]) -> list[str | None]:
-    """What each value that an AOT graph returns means. None for those that only backward wants."""
+    """What each value that an AOT graph returns means. None for those that are saved for backward."""
 
     def label(description: Any) -> str | None:
         if isinstance(description, descriptors.GradAOTOutput):
@@ -250,6 +251,7 @@ def readable_expression(expression: str) -> str:
 
 
 def position_in(description: Any) -> int | None:
+    """The argument of the Dynamo graph that one of AOTAutograd's input descriptors refers to."""
     while description is not None and not isinstance(description, descriptors.PlainAOTInput):
         description = getattr(description, "base", None) or getattr(description, "base_of", None)
     return description.idx if description else None

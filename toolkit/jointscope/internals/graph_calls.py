@@ -1,4 +1,4 @@
-"""What is reported of CUDA graphs, by torch's trees and by js.graphed alike. None of it holds a tensor."""
+"""Events of CUDA graph calls, from Inductor's cudagraph trees and from js.graphed. None holds a tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from jointscope.model.cudagraphs import Cause, EventKind, GraphInput, GraphPhase
 
 @dataclass(frozen=True)
 class Graphed:
-    """What gets recorded: one compiled graph or partition, or a whole step. Only the last has a `name`."""
+    """Identifies what gets recorded: a compiled graph or partition, or by `name` a js.graphed step."""
 
     phase: GraphPhase
     compile_id: str = ""
@@ -20,7 +20,10 @@ class Graphed:
 
 @dataclass(frozen=True)
 class Difference:
-    """`what` is a placeholder's name, a stack for "alive", or the user's own name under js.graphed."""
+    """Why a recording does not fit a call.
+
+    `what` is a placeholder's name, a stack trace if `cause` is "alive", or the user's name under js.graphed.
+    """
 
     cause: Cause
     what: str = ""
@@ -39,7 +42,7 @@ class Recorded:
 
 @dataclass(frozen=True, eq=False)
 class GraphCall:
-    """Replays of one recording are one object. `differences` has how many older siblings each rules out."""
+    """Replays of one recording are one object. `differences` counts the recordings that each rules out."""
 
     graphed: Graphed
     kind: EventKind
@@ -52,7 +55,7 @@ class GraphCall:
 
 @dataclass(frozen=True)
 class Overwrite:
-    """`what` is the placeholder whose gradient it is, or else the stack of the op that made the output."""
+    """A tensor in use whose memory was reused. `what` is a gradient's placeholder, or an output's stack."""
 
     graphed: Graphed
     kind: Literal["gradient", "kept"]
@@ -62,7 +65,7 @@ class Overwrite:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Served:
-    """A call, whether its path through the tree began with it, and whether the user marked a new step."""
+    """A call, whether it began at a root of the tree, and whether `cudagraph_mark_step_begin` preceded it."""
 
     call: GraphCall
     at_root: bool

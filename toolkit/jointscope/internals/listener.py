@@ -85,7 +85,7 @@ class CallCounter:
 
 @dataclass
 class Recompute:
-    """What one backward call did with a checkpointed region. `graphs` are AOTAutograd's numbers."""
+    """What one backward call did with a checkpointed region. `graphs` are AOTAutograd's graph ids."""
 
     number: int
     stack: Stack
@@ -98,7 +98,7 @@ class Recompute:
 
 @dataclass
 class Checkpointed:
-    """One forward of a checkpointed region. Its lists keep growing while `owner()` lives."""
+    """One forward under activation checkpointing. Its lists keep growing while `owner()` lives."""
 
     name: str
     stack: Stack
@@ -151,7 +151,7 @@ class Listener:
     def on_kernel_access(self, launch: tuple[int, int], access: KernelAccess) -> None: ...
 
     def on_own_streams(self, honours_streams: bool) -> None:
-        """js.compile, and not torch, handles this frame's streams."""
+        """js.compile, and not torch's backend, handles this frame's streams."""
 
     def on_stream_schedule(self, module: fx.GraphModule, phase: Phase) -> None:
         """A graph as js.compile will run it, waits included."""

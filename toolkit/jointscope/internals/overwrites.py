@@ -1,4 +1,7 @@
-"""Notices outputs of torch's CUDA graphs that are still in use when their memory is handed out again."""
+"""Finds outputs of Inductor's CUDA graphs that are still in use when their memory is reused.
+
+A path is one walk down the cudagraph tree from a root, usually one training step. Paths are numbered.
+"""
 
 import itertools
 import traceback
@@ -16,16 +19,17 @@ from jointscope.internals import autograd, tree_nodes
 from jointscope.internals.graph_calls import GraphCall, Graphed, Overwrite
 from jointscope.internals.listener import Listener
 
-# By then a loop has let go of an output, unless it collects them.
+# After this many paths a loop has dropped an old output, unless it collects its outputs.
 _PATHS_TO_WAIT = 3
 
+# A parameter: the forward graph that takes it, its placeholder's name there, and the tensor.
 Leaf = tuple[Graphed, str, weakref.ref[Tensor]]
 Leaves = Sequence[Leaf]
 
 
 @dataclass(frozen=True)
-class _Stale:
-    """Torch takes the storage from the output itself, but a view of it keeps that."""
+class _StaleOutput:
+    """An output that torch has invalidated. That takes its storage away, but a view of it keeps that."""
 
     graphed: Graphed
     position: int
@@ -35,16 +39,16 @@ class _Stale:
     path: int
 
 
-class Overwrites:
+class OverwriteDetector:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self.pool: list[range] = []
         self.paths = 0
-        self.stale: list[_Stale] = []
+        self.stale: list[_StaleOutput] = []
         self._last_with_backward = -1
-        self._of_this_path: tuple[int, list[Any]] = -1, []
+        self._path_leaves: tuple[int, list[Any]] = -1, []
 
-    def learn(self, graphed: Graphed, wrapped: Any, inputs: Sequence[Any], manager: Any) -> None:
+    def note_leaves(self, graphed: Graphed, wrapped: Any, inputs: Sequence[Any], manager: Any) -> None:
         """Notes the parameters of a forward that is about to warm up or be recorded."""
         self.pool = self.pool or tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
         path = self.paths + (manager.current_node is None)
@@ -56,26 +60,21 @@ class Overwrites:
             and value.requires_grad
             and value.is_leaf
         ]
-        if self._of_this_path[0] != path:
-            self._of_this_path = path, []
-        self._of_this_path[1].extend(leaves)
+        if self._path_leaves[0] != path:
+            self._path_leaves = path, []
+        self._path_leaves[1].extend(leaves)
 
-    def invalidating(self, manager: Any) -> None:
+    def note_stale_outputs(self, manager: Any) -> None:
         """Torch marks the outputs of a warm-up or a recording as dead. Those of a replay it just reuses."""
         for node in manager.current_node._path_from_root:
             graphed = tree_nodes.graphed(manager, node.wrapped_function.id)
             outputs = zip(node.outputs_weakrefs, node.tensor_weakrefs, node.stack_traces, strict=False)
             for at, (output, tensor, stack) in enumerate(outputs):
-                if (
-                    output
-                    and (pointer := output())
-                    and graphed.phase != "backward"
-                    and _is_visible(tensor(), graphed)
-                ):
+                if output and (pointer := output()) and _is_user_visible(tensor(), graphed):
                     storage = StorageWeakRef(torch.UntypedStorage._new_with_weak_ptr(pointer))
-                    self.stale.append(_Stale(graphed, at, stack or "", tensor, storage, self.paths))
+                    self.stale.append(_StaleOutput(graphed, at, stack or "", tensor, storage, self.paths))
 
-    def prepared(self, call: GraphCall, at_root: bool) -> Leaves:
+    def after_call(self, call: GraphCall, at_root: bool) -> Leaves:
         """After any call but a replay. Returns the leaves that replays of its recording should check."""
         self.paths += at_root
         if self.stale:
@@ -83,11 +82,11 @@ class Overwrites:
         if call.graphed.phase != "backward" or self._last_with_backward == self.paths:
             return ()
         self._last_with_backward = self.paths
-        leaves = self._of_this_path[1] if self._of_this_path[0] == self.paths else []
+        leaves = self._path_leaves[1] if self._path_leaves[0] == self.paths else []
         self.check_gradients(leaves)
         return leaves
 
-    def replayed(self, at_root: bool, leaves: Leaves) -> None:
+    def after_replay(self, at_root: bool, leaves: Leaves) -> None:
         self.paths += at_root
         if self.stale:
             self._check_kept()
@@ -96,7 +95,7 @@ class Overwrites:
             self.check_gradients(leaves)
 
     def check_gradients(self, leaves: Leaves) -> None:
-        """Autograd is about to add to each `.grad`, and this path has made none."""
+        """Backward is about to accumulate, so a `.grad` that is in the pool is left from an earlier path."""
         for graphed, name, reference in leaves:
             gradient = getattr(reference(), "grad", None)
             if gradient is None or type(gradient) is not Tensor or gradient.is_sparse:
@@ -108,7 +107,7 @@ class Overwrites:
         return any(address in part for part in self.pool)
 
     def _check_kept(self) -> None:
-        """A variable holds on to one old output. Two from the same place are being collected."""
+        """One old output may just be a loop variable. Two from one place mean that they are collected."""
         self.stale = [each for each in self.stale if each.tensor() is not None or not each.storage.expired()]
         old = [each for each in self.stale if each.path < self.paths - 1]
         first_paths: dict[tuple[Graphed, int], int] = {}
@@ -118,13 +117,15 @@ class Overwrites:
         self.stale = [each for each in self.stale if each.path > self.paths - _PATHS_TO_WAIT]
 
 
-def _is_visible(output: Tensor | None, graphed: Graphed) -> bool:
-    """What forward saves for backward has no history of its own."""
+def _is_user_visible(output: Tensor | None, graphed: Graphed) -> bool:
+    """Forward also returns what it saves for backward, but those tensors do not require grad."""
+    if graphed.phase == "backward":
+        return False
     return graphed.phase == "inference" or (output is not None and output.requires_grad)
 
 
 def _callers() -> list[traceback.FrameSummary]:
-    """Those outside the compiled function."""
+    """The stack outside the compiled function."""
     return list(
         itertools.takewhile(lambda frame: frame.filename != eval_frame.__file__, traceback.extract_stack())
     )

@@ -20,19 +20,20 @@ from jointscope.internals.patches import table
 
 Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 
+fake_mode: Callable[[], Any] = detect_fake_mode
 run_and_save_rng_state = rng_prims.run_and_save_rng_state
 run_with_rng_state = rng_prims.run_with_rng_state
 _UNCHECKED_VERSION = "saved_tensor_with_no_vc_check"
 
 
-class ForInductor(CustomPartitionerFn):
+class InductorPartitioner(CustomPartitionerFn):
     """Inductor calls this after its own passes on the joint graph."""
 
     def __init__(self, partition: Partitioner) -> None:
         self._partition = partition
 
     def __call__(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:  # type: ignore[override]
-        options.pop("compiler", None)  # torch's default_partition refuses it
+        options.pop("compiler", None)  # torch's default_partition has no such parameter
         return self._partition(joint, inputs, **options)
 
     def uuid(self) -> str:
@@ -52,7 +53,7 @@ def budget(share: float) -> Iterator[None]:
 
 
 def checkpoint_policy(node: fx.Node) -> Literal["save", "recompute"] | None:
-    """What the checkpoint around a forward op wants for its result."""
+    """What activation checkpointing asks for the result of a forward op, if anything."""
     node = effects.producer_of(node)
     policy = getattr(node.meta.get("recompute"), "name", None)
     if policy is None or is_input_mutation(node):
@@ -65,9 +66,9 @@ def checkpoint_of(node: fx.Node) -> int | None:
 
 
 def is_input_mutation(node: fx.Node) -> bool:
-    """The one kind of mutation in a functional graph: an input gets its new value, after all else."""
-    is_pinned = str(node.meta.get("partitioner_tag")).startswith("must_be")
-    return is_pinned and bool(effects.mutated_inputs(node))
+    """The only mutation in a functional graph: the final `copy_` of an input's new value."""
+    has_fixed_phase = str(node.meta.get("partitioner_tag")).startswith("must_be")
+    return has_fixed_phase and bool(effects.mutated_inputs(node))
 
 
 def mutated_placeholders(forward: fx.Graph) -> set[fx.Node]:
@@ -90,20 +91,19 @@ def must_run(node: fx.Node) -> bool:
 
 
 def draws_random_numbers(node: fx.Node) -> bool:
-    is_attention = "attention" in effects.short_name(node)  # it has the tag with or without dropout
+    is_attention = "attention" in effects.short_name(node)  # tagged as random even without dropout
     return effects.is_random(node) and (
         not is_attention or bool(effects.named_arguments(node).get("dropout_p"))
     )
 
 
 def cannot_be_recomputed(node: fx.Node) -> bool:
-    """It makes the seeds of other ops, or has random ops in a body, or makes a size out of data."""
-    bodies = (getattr(node.graph.owning_module, str(each.target), None) for each in node.all_input_nodes)
-    parts = (part for body in bodies if isinstance(body, fx.GraphModule) for part in body.modules())
+    """It makes the seeds of other ops, has a data-dependent size, or has random ops in a subgraph."""
+    inner_nodes = (each for body in fx_meta.subgraphs_of(node) for each in fx_meta.all_nodes(body))
     return (
         effects.short_name(node).startswith("inductor_seed")
         or fx_meta.depends_on_data(node)
-        or any(map(draws_random_numbers, (each for part in parts for each in part.graph.nodes)))  # type: ignore[union-attr]
+        or any(map(draws_random_numbers, inner_nodes))
     )
 
 
@@ -115,10 +115,6 @@ def random_state_like(node: fx.Node) -> Tensor:
         return torch.empty(state.shape, dtype=state.dtype, device="cpu")
 
 
-def fake_mode() -> Any:
-    return detect_fake_mode()
-
-
 def is_backward_only_input(node: fx.Node) -> bool:
     return fx_meta.is_tangent(node) or (node.op == "placeholder" and str(node.target).startswith("bwd_"))
 
@@ -128,7 +124,7 @@ def is_backward_state(node: fx.Node) -> bool:
 
 
 def saved_rank(node: fx.Node) -> int:
-    """Forward returns what it saves in this order: tensors, those set on ctx, objects, numbers."""
+    """Sort key for saved values: `save_for_backward` tensors, tensors set on ctx, objects, scalars."""
     if isinstance(fx_meta.value_of(node), Tensor):
         return int(bool(node.meta.get(_UNCHECKED_VERSION)))
     return 3 if effects.is_scalar(node) else 2

@@ -22,7 +22,7 @@ def stall_gpu(seconds: float) -> None:
 def cpu_allocations() -> Iterator[list[int]]:
     """Fills the list, when the block ends, with the size of each allocation in order. Frees are negative."""
     sizes: list[int] = []
-    # Only a profiler hears of CPU allocations. With op events off, it does not slow a compile.
+    # The CPU allocator reports only to a profiler. With op events off, that does not slow a compile.
     config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
     torch.autograd._enable_profiler_legacy(config)
     try:

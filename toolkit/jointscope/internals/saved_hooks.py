@@ -1,4 +1,4 @@
-"""Autograd's stack of saved-tensor hooks, and the tracing of a pair of them."""
+"""Reads autograd's stack of saved-tensor hooks, and traces a pack and unpack pair into an FX graph."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -12,34 +12,37 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import Guard
+from torch._inductor import inductor_prims
+from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from jointscope.internals import autograd, decompositions, effects, fx_meta, partitions
+from jointscope.internals import autograd, effects, fx_meta, partitions
 from jointscope.internals.patches import table
-from jointscope.internals.patches.checkpoints import is_checkpoints
+from jointscope.internals.patches.checkpoints import is_checkpoint_hook
 
-Pair = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+aten = torch.ops.aten
+Pair = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack, unpack
 
-_innermost = functools.partial(_autograd._top_saved_tensors_default_hooks, True)
+_innermost_hooks = functools.partial(_autograd._top_saved_tensors_default_hooks, True)
 _NO_VALUES = "it needs the values in the tensor, which a compiler does not have"
 _MARK = "jointscope_hook"
 
 
 def active_hooks() -> Pair | None:
-    """The user's pair that eager would apply here. A checkpoint's is part of how it runs, and so stays."""
-    pair: Pair | None = _innermost()
-    return None if pair is None or is_checkpoints(pair[0]) else pair
+    """The user's hooks that eager would apply here. Those of activation checkpointing do not count."""
+    pair: Pair | None = _innermost_hooks()
+    return None if pair is None or is_checkpoint_hook(pair[0]) else pair
 
 
 @contextmanager
 def hooks_disabled() -> Iterator[None]:
-    """Outer pairs too, which would otherwise take the place of the innermost."""
+    """Pops the user's hooks, and the outer ones too, which would otherwise take their place."""
     pairs = []
     if active_hooks():
-        while pair := _innermost():
+        while pair := _innermost_hooks():
             pairs.append(pair)
             _autograd._pop_saved_tensors_default_hooks()
     try:
@@ -63,22 +66,22 @@ def trace_round_trip(
 ) -> tuple[fx.GraphModule, set[fx.Node]]:
     """One functional graph of `unpack(pack(value))`, and the nodes that pack made.
 
-    What crosses between those and the rest is what pack returned, in whatever it was wrapped.
+    The edges from those nodes to the others are the tensors that pack returned, in any container.
     """
-    try:  # hooks tell an activation from a parameter by its history
-        return _trace(pair, value, backend, tensors_in, with_history=value.is_floating_point())
-    except AssertionError:  # and subclasses may refuse one part with a history and one without
-        return _trace(pair, value, backend, tensors_in, with_history=False)
+    try:  # hooks tell an activation from a parameter by its grad_fn
+        return _trace(pair, value, backend, tensors_in, with_grad=value.is_floating_point())
+    except AssertionError:  # a tensor subclass may assert that its parts agree on requires_grad
+        return _trace(pair, value, backend, tensors_in, with_grad=False)
 
 
 def _trace(
-    pair: Pair, value: Tensor, backend: str, tensors_in: Callable[[Any], Iterable[Tensor]], with_history: bool
+    pair: Pair, value: Tensor, backend: str, tensors_in: Callable[[Any], Iterable[Tensor]], with_grad: bool
 ) -> tuple[fx.GraphModule, set[fx.Node]]:
-    packing: set[fx.Node] = set()
+    pack_nodes: set[fx.Node] = set()
 
-    def settled(tensor: Any) -> Any:
+    def unwrap(tensor: Any) -> Any:
         if (parts := autograd.wrapped_tensors(tensor)) is not None:
-            return [settled(part) for part in parts]
+            return [unwrap(part) for part in parts]
         torch._sync(tensor)
         return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
@@ -86,13 +89,13 @@ def _trace(
         tracer: Any = proxy_tensor.get_proxy_mode()
         with FunctionalTensorMode():
             tensor = FunctionalTensor.to_functional(given)
-            if with_history:
+            if with_grad:
                 with torch.enable_grad():
-                    tensor = torch.ops.aten.alias(tensor.requires_grad_())
+                    tensor = aten.alias(tensor.requires_grad_())
             packed = pair[0](tensor)
             for each in tensors_in(packed):
-                settled(each)
-            packing.update(tracer.tracer.graph.nodes)
+                unwrap(each)
+            pack_nodes.update(tracer.tracer.graph.nodes)
             unpacked = pair[1](packed)
             if type(unpacked) is Tensor:
                 raise TypeError("tracing lost track of the tensor, as it does of a sparse one")
@@ -100,7 +103,7 @@ def _trace(
                 raise TypeError(f"unpack returned {type(unpacked).__name__}, and not a plain tensor")
             if torch._functionalize_has_data_mutation(tensor.elem):  # type: ignore[attr-defined]
                 raise ValueError("it writes to the tensor that it is given")
-            return settled(unpacked)
+            return unwrap(unpacked)
 
     mode = partitions.fake_mode()
     with ExitStack() as stack, mode, torch.no_grad(), enable_python_dispatcher():
@@ -109,11 +112,11 @@ def _trace(
         if mode.shape_env:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         try:
-            module = proxy_tensor.make_fx(round_trip, decompositions.after_partition(backend))(value.detach())
+            module = proxy_tensor.make_fx(round_trip, _decompositions(backend))(value.detach())
         except (DataDependentOutputException, GuardOnDataDependentSymNode) as error:
             raise ValueError(_NO_VALUES) from error
     (given,) = module.graph.find_nodes(op="placeholder")
-    for alias in module.graph.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
+    for alias in module.graph.find_nodes(op="call_function", target=aten.alias.default):
         if alias.args[0] is given:
             alias.replace_all_uses_with(given)
     module.graph.eliminate_dead_code()
@@ -123,7 +126,30 @@ def _trace(
         layout = getattr(fx_meta.value_of(node), "layout", torch.strided)
         if backend == "inductor" and layout != torch.strided:
             raise ValueError("Inductor does not compile sparse tensors")
-    return module, packing
+    return module, pack_nodes
+
+
+def _decompositions(backend: str) -> dict[Any, Callable[..., Any]]:
+    """A hook's ops enter the graphs after the partitioner, and so miss the joint graph's passes."""
+    decompositions: dict[Any, Callable[..., Any]] = {}
+    if backend == "inductor":
+        decompositions |= select_decomp_table()
+        for kind in ("rand", "randn"):
+            decompositions[getattr(aten, kind).default] = functools.partial(_seeded_random, kind)
+    return decompositions | {getattr(aten.random, "from"): _random_from}
+
+
+def _seeded_random(kind: str, size: Any, *, dtype: Any = None, device: Any = None, **rest: Any) -> Any:
+    """Inductor cannot lower rand or randn: it expects a joint pass to have replaced them like this."""
+    seed = inductor_prims.lookup_seed(inductor_prims.seeds(1, device or torch.device("cpu")), 0)
+    return inductor_prims.random(size, seed, kind).to(dtype or torch.get_default_dtype())
+
+
+def _random_from(tensor: Tensor, low: int, high: int | None, generator: Any = None) -> Any:
+    """FX prints the overload `aten.random.from` as invalid Python (pytorch/pytorch#151432)."""
+    if high is None or generator is not None:
+        return NotImplemented
+    return torch.randint(low, high, tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def is_traced(tensor: Tensor) -> bool:
@@ -135,5 +161,5 @@ def mark(node: fx.Node, side: str, hook: str, tensor: str) -> None:
 
 
 def mark_of(node: fx.Node) -> tuple[Literal["pack", "unpack"], str, str] | None:
-    """A node's side, the hook's name, and the saved tensor's."""
+    """Whether pack or unpack made the node, the hook's name, and the saved tensor's name."""
     return node.meta.get(_MARK)

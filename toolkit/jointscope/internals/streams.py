@@ -1,5 +1,9 @@
-"""Reads streams and events from FX nodes. Torch's graphs hold indices into a table that lasts one call."""
+"""Reads streams, events and synchronization from FX nodes.
 
+A graph names a stream or an event by its index in Dynamo's table of user objects, which lasts one call.
+"""
+
+import inspect
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,15 +12,15 @@ from torch import fx
 from torch._dynamo import graph_bytecode_inputs
 from torch._dynamo.source import CurrentStreamSource
 
-from jointscope.internals.fx_meta import op_name, readable_expression, value_of
+from jointscope.internals.fx_meta import all_nodes, op_name, readable_expression, subgraphs_of, value_of
 
-# Under a key of our own, annotations reach backward but none of torch's stream passes.
-_OURS = "jointscope_stream"
+# Autograd copies any annotation to backward, but torch's stream passes act only on the key "stream".
+_STREAM_KEY = "jointscope_stream"
 
 
 @dataclass(frozen=True)
 class Stream:
-    """`key` is the same in every frame. `name` is the user's, if they have one for it."""
+    """`key` is the same in every frame. `is_callers` marks the stream that the frame was called on."""
 
     key: str
     name: str | None = field(default=None, compare=False)
@@ -37,7 +41,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Sync:
-    """`stream` records, waits or keeps. Where there is no `event`, the wait is for the `awaited` stream."""
+    """An `action` on `stream`, where "keep" is record_stream. It waits for `event`, or else `awaited`."""
 
     op: str
     action: Literal["record", "wait", "synchronize", "keep", "query"] | None = None
@@ -46,7 +50,7 @@ class Sync:
     awaited: Stream | None = None
 
 
-# What the sync pass puts into a graph. The executor gives them their meaning.
+# Node targets that passes/streams/sync.py inserts, and that js.compile's executor interprets.
 def record_event(event: int) -> None: ...
 def wait_event(event: int) -> None: ...
 def keep_alive(*tensors: torch.Tensor) -> None: ...
@@ -54,9 +58,9 @@ def keep_alive(*tensors: torch.Tensor) -> None: ...
 
 def stream_of(node: fx.Node) -> Stream | None:
     annotations = node.meta.get("custom", {})
-    if _OURS in annotations:
-        ours: Stream | None = annotations[_OURS]
-        return ours
+    if _STREAM_KEY in annotations:
+        stream: Stream | None = annotations[_STREAM_KEY]
+        return stream
     index = annotations.get("stream")
     return None if index is None else _stream(index)
 
@@ -67,23 +71,23 @@ def side_stream(stream: Stream | None) -> Stream | None:
 
 def set_stream(node: fx.Node, stream: Stream | None) -> None:
     others = {key: value for key, value in node.meta.get("custom", {}).items() if key != "stream"}
-    node.meta["custom"] = others | {_OURS: stream}
+    node.meta["custom"] = others | {_STREAM_KEY: stream}
 
 
 def has_stream_set(node: fx.Node) -> bool:
-    return _OURS in node.meta.get("custom", {})
+    return _STREAM_KEY in node.meta.get("custom", {})
 
 
 def uses_streams(module: fx.GraphModule) -> bool:
-    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
-    return any(stream_of(node) or sync_of(node) for graph in graphs for node in graph.nodes)
+    return any(stream_of(node) or sync_of(node) for node in all_nodes(module))
 
 
 def sync_of(node: fx.Node) -> Sync | None:
-    op, arguments = op_name(node), [*node.args, *node.kwargs.values()]
-    if op == "control_deps":  # newer torch pins each sync op inside one of these
-        body: Any = getattr(node.graph.owning_module, str(getattr(node.args[1], "target", "")), None)
-        return next(filter(None, map(sync_of, body.graph.nodes)), None) if body else None
+    op = op_name(node)
+    arguments = [*node.args, *node.kwargs.values()]
+    if op == "control_deps":  # newer torch wraps each sync op in one, to fix its place in the order
+        syncs = (sync_of(inner) for body in subgraphs_of(node) for inner in body.graph.nodes)
+        return next(filter(None, syncs), None)
     if node.target is keep_alive:
         return Sync(op, "keep", stream_of(node))
     if node.target in (record_event, wait_event):
@@ -154,7 +158,7 @@ def runtime_object(index: int) -> Any:
 
 def traced_object(index: int) -> Any:
     """The stream or event that was at `index` when the frame being compiled was traced."""
-    return _entry(index)[1]
+    return _table_entry(index)[1]
 
 
 def key_of(stream: torch.Stream) -> str:
@@ -171,7 +175,7 @@ def from_key(key: str) -> torch.Stream:
 
 
 def _stream(index: Any) -> Stream:
-    source, stream = _entry(index)
+    source, stream = _table_entry(index)
     if not isinstance(stream, torch.Stream):  # annotated by hand
         return Stream(f"annotation {index}", f"stream {index}")
     is_current = isinstance(source, CurrentStreamSource)
@@ -185,7 +189,7 @@ def _stream(index: Any) -> Stream:
 
 
 def _event(index: Any) -> Event:
-    source, event = _entry(index)
+    source, event = _table_entry(index)
     return Event(f"{id(event)}" if event else f"index {index}", index, source is not None)
 
 
@@ -195,13 +199,13 @@ def _event_of(node: fx.Node) -> Event:
 
 
 def _index_of(node: fx.Node) -> int | None:
-    """By identity, because the body of a checkpoint gets its streams as arguments."""
+    """Searches the table by identity, because the body of a checkpoint gets its streams as arguments."""
     if is_table_lookup(node):
         return node.args[0]  # type: ignore[return-value]
-    return next((index for index, (_, value) in _table().items() if value() is value_of(node)), None)
+    return next((index for index, (_, value) in _object_table().items() if value() is value_of(node)), None)
 
 
-def _table() -> dict[int, tuple[Any, Any]]:
+def _object_table() -> dict[int, tuple[Any, Any]]:
     """By index: the function that loads the object in each call, and a weak reference to it as traced."""
     table: Any = graph_bytecode_inputs
     if hasattr(table, "UserObjectRegistry"):
@@ -212,10 +216,9 @@ def _table() -> dict[int, tuple[Any, Any]]:
     return {index: (loaders[index], references[index]) for index in loaders.keys() & references.keys()}
 
 
-def _entry(index: Any) -> tuple[Any, Any]:
+def _table_entry(index: Any) -> tuple[Any, Any]:
     """Where in the user's frame the object at `index` comes from, and what it was while tracing."""
-    if index not in (table := _table()):
+    if index not in (table := _object_table()):
         return None, None
     loader, reference = table[index]
-    cells = dict(zip(loader.__code__.co_freevars, loader.__closure__ or (), strict=True))
-    return cells["source"].cell_contents if "source" in cells else None, reference()
+    return inspect.getclosurevars(loader).nonlocals.get("source"), reference()

@@ -1,4 +1,4 @@
-"""Which versions of torch can be observed."""
+"""The range of torch versions that jointscope supports, and what it says outside that range."""
 
 import warnings
 

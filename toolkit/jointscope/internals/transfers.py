@@ -1,4 +1,7 @@
-"""Our operators: copies between a GPU and pinned memory, and a barrier."""
+"""Custom ops for activation offloading, and a fusion barrier.
+
+`move` copies between a GPU and pinned memory. `start_move` does so on a side stream, and `finish_move` waits.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ from torch import Tensor, fx
 from jointscope.internals.patches import table
 
 _library = torch.library.Library("jointscope", "FRAGMENT")
-_finished: dict[int, tuple[int, torch.Event]] = {}  # with the GPU's index, by the address of the copy
+_copy_events: dict[int, tuple[int, torch.Event]] = {}  # by the copy's address: GPU index and event
 
 
 def _empty(source: Tensor, device: torch.device) -> Tensor:
@@ -22,9 +25,11 @@ def _move(source: Tensor, device: torch.device) -> Tensor:
 
 
 def _start(source: Tensor, device: torch.device) -> Tensor:
-    """The streams of torch.cuda would take the host longer than the rest of this."""
+    """Uses torch.accelerator, since torch.cuda's stream objects cost more host time than all the rest."""
     gpu = source.get_device() if source.is_cuda else device.index
-    copy, caller, side = _empty(source, device), torch.accelerator.current_stream(gpu), _side_stream(gpu)
+    copy = _empty(source, device)
+    caller = torch.accelerator.current_stream(gpu)
+    side = _side_stream(gpu)
     side.wait_stream(caller)
     with torch.accelerator.device_index(gpu):
         torch.accelerator.set_stream(side)
@@ -32,14 +37,14 @@ def _start(source: Tensor, device: torch.device) -> Tensor:
             copy.copy_(source, non_blocking=True)
         finally:
             torch.accelerator.set_stream(caller)
-    _finished[copy.data_ptr()] = gpu, side.record_event()
+    _copy_events[copy.data_ptr()] = gpu, side.record_event()
     return copy
 
 
 def _finish(copy: Tensor, source: Tensor) -> Tensor:
     """It takes `source` so that nothing reuses that memory until the copy has been made."""
-    if under_way := _finished.pop(copy.data_ptr(), None):
-        torch.accelerator.current_stream(under_way[0]).wait_event(under_way[1])
+    if pending := _copy_events.pop(copy.data_ptr(), None):
+        torch.accelerator.current_stream(pending[0]).wait_event(pending[1])
     return copy.detach()
 
 
@@ -48,13 +53,13 @@ def _side_stream(gpu: int) -> torch.Stream:
     return torch.Stream(torch.device("cuda", gpu))
 
 
-def _like(source: Tensor, device: torch.device) -> Tensor:
+def _fake_move(source: Tensor, device: torch.device) -> Tensor:
     return torch.empty_like(source, device=device)
 
 
 for _schema, _real, _fake in (
-    ("move(Tensor source, Device device) -> Tensor", _move, _like),
-    ("start_move(Tensor source, Device device) -> Tensor", _start, _like),
+    ("move(Tensor source, Device device) -> Tensor", _move, _fake_move),
+    ("start_move(Tensor source, Device device) -> Tensor", _start, _fake_move),
     ("barrier(Tensor(a) tensor) -> Tensor(a)", Tensor.detach, Tensor.detach),
     ("finish_move(Tensor(a) copy, Tensor source) -> Tensor(a)", _finish, lambda copy, source: copy.detach()),
 ):

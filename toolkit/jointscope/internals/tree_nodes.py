@@ -1,4 +1,7 @@
-"""Reads the cudagraph tree manager's functions and recordings. Its own check would consume the inputs."""
+"""Reads the state of Inductor's CUDAGraphTreeManager. `wrapped` is its WrappedFunction, `node` a recording.
+
+The reasons for a re-recording are worked out here, because torch's `check_invariants` clears the inputs.
+"""
 
 import math
 from collections import Counter
@@ -26,22 +29,15 @@ class Function:
     fallback: GraphCall | None = None
 
 
-class Functions:
-    """Those of one manager."""
-
-    def __init__(self) -> None:
-        self._by_id: dict[Any, Function] = {}
-        self._first: dict[int, Function] = {}  # by the graph's code, which the manager keeps alive
-
-    def get(self, manager: Any, function_id: Any, inputs: Sequence[Any], misaligned: set[int]) -> Function:
-        if function_id not in self._by_id:
-            wrapped = manager.ids_to_funcs[function_id]
-            function = self._by_id[function_id] = Function(
-                graphed(manager, function_id), _sizes(inputs), {}, misaligned
-            )
-            first = self._first.setdefault(id(wrapped.model), function)
-            function.new_sizes = dict.fromkeys(_size_differences(wrapped, first.sizes, function.sizes), 1)
-        return self._by_id[function_id]
+def describe_function(
+    manager: Any, function_id: Any, inputs: Sequence[Any], misaligned: set[int], known: dict[Any, Function]
+) -> Function:
+    """`known` has the manager's earlier functions by their ids, oldest first."""
+    wrapped = manager.ids_to_funcs[function_id]
+    sizes = _sizes(inputs)
+    same_graph = (known[other].sizes for other in known if manager.ids_to_funcs[other].model is wrapped.model)
+    new_sizes = dict.fromkeys(_size_differences(wrapped, next(same_graph, sizes), sizes), 1)
+    return Function(graphed(manager, function_id), sizes, new_sizes, misaligned)
 
 
 def graphed(manager: Any, function_id: Any) -> Graphed:
@@ -74,7 +70,8 @@ def fallback(manager: Any, function_id: Any, described: Graphed) -> GraphCall:
 
 def differences(manager: Any, function_id: Any, inputs: Sequence[Any]) -> dict[Difference, int]:
     """Why none of the recordings at the manager's place in the tree fits a call."""
-    wrapped, sizes = manager.ids_to_funcs[function_id], _sizes(inputs)
+    wrapped = manager.ids_to_funcs[function_id]
+    sizes = _sizes(inputs)
     addresses = [value.data_ptr() if isinstance(value, Tensor) else None for value in inputs]
     siblings = manager.roots if manager.current_node is None else manager.current_node.children
     found: Counter[Difference] = Counter()
@@ -131,19 +128,13 @@ def inputs_of(node: Any, misaligned: set[int]) -> list[GraphInput]:
             elements = math.prod(
                 size for size, stride in zip(value.shape, value.stride(), strict=True) if stride
             )
-            inputs.append(
-                GraphInput(
-                    placeholder(node.wrapped_function, at),
-                    role,
-                    elements * value.element_size(),
-                    at in misaligned,
-                )
-            )
+            name = placeholder(node.wrapped_function, at)
+            inputs.append(GraphInput(name, role, elements * value.element_size(), at in misaligned))
     return inputs
 
 
 def output_bytes(node: Any) -> int:
-    """Of the outputs that have memory of their own in the pool."""
+    """The size of those outputs that have memory of their own in the pool."""
     outputs = zip(node.outputs_metadata, node.output_storage_alias, node.outputs_weakrefs, strict=True)
     return sum(
         output["nbytes"] for output, alias, in_pool in outputs if in_pool and alias is UnaliasedStorage

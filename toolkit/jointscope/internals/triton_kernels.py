@@ -19,7 +19,7 @@ def is_launch(node: fx.Node) -> bool:
 
 
 def launch_key(node: fx.Node) -> tuple[int, int]:
-    """The same for one launch in every stage."""
+    """Identifies one launch across Dynamo's, AOTAutograd's and Inductor's graphs."""
     call: Any = node.kwargs
     return call["kernel_idx"], call["constant_args_idx"]
 

@@ -1,4 +1,7 @@
-"""Notes whose gradient each sum of the joint graph is. Eager autograd chooses the stream by that."""
+"""Tags each gradient accumulation in the joint graph with the autograd node that consumes the sum.
+
+Eager autograd accumulates on that consumer's stream, and torch's joint graph does not record it.
+"""
 
 import functools
 from collections.abc import Callable
@@ -24,32 +27,34 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         tracer: Any = getattr(get_proxy_mode(), "tracer", None)
         if tracer is None or not any(map(streams.stream_of, tracer.graph.nodes)):
             return
-        pending, seen = [*roots], set()
+        pending = list(roots)
+        seen = set()
         while pending:
             if (consumer := pending.pop()) is not None and consumer not in seen:
                 seen.add(consumer)
-                consumer.register_prehook(functools.partial(forgive, _claim, tracer, consumer._sequence_nr()))
+                consumer.register_prehook(
+                    functools.partial(forgive, _tag_sums, tracer, consumer._sequence_nr())
+                )
                 pending += (earlier for earlier, _ in consumer.next_functions)
 
-    def assign(original: Callable[..., None], joint: fx.GraphModule) -> None:
+    def assign_streams(original: Callable[..., None], joint: fx.GraphModule) -> None:
         listener.on_joint_traced(joint)
         original(joint)
 
     table.BACKWARD_STREAMS.observe(stack, "setup_stacktrace_preservation_hooks", before_backward)
-    table.BACKWARD_STREAMS.observe(stack, "assign_backward_streams", assign)
+    table.BACKWARD_STREAMS.observe(stack, "assign_backward_streams", assign_streams)
 
 
 def consumer_sequence_number(node: fx.Node) -> int | None:
-    """The autograd number of the forward op whose result's gradient `node` completes."""
-    number: int | None = node.meta.get(_CONSUMER)
-    return number
+    """The `seq_nr` of the autograd node that consumes this accumulated gradient."""
+    return node.meta.get(_CONSUMER)
 
 
-def _claim(tracer: Any, number: int, gradients: tuple[Any, ...]) -> None:
+def _tag_sums(tracer: Any, number: int, gradients: tuple[Any, ...]) -> None:
     for gradient in gradients:
         if isinstance(gradient, FunctionalTensor):
             # Not from_functional(), which would add the gradient's pending updates to the graph.
             traced = tracer.tensor_tracker.get(torch._from_functional_tensor(gradient.elem))
-            # The first claim holds: an op such as `x + 1` hands the same gradient on.
+            # The first consumer counts: the backward of `x + 1` passes the same gradient on to another.
             if traced and is_accumulation(traced.proxy.node):
                 traced.proxy.node.meta.setdefault(_CONSUMER, number)

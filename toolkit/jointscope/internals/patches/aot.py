@@ -34,7 +34,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             finally:
                 del being_partitioned[joint]
 
-        if "partition_fn" in call.arguments:
+        if "partition_fn" in call.arguments:  # torch 2.11 has it in the config
             call.arguments["partition_fn"] = report_joint
         else:
             call.arguments["aot_config"] = dataclasses.replace(config, partition_fn=report_joint)

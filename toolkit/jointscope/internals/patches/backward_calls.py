@@ -1,4 +1,4 @@
-"""Knows which call of `backward()` or `grad()` is under way. Every step pays for this, so it does little."""
+"""Tracks the running call of `backward()` or `grad()`. Every step pays for this, so it does little."""
 
 import itertools
 import sys
@@ -23,30 +23,30 @@ class BackwardCalls:
 
     def __init__(self, stack: ExitStack, listener: Listener) -> None:
         self.number = 0
-        self.are_followed = False  # plain ones too
+        self.tracks_plain_calls = False  # those with neither `retain_graph` nor `inputs`
         self.retains = self.is_partial = False
-        self.graph: int | None = None  # the compiled graph that it reached last
-        self.on_unusual: Callable[[], None] = lambda: None
+        self.graph: int | None = None  # AOTAutograd's id of the compiled graph that it reached last
+        self.on_retain_or_partial: Callable[[], None] = lambda: None
         self._frame: FrameType | None = None
         self._listener = listener
         table.BACKWARD_CALLS.substitute(stack, "_engine_run_backward", self._engine)
 
     @property
     def stack(self) -> list[FrameSummary]:
-        """The call's, also where it is asked for in one of autograd's threads."""
+        """The stack of the backward call, even when read from one of autograd's worker threads."""
         return callers(self._frame or sys._getframe())
 
     def _engine(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
             # The engine takes outputs, gradients, retain_graph, create_graph and inputs.
             retain, inputs = args[2:5:2] if len(args) > 4 else (False, ())
-            if not (retain or inputs or self.are_followed) or self._frame or CompileContext.try_get():
+            if not (retain or inputs or self.tracks_plain_calls) or self._frame or CompileContext.try_get():
                 return original(*args, **kwargs)
             self._frame, self.retains, self.is_partial = sys._getframe(), retain, bool(inputs)
             self.number += 1
             if retain or inputs:
-                self.are_followed = True
-                self.on_unusual()
+                self.tracks_plain_calls = True
+                self.on_retain_or_partial()
             try:
                 return original(*args, **kwargs)
             except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Reports calls of compiled functions and of compiled graphs, also of those compiled long ago."""
+"""Reports calls of compiled functions and of compiled graphs, even if they were compiled before the run."""
 
 import inspect
 import itertools
@@ -15,7 +15,8 @@ from torch._dynamo import eval_frame
 from jointscope.internals.listener import CallCounter, Listener, forgive
 from jointscope.internals.patches import table
 
-_RESUME_PREFIX, _GRAPH_PREFIX = "torch_dynamo_resume_in_", "__compiled_fn"
+_RESUME_PREFIX = "torch_dynamo_resume_in_"
+_GRAPH_PREFIX = "__compiled_fn"
 
 # For each run that is being recorded, callbacks that remove its call counters from torch's wrappers.
 _installed_counters: list[ExitStack] = []
@@ -26,9 +27,10 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
     # This runs in every warm step, so each callable is reported once, with a counter for its later calls.
     entries: dict[Any, CallCounter] = {}
     graphs: dict[Any, CallCounter] = {}
-    clock, installed = itertools.count(1), ExitStack()
+    clock = itertools.count(1)
+    installed = ExitStack()
 
-    def identify(callback: Any, wrapper: FrameType | None) -> None:
+    def report_first_call(callback: Any, wrapper: FrameType | None) -> None:
         while wrapper and wrapper.f_code.co_filename != eval_frame.__file__:
             wrapper = wrapper.f_back
         if wrapper is None or wrapper.f_back is None:
@@ -63,7 +65,7 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
             elif callback in entries:
                 entries[callback].latest = next(clock)
             else:
-                forgive(identify, callback, sys._getframe(1))
+                forgive(report_first_call, callback, sys._getframe(1))
             stance = eval_frame._stance  # under the default stance, the original returns its argument
             is_default = is_unpatched and stance.stance == "default" and not stance.backend
             return callback if is_default else original(callback)
@@ -114,7 +116,7 @@ def frame_name(code: CodeType) -> str:
 
 
 def is_shared_wrapper(code: CodeType) -> bool:
-    """Whether this is the one frame through which torch compiles all of its own modules."""
+    """Whether this is the wrapper frame that Dynamo shares among all built-in modules, such as nn.Linear."""
     return code.co_filename.endswith("external_utils.py") and code.co_name == "inner"
 
 

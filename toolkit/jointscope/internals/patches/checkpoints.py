@@ -1,4 +1,4 @@
-"""Counts the runs of each region that eager code has put under `checkpoint`."""
+"""Counts the recomputations of each region that eager code runs under activation checkpointing."""
 
 import sys
 import weakref
@@ -15,16 +15,17 @@ from jointscope.internals.patches import table
 from jointscope.internals.patches.backward_calls import BackwardCalls, callers
 
 
-def is_checkpoints(hook: Any) -> bool:
+def is_checkpoint_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == checkpoint.__name__
 
 
 class Checkpoints:
     def __init__(self, stack: ExitStack, listener: Listener, calls: BackwardCalls) -> None:
-        self._listener, self._calls = listener, calls
+        self._listener = listener
+        self._calls = calls
         self._regions: weakref.WeakKeyDictionary[Any, Checkpointed] = weakref.WeakKeyDictionary()
-        # Compiled code notes itself here, by the pack hook that it runs under.
-        self.graphs_under: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+        # The ids of the compiled graphs that ran under each checkpoint's pack hook.
+        self.graphs_by_pack_hook: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         table.CHECKPOINTS.observe(stack, "_checkpoint_hook.__init__", self._forward)
         table.CHECKPOINTS.observe(stack, "_recomputation_hook.__init__", self._recompute)
         table.CHECKPOINTS.observe(stack, "forward", self._reentrant_forward)
@@ -37,27 +38,28 @@ class Checkpoints:
         function = next((cell.cell_contents for name, cell in cells if name == "fn"), None)
         if not (region := self._begin(frame, function, reentrant=False)):
             return
-        self.graphs_under[hooks.pack_hook], unpack = region.graphs, hooks.unpack_hook
-        taken_by: dict[int, int] = {}
+        self.graphs_by_pack_hook[hooks.pack_hook] = region.graphs
+        unpack = hooks.unpack_hook
+        unpacked_by: dict[int, int] = {}
 
-        def counted(holder: Any) -> Any:
-            call = self._call(region)
-            call.overlaps |= taken_by.setdefault(id(holder), call.number) != call.number
+        def counting_unpack(holder: Any) -> Any:
+            call = self._current_call(region)
+            call.overlaps |= unpacked_by.setdefault(id(holder), call.number) != call.number
             try:
                 return unpack(holder)
             except checkpoint.CheckpointError:
                 call.failed = True
                 raise
 
-        counted.__module__ = unpack.__module__
-        hooks.unpack_hook = counted
+        counting_unpack.__module__ = unpack.__module__
+        hooks.unpack_hook = counting_unpack
 
     def _recompute(self, original: Callable[..., None], hooks: Any, frame: Any, *args: Any) -> None:
         original(hooks, frame, *args)
         if region := self._regions.get(frame()):
-            call = self._call(region)
+            call = self._current_call(region)
             call.runs += 1
-            call.graphs = self.graphs_under[hooks.pack_hook] = []
+            call.graphs = self.graphs_by_pack_hook[hooks.pack_hook] = []
 
     def _reentrant_forward(self, original: Callable[..., Any], ctx: Any, function: Any, *args: Any) -> Any:
         if any(ctx.needs_input_grad):
@@ -66,8 +68,9 @@ class Checkpoints:
 
     def _reentrant_backward(self, original: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
         if region := self._regions.get(ctx):
-            call, is_valid = self._call(region), torch.autograd._is_checkpoint_valid()
-            call.runs, call.failed = call.runs + is_valid, not is_valid
+            call = self._current_call(region)
+            call.failed = not torch.autograd._is_checkpoint_valid()
+            call.runs += not call.failed
         return original(ctx, *gradients)
 
     def _enter_group(self, original: Callable[..., Any], group: Any) -> Any:
@@ -84,11 +87,12 @@ class Checkpoints:
         named = getattr(named, "_orig_mod", named)
         name = getattr(named, "__name__", type(named).__name__)
         region = Checkpointed(name, callers(sys._getframe()), reentrant, weakref.ref(owner))
-        self._regions[owner], self._calls.are_followed = region, True
+        self._regions[owner] = region
+        self._calls.tracks_plain_calls = True
         self._listener.on_checkpoint(region)
         return region
 
-    def _call(self, region: Checkpointed) -> Recompute:
+    def _current_call(self, region: Checkpointed) -> Recompute:
         if not region.calls or region.calls[-1].number != self._calls.number:
             region.calls.append(Recompute(self._calls.number, self._calls.stack, _is_in_group()))
         return region.calls[-1]

@@ -1,4 +1,4 @@
-"""Reports what eager autograd does with the one node that a compiled graph is to it."""
+"""Reports saved-tensor hooks and partial backward calls at the autograd node of a compiled graph."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,54 +14,54 @@ from jointscope.internals.fx_meta import storage_of
 from jointscope.internals.listener import Listener
 from jointscope.internals.patches import table
 from jointscope.internals.patches.backward_calls import BackwardCalls, callers
-from jointscope.internals.patches.checkpoints import Checkpoints, is_checkpoints
+from jointscope.internals.patches.checkpoints import Checkpoints, is_checkpoint_hook
 
 
 class Observer:
-    """A plain step has no need of its seams, so each goes in when something calls for it."""
+    """A plain step needs neither patch, so each is installed on first use."""
 
     def __init__(self, stack: ExitStack, listener: Listener) -> None:
-        self._stack, self._listener = stack.enter_context(ExitStack()), listener
+        self._stack = stack.enter_context(ExitStack())
+        self._listener = listener
         self._calls = BackwardCalls(stack, listener)
         self._checkpoints = Checkpoints(stack, listener, self._calls)
-        self._calls.on_unusual, self._sees_backward, self._sees_saving = self._see_backward, False, False
+        self._calls.on_retain_or_partial = self._patch_unpacking
+        self._is_saving_patched = self._is_unpacking_patched = False
         self._hooked: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
-    def see_saving(self) -> None:
-        def save(original: Callable[..., None], ctx: Any, *tensors: Tensor) -> None:
-            original(ctx, *tensors)
-            if hooks := _top_saved_tensors_default_hooks(False):
-                self._saving(ctx, tensors, hooks[0])
+    def patch_saving(self) -> None:
+        if not self._is_saving_patched:
+            self._is_saving_patched = True
+            table.PACKING.observe(self._stack, "save_for_backward", self._on_save)
 
-        if not self._sees_saving:
-            self._sees_saving = True
-            table.PACKING.observe(self._stack, "save_for_backward", save)
-
-    def _saving(self, ctx: Any, tensors: tuple[Tensor, ...], pack: Any) -> None:
-        if (graph := _graph_of(ctx)) is None or not tensors:
+    def _on_save(self, original: Callable[..., None], ctx: Any, *tensors: Tensor) -> None:
+        original(ctx, *tensors)
+        hooks = _top_saved_tensors_default_hooks(False)
+        if not hooks or not tensors or (graph := _aot_id(ctx)) is None:
             return
-        if is_checkpoints(pack):
-            self._checkpoints.graphs_under.get(pack, []).append(graph)
+        pack = hooks[0]
+        if is_checkpoint_hook(pack):
+            self._checkpoints.graphs_by_pack_hook.get(pack, []).append(graph)
             return
-        self._see_backward()
+        self._patch_unpacking()
         layouts = [(storage_of(each), _strides(each)) for each in tensors]
         self._hooked[ctx] = pack, callers(sys._getframe()), layouts
         self._listener.on_hooks(graph, pack, self._hooked[ctx][1], None)
 
-    def _see_backward(self) -> None:
-        if not self._sees_backward:
-            self._sees_backward = True
+    def _patch_unpacking(self) -> None:
+        if not self._is_unpacking_patched:
+            self._is_unpacking_patched = True
             table.UNPACKING.observe_reads(self._stack, "saved_tensors", self._on_unpack)
 
     def _on_unpack(self, ctx: Any, tensors: tuple[Tensor, ...], frame: object) -> None:
-        if (graph := _graph_of(ctx)) is None:
+        if (graph := _aot_id(ctx)) is None:
             return
         if ctx in self._hooked:
             self._compare(graph, tensors, *self._hooked[ctx])
         calls = self._calls
         calls.graph = graph
         if calls.is_partial and torch._C._current_graph_task_id() >= 0:
-            wanted = [_is_wanted(node) for node, _ in ctx.next_functions if node]
+            wanted = [_will_execute(node) for node, _ in ctx.next_functions if node]
             if not all(wanted):
                 self._listener.on_partial_backward(
                     graph, calls.stack, sum(wanted), len(wanted), calls.retains
@@ -74,10 +74,8 @@ class Observer:
         self._listener.on_hooks(graph, pack, stack, any(storage_of(each) != old[0] for each, old in pairs))
         for position, (tensor, (_, expected)) in enumerate(pairs):
             got = _strides(tensor)
-            if any(
-                size > 1 and one != other
-                for size, one, other in zip(tensor.shape, expected, got, strict=False)
-            ):
+            dimensions = zip(tensor.shape, expected, got, strict=False)
+            if any(size > 1 and one != other for size, one, other in dimensions):
                 self._listener.on_new_strides(graph, pack, stack, position, (expected, got))
 
 
@@ -85,12 +83,12 @@ def _strides(tensor: Tensor) -> tuple[int, ...]:
     return tensor.stride() if tensor.layout == torch.strided and tensor.numel() else ()
 
 
-def _graph_of(ctx: Any) -> int | None:
+def _aot_id(ctx: Any) -> int | None:
     return getattr(getattr(ctx, "_forward_cls", None), "_aot_id", None)
 
 
-def _is_wanted(node: Any) -> bool:
+def _will_execute(node: Any) -> bool:
     try:
         return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # its answer for a leaf whose gradient grad() returns
+    except RuntimeError:  # torch raises for a leaf whose gradient grad() returns
         return True

@@ -22,7 +22,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             left_out[str(reason), min(filter(None, map(stack_text, node.node.origins)), default="")] = None
         return reason
 
-    # Torch logs some of these skips, and some only once.
+    # A log handler would not do: torch logs only some of these skips, and some only once.
     def post_compile(
         original: Callable[..., None], graph: Any, inputs: Any, constants: Any, options: Any
     ) -> None:
@@ -30,12 +30,12 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         original(graph, inputs, constants, options)
         parts = list(left_out)
         left_out.clear()
-        if config.triton.cudagraphs and options["cudagraphs"]:
+        if not config.triton.cudagraphs:
+            return
+        if options["cudagraphs"]:
             for reason, stack in parts:
                 listener.on_cudagraph_skip(reason, parse_stack(stack), False)
-        elif config.triton.cudagraphs and (
-            was_on or not options["is_backward"]
-        ):  # or it just follows forward
+        elif was_on or not options["is_backward"]:  # else backward is skipped only because forward was
             reason, stack = _why_skipped(graph, parts)
             listener.on_cudagraph_skip(reason, parse_stack(stack), True)
 

@@ -1,4 +1,4 @@
-"""Reports what the cudagraph tree manager does with each call. A replay must cost next to nothing."""
+"""Reports each warm-up, recording, replay and fallback of Inductor's cudagraph trees."""
 
 import functools
 import itertools
@@ -10,72 +10,75 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch._inductor import cudagraph_trees
 
 from jointscope.internals import tree_nodes
 from jointscope.internals.graph_calls import GraphCall, Queue, Recorded, Served
 from jointscope.internals.listener import Listener, report_bug
-from jointscope.internals.overwrites import Leaf, Leaves, Overwrites
+from jointscope.internals.overwrites import Leaf, Leaves, OverwriteDetector
 from jointscope.internals.patches import table
 
 _QUEUE_LENGTH = 1000
-# A loop that adds to a `.grad` in the pool does so again and again.
-_GRADIENTS_A_CHECK = 31
-# For a backward's recording, those whose gradients it goes on to make.
-_leaves: weakref.WeakKeyDictionary[Any, Leaves] = weakref.WeakKeyDictionary()
+# Sampling is enough: a loop that accumulates into a `.grad` in the pool does so in every step.
+_GRADIENTS_PER_CHECK = 31
+# For each recording of a backward graph, the parameters that get their gradients in that step.
+_leaves: WeakKeyDictionary[Any, Leaves] = WeakKeyDictionary()
 
 
 @dataclass(slots=True)
 class _Replay:
     served: tuple[Served, Served]  # by whether the user has just marked a new step
     node: weakref.ref[Any]
-    turns: Iterator[Leaf] | None = None  # a replay has time to look at one
+    leaves_to_check: Iterator[Leaf] | None = None  # one per replay, to keep replays cheap
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
     if not table.CUDAGRAPH_TREES.is_available():
         return
     observer = _Observer(listener)
-    table.CUDAGRAPH_TREES.substitute(stack, "execute_node", observer.replayer)
+    table.CUDAGRAPH_TREES.substitute(stack, "execute_node", observer.wrap_replay)
     table.CUDAGRAPH_TREES.observe(stack, "run_eager", observer.warm_up)
     table.CUDAGRAPH_TREES.observe(stack, "record_function", observer.record)
     table.CUDAGRAPH_TREES.observe(stack, "dealloc_current_path_weakrefs", observer.invalidate)
     table.CUDAGRAPH_TREES.observe(stack, "remove_unaligned_input_idxs", observer.drop_unaligned)
-    table.CUDAGRAPH_TREES.observe_reads(stack, "model", observer.look_out_for_fallback)
+    table.CUDAGRAPH_TREES.observe_reads(stack, "model", observer.on_model_read)
 
 
 class _Observer:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._overwrites = Overwrites(listener)
+        self._overwrites = OverwriteDetector(listener)
         self._replays: dict[int, _Replay] = {}  # by the id of the recording
-        self._functions: weakref.WeakKeyDictionary[Any, tree_nodes.Functions] = weakref.WeakKeyDictionary()
+        self._functions: WeakKeyDictionary[Any, dict[Any, tree_nodes.Function]] = WeakKeyDictionary()
         self._unaligned: set[int] = set()
-        # Those whose next replay needs nothing but a place in the queue.
-        self._plain: dict[int, _Replay] = {}
-        self._listener.on_cudagraph_queue(queue := Queue())
-        self._queue = queue
-        self._marks, self._gradients_seen = cudagraph_trees.MarkStepBox.mark_step_counter, 0
+        # The recordings whose next replay only has to be appended to the queue.
+        self._fast_replays: dict[int, _Replay] = {}
+        self._queue = Queue()
+        listener.on_cudagraph_queue(self._queue)
+        self._step_marks = cudagraph_trees.MarkStepBox.mark_step_counter
+        self._gradients_seen = 0
         self._is_broken = False
 
-    def replayer(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        plain, calls, seconds = self._plain, self._queue.calls, self._queue.seconds
+    def wrap_replay(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        fast_replays, calls, seconds = self._fast_replays, self._queue.calls, self._queue.seconds
         marks = cudagraph_trees.MarkStepBox
 
         # Each Python call in here would add about a microsecond.
         def replay(manager: Any, node: Any, inputs: list[Any]) -> Any:
             start = perf_counter()
             outputs = original(manager, node, inputs)
-            known = plain.get(id(node))
+            known = fast_replays.get(id(node))
             if not known or len(calls) >= _QUEUE_LENGTH:
-                self._safely(self._replayed, manager, node, perf_counter() - start)
+                self._safely(self._report_replay, manager, node, perf_counter() - start)
                 return outputs
-            calls.append(known.served[self._marks != marks.mark_step_counter])
+            calls.append(known.served[self._step_marks != marks.mark_step_counter])
             seconds.append(perf_counter() - start)
-            self._marks = marks.mark_step_counter
-            if known.turns and getattr((leaf := next(known.turns))[2](), "grad", None) is not None:
-                if not self._gradients_seen % _GRADIENTS_A_CHECK:
+            self._step_marks = marks.mark_step_counter
+            leaf = known.leaves_to_check and next(known.leaves_to_check)
+            if leaf and getattr(leaf[2](), "grad", None) is not None:
+                if not self._gradients_seen % _GRADIENTS_PER_CHECK:
                     self._safely(self._overwrites.check_gradients, [leaf])
                 self._gradients_seen += 1
             return outputs
@@ -90,7 +93,9 @@ class _Observer:
                 function.graphed, "warm-up", tree_nodes.why_warm_up(manager, function_id), None, differences
             )
 
-        call, at_root, start = self._safely(describe), manager.current_node is None, perf_counter()
+        call = self._safely(describe)
+        at_root = manager.current_node is None
+        start = perf_counter()
         outputs = original(manager, inputs, function_id)
         self._safely(self._report, call, at_root, perf_counter() - start)
         return outputs
@@ -98,13 +103,14 @@ class _Observer:
     def record(self, original: Callable[..., Any], manager: Any, inputs: list[Any], function_id: Any) -> Any:
         def report(seconds: float) -> None:
             pool = self._overwrites.pool = tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
-            known = self._adopt(manager, sum(map(len, pool)))
+            known = self._describe_recording(manager, sum(map(len, pool)))
             served = known.served[False]
             call = replace(
                 served.call, kind="record", differences=differences, stack=traceback.extract_stack()
             )
             if leaves := self._report(call, served.at_root, seconds):
-                _leaves[manager.current_node], known.turns = leaves, itertools.cycle(leaves)
+                _leaves[manager.current_node] = leaves
+                known.leaves_to_check = itertools.cycle(leaves)
 
         self._safely(self._prepare, manager, function_id, inputs)
         differences = self._safely(tree_nodes.differences, manager, function_id, inputs)
@@ -114,8 +120,8 @@ class _Observer:
         return outputs
 
     def invalidate(self, original: Callable[..., None], manager: Any) -> None:
-        self._plain.clear()
-        self._safely(self._overwrites.invalidating, manager)
+        self._fast_replays.clear()
+        self._safely(self._overwrites.note_stale_outputs, manager)
         original(manager)
 
     def drop_unaligned(self, original: Callable[..., Any], inputs: list[Any], static: Any) -> Any:
@@ -123,8 +129,8 @@ class _Observer:
         self._unaligned = {at for at in set(static) - set(aligned) if not isinstance(inputs[at], int)}
         return aligned
 
-    def look_out_for_fallback(self, wrapped: Any, model: Callable[..., Any], reader: FrameType) -> Any:
-        """The dispatcher takes a function's own code only to run it without a graph."""
+    def on_model_read(self, wrapped: Any, model: Callable[..., Any], reader: FrameType) -> Any:
+        """The manager's `_run` reads `wrapped.model` only to fall back to running without a CUDA graph."""
         if reader.f_code.co_qualname != "CUDAGraphTreeManager._run":
             return model
         manager = reader.f_locals["self"]
@@ -132,39 +138,39 @@ class _Observer:
         def fall_back(inputs: list[Any]) -> Any:
             start = perf_counter()
             outputs = model(inputs)
-            self._safely(self._fell_back, manager, wrapped.id, perf_counter() - start)
+            self._safely(self._report_fallback, manager, wrapped.id, perf_counter() - start)
             return outputs
 
         return fall_back
 
-    def _fell_back(self, manager: Any, function_id: Any, seconds: float) -> None:
+    def _report_fallback(self, manager: Any, function_id: Any, seconds: float) -> None:
         function = self._function(manager, function_id, [])
         function.fallback = function.fallback or tree_nodes.fallback(manager, function_id, function.graphed)
         at_root = manager.current_node is None or manager.can_start_new_generation()
         self._report(function.fallback, at_root, seconds)
 
-    def _replayed(self, manager: Any, node: Any, seconds: float) -> None:
-        known = self._replays.get(id(node)) or self._adopt(manager, None)
-        self._serve(known.served[False], seconds)
-        if (leaves := _leaves.get(node, ())) and not known.turns:  # an earlier block saw it recorded
-            known.turns = itertools.cycle(leaves)
+    def _report_replay(self, manager: Any, node: Any, seconds: float) -> None:
+        known = self._replays.get(id(node)) or self._describe_recording(manager, None)
+        self._emit(known.served[False], seconds)
+        if (leaves := _leaves.get(node, ())) and not known.leaves_to_check:  # recorded in an earlier run
+            known.leaves_to_check = itertools.cycle(leaves)
             self._overwrites.pool = tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
-        self._overwrites.replayed(known.served[False].at_root, leaves)
+        self._overwrites.after_replay(known.served[False].at_root, leaves)
         if not self._overwrites.stale:
-            self._plain[id(node)] = known
+            self._fast_replays[id(node)] = known
 
     def _report(self, call: GraphCall, at_root: bool, seconds: float) -> Leaves:
-        self._serve(Served(call, at_root, False), seconds)
-        return self._overwrites.prepared(call, at_root)
+        self._emit(Served(call, at_root, False), seconds)
+        return self._overwrites.after_call(call, at_root)
 
-    def _serve(self, served: Served, seconds: float) -> None:
+    def _emit(self, served: Served, seconds: float) -> None:
         # torch.compiler.reset sets the counter back, and that begins a step too.
         marks = cudagraph_trees.MarkStepBox.mark_step_counter
-        is_marked, self._marks = self._marks != marks, marks
+        is_marked, self._step_marks = self._step_marks != marks, marks
         self._listener.on_cudagraph_call(replace(served, is_marked=True) if is_marked else served, seconds)
 
     def _safely(self, read: Callable[..., Any], *args: Any) -> Any:
-        """The manager's insides change between releases, and the user's loop must not fail for that."""
+        """Stops observing at the first error: the manager changes between releases, and the step must run."""
         if self._is_broken:
             return None
         try:
@@ -174,32 +180,31 @@ class _Observer:
             report_bug(read, error)
 
     def _function(self, manager: Any, function_id: Any, inputs: list[Any]) -> tree_nodes.Function:
-        functions = self._functions.setdefault(manager, tree_nodes.Functions())
+        known = self._functions.setdefault(manager, {})
         unaligned, self._unaligned = self._unaligned, set()
-        return functions.get(manager, function_id, inputs, unaligned)
+        if function_id not in known:
+            known[function_id] = tree_nodes.describe_function(manager, function_id, inputs, unaligned, known)
+        return known[function_id]
 
     def _prepare(self, manager: Any, function_id: Any, inputs: list[Any]) -> tree_nodes.Function:
         function = self._function(manager, function_id, inputs)
-        self._overwrites.paths += bool(self._queue.calls)  # plain replays count none
-        self._overwrites.learn(function.graphed, manager.ids_to_funcs[function_id], inputs, manager)
+        self._overwrites.paths += bool(self._queue.calls)  # the fast replays do not count paths
+        self._overwrites.note_leaves(function.graphed, manager.ids_to_funcs[function_id], inputs, manager)
         return function
 
     def _forget(self, identity: int, reference: object) -> None:
         del self._replays[identity]
-        self._plain.pop(identity, None)
+        self._fast_replays.pop(identity, None)
 
-    def _adopt(self, manager: Any, pool_bytes: int | None) -> _Replay:
-        """Describes the current recording, after any of its ancestors that were made before we looked."""
+    def _describe_recording(self, manager: Any, pool_bytes: int | None) -> _Replay:
+        """Describes the current recording, after any ancestors that were recorded before this run."""
         parent = None
         for node in manager.current_node._path_from_root:
             if id(node) not in self._replays:
                 function = self._function(manager, node.wrapped_function.id, node.reconstructed_inputs)
-                inputs, outputs = (
-                    tree_nodes.inputs_of(node, function.misaligned),
-                    tree_nodes.output_bytes(node),
-                )
+                inputs = tree_nodes.inputs_of(node, function.misaligned)
                 pool = pool_bytes if node is manager.current_node else None
-                recorded = Recorded(function.graphed, parent, inputs, outputs, pool)
+                recorded = Recorded(function.graphed, parent, inputs, tree_nodes.output_bytes(node), pool)
                 call = GraphCall(function.graphed, "replay", "a recording fitted the call", recorded)
                 forget = weakref.ref(node, functools.partial(self._forget, id(node)))
                 self._replays[id(node)] = _Replay(

@@ -1,20 +1,22 @@
-"""Reports each frame that Dynamo compiles: its breaks, its graph and the Functions in it."""
+"""Reports each frame that Dynamo compiles: its graph breaks, its graph and its autograd.Functions."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo import eval_frame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import CompileContext
+from torch._guards import CompileContext, TracingContext
 
+from jointscope.internals import errors
 from jointscope.internals.listener import DynamoGraph, FrameStart, FunctionCall, GraphInput, Listener
 from jointscope.internals.patches import calls, table
-from jointscope.internals.patches.function_tracing import trace_call
 
 
 def current_compile_id() -> str:
@@ -42,7 +44,7 @@ def graph_inputs(module: fx.GraphModule, examples: list[Any]) -> dict[str, Graph
 
 
 def observe(stack: ExitStack, listener: Listener) -> None:
-    # Dynamo starts over with a new OutputGraph after a break, and the old one's calls are void.
+    # Dynamo starts over with a new OutputGraph after a break, and discards the old one's calls.
     function_calls: dict[str, list[tuple[OutputGraph, FunctionCall]]] = {}
 
     def compile_frame(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -96,5 +98,52 @@ def observe(stack: ExitStack, listener: Listener) -> None:
 def backend_name(output: OutputGraph) -> str:
     backend: Any = output.compiler_fn
     splitter = getattr(eval_frame.innermost_backend(backend), "__self__", None)
-    backend = getattr(splitter, "backend_compile_fn", backend)  # DDP stands in front of the user's
+    backend = getattr(splitter, "backend_compile_fn", backend)  # DDPOptimizer wraps the user's
     return str(getattr(backend, "__name__", None) or getattr(backend, "_compiler_name", "custom"))
+
+
+def trace_call(trace: Callable[[], Any], function: type, output: Any) -> tuple[Any, FunctionCall]:
+    """Runs `trace`, in which Dynamo traces one call of an autograd.Function, and describes that call."""
+    graph = output.current_tracer.graph
+    last = next(iter(reversed(graph.nodes)), None)
+    on_ctx: dict[str, fx.Node | str] = {}
+
+    def trace_backward(
+        original: Callable[..., Any], variable: Any, tx: Any, ctx: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Read ctx now, because Dynamo later points these variables at nodes outside the body.
+        attributes = tx.output.side_effects.store_attr_mutations.get(ctx, {})
+        on_ctx.clear()
+        on_ctx.update((name, _node_or_text(value)) for name, value in attributes.items())
+        on_ctx.pop("needs_input_grad", None)  # Dynamo's own
+        return original(variable, tx, ctx, *args, **kwargs)
+
+    try:
+        with ExitStack() as patches:
+            table.FUNCTIONS.observe(patches, "trace_backward_graph", trace_backward)
+            result = trace()
+    except Exception as error:
+        errors.blame_function(error, function)
+        raise
+    added = itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))
+    nodes = [node for node in added if node.op != "placeholder"][::-1]
+    stack = TracingContext.extract_stack()
+    apply = next(
+        (node for node in nodes if node.target is torch.ops.higher_order.autograd_function_apply), None
+    )
+    if apply is None:
+        return result, FunctionCall(function, stack, None, (), nodes, {})
+    bodies = tuple(output.nn_modules[str(body.target)] for body in apply.all_input_nodes[:2])
+    return result, FunctionCall(function, stack, apply, bodies, [], on_ctx)
+
+
+def _node_or_text(variable: Any) -> fx.Node | str:
+    """The node of a traced value, or else the value as text."""
+    if not variable.is_realized():  # realising it would add a guard
+        value = variable.peek_value()
+        return repr(value) if isinstance(value, int | float | str | None) else type(value).__name__
+    if isinstance(proxy := getattr(variable.unwrap(), "proxy", None), fx.Proxy):
+        return proxy.node
+    return (
+        repr(variable.as_python_constant()) if variable.is_python_constant() else variable.python_type_name()
+    )

@@ -1,4 +1,4 @@
-"""Sees eager calls of autograd.Functions, and what their code does with tensors."""
+"""Intercepts eager calls of autograd.Functions and launches of Triton kernels, for js.check."""
 
 import functools
 import inspect
@@ -29,7 +29,7 @@ def on_each_call(stack: ExitStack, report: Callable[[FunctionClass, tuple[Any, .
 
     def make_ctx(ctx: Any) -> None:
         function = ctx._forward_cls
-        if not torch.is_grad_enabled() or _is_torchs_own(function):
+        if not torch.is_grad_enabled() or _is_builtin(function):
             return
         forward, own = function.forward, vars(function).get("forward")
 
@@ -49,7 +49,7 @@ def on_each_call(stack: ExitStack, report: Callable[[FunctionClass, tuple[Any, .
 
 def function_name(function: FunctionClass) -> str:
     """For a custom op, whose Function torch generates, that is the op's: "namespace::op"."""
-    op = _generated_from(function).get("op") if is_generated(function) else None
+    op = _closure_of(function).get("op") if is_generated(function) else None
     return str(op.name()) if op else function.__name__
 
 
@@ -60,11 +60,11 @@ def is_generated(function: type) -> bool:
 def users_backward(function: FunctionClass) -> Any:
     """For a custom op, that is the function that was given to `register_autograd`."""
     if is_generated(function):
-        return getattr(_generated_from(function).get("info"), "_backward_fn", None) or function.backward
+        return getattr(_closure_of(function).get("info"), "_backward_fn", None) or function.backward
     return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
 
 
-def _generated_from(function: FunctionClass) -> dict[str, Any]:
+def _closure_of(function: FunctionClass) -> dict[str, Any]:
     return dict(inspect.getclosurevars(function.forward).nonlocals)
 
 
@@ -100,5 +100,5 @@ def stack_here() -> list[FrameSummary]:
     return traceback.StackSummary.extract(traceback.walk_stack(sys._getframe(1)), lookup_lines=False)[::-1]
 
 
-def _is_torchs_own(function: type) -> bool:
+def _is_builtin(function: type) -> bool:
     return function.__module__.startswith("torch.") and not is_generated(function)

@@ -19,7 +19,7 @@ Kernels = dict[str, list[str]]
 
 
 @dataclass
-class _Compile:
+class _Compilation:
     lowering: Any = None
     placements: list[tuple[fx.Node, str]] = field(default_factory=list)
     computed_outputs: set[int] = field(default_factory=set)
@@ -28,23 +28,23 @@ class _Compile:
 
 def observe(stack: ExitStack, listener: Listener) -> None:
     # Torch's own provenance tracking maps nodes to kernels too, but it writes into the generated code.
-    compiling: list[_Compile] = []
+    compiling: list[_Compilation] = []
 
     def compile_graph(original: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         inputs_before = {node.name: _input_names(node) for node in module.graph.nodes}
         launches_before = {launch_key(node): node.name for node in module.graph.nodes if is_launch(node)}
         returned: Any = module.graph.output_node().args[0]
         output_names = [getattr(value, "name", "") for value in returned]
-        compiling.append(seen := _Compile())
+        compiling.append(compilation := _Compilation())
         try:
             compiled = original(module, *args, **kwargs)
         finally:
             compiling.pop()
         text = getattr(compiled, "source_code", None) or ""
         # Fusion and autotuning define kernels that they then discard.
-        launched = {kernel for kernel in {kernel for _, kernel in seen.placements} if kernel in text}
+        launched = {kernel for kernel in {kernel for _, kernel in compilation.placements} if kernel in text}
         kernels: Kernels = defaultdict(list)
-        for node, kernel in dict.fromkeys(seen.placements):
+        for node, kernel in dict.fromkeys(compilation.placements):
             if node.graph is module.graph and kernel in launched:
                 name = launches_before.get(launch_key(node), node.name) if is_launch(node) else node.name
                 kernels[name].append(kernel)
@@ -53,14 +53,16 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             is_backward=bool(kwargs.get("is_backward")),
             text=text,
             kernels={name: kernels[name] for name in inputs_before},
-            computed_outputs={name for at, name in enumerate(output_names) if at in seen.computed_outputs},
-            copies_left=seen.copies_left,
+            computed_outputs={
+                name for at, name in enumerate(output_names) if at in compilation.computed_outputs
+            },
+            copies_left=compilation.copies_left,
         )
-        read = functools.partial(allocations.of_code, text, seen.lowering, inputs_before, output_names)
+        read = functools.partial(allocations.of_code, text, compilation.lowering, inputs_before, output_names)
         listener.on_inductor_code(code, read)
         return compiled
 
-    def remove_copies(original: Callable[..., Any], updater: Any, graph: fx.Graph, **options: Any) -> Any:
+    def reinplace(original: Callable[..., Any], updater: Any, graph: fx.Graph, **options: Any) -> Any:
         result = original(updater, graph, **options)
         if compiling:
             launches = filter(is_launch, graph.nodes)
@@ -100,22 +102,22 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             compiling[-1].placements.extend((node, kernel) for node in nodes)
 
     table.INDUCTOR_CODE.observe(stack, "_compile_fx_inner", compile_graph)
-    table.INDUCTOR_KERNELS.observe(stack, "reinplace_inplaceable_ops", remove_copies)
+    table.INDUCTOR_KERNELS.observe(stack, "reinplace_inplaceable_ops", reinplace)
     table.INDUCTOR_CODE.observe(stack, "finalize", finalize)
     table.INDUCTOR_KERNELS.observe(stack, "define_kernel", define_kernel)
     table.INDUCTOR_KERNELS.observe(stack, "codegen_comment", call_extern)
-    # A hit schedules nothing. Compiled kernels have caches of their own, which stay in use.
+    # An FxGraphCache hit skips the scheduler. The caches of compiled kernels stay in use.
     table.CACHE_MISSES.wrap(stack, "_lookup_graph", lambda *args, **kwargs: (None, {}))
 
 
 def _follow_replacements(kernels: Kernels, inputs_before: dict[str, list[str]], graph: fx.Graph) -> None:
     """Gives a node that Inductor's passes replaced the kernels of what took its place."""
     after = {node.name: node for node in graph.nodes}
-    stands_for: Kernels = {}
+    inherited_kernels: Kernels = {}
     for node in graph.nodes:
         if node.name not in inputs_before:
-            inherited = [kernel for name in _input_names(node) for kernel in stands_for.get(name, ())]
-            stands_for[node.name] = kernels[node.name] or inherited
+            inherited = [kernel for name in _input_names(node) for kernel in inherited_kernels.get(name, ())]
+            inherited_kernels[node.name] = kernels[node.name] or inherited
     for user, inputs in reversed(inputs_before.items()):
         now = _input_names(after[user]) if user in after else []
         for position, name in enumerate(inputs):
@@ -124,7 +126,7 @@ def _follow_replacements(kernels: Kernels, inputs_before: dict[str, list[str]], 
             if user not in after:
                 kernels[name] = kernels[user]
             elif len(now) == len(inputs):
-                kernels[name] = list(dict.fromkeys(stands_for.get(now[position], ())))
+                kernels[name] = list(dict.fromkeys(inherited_kernels.get(now[position], ())))
 
 
 def _input_names(node: fx.Node) -> list[str]:

@@ -43,9 +43,9 @@ def _interpret_cpu_launches(stack: ExitStack) -> None:
     def interpreted(function: Any) -> Any:
         # The interpreter adds its own names to the function's globals, so it gets a copy.
         scope = dict(function.__globals__)
-        twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-        twin.__annotations__ = function.__annotations__
-        return interpreter.InterpretedFunction(twin)
+        copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+        copy.__annotations__ = function.__annotations__
+        return interpreter.InterpretedFunction(copy)
 
     def call_helper(original: Callable[..., Any], helper: Any, *args: Any, **kwargs: Any) -> Any:
         # InterpretedFunction.__call__ leaves these patches in place, which breaks later compiles.
@@ -55,7 +55,7 @@ def _interpret_cpu_launches(stack: ExitStack) -> None:
         finally:
             patches.restore()
 
-    # A loop's bound is an array of one element, which newer NumPy no longer turns into an int.
+    # A loop's bound is a one-element array, whose int() NumPy 2.4 refuses (triton-lang/triton#9171).
     def patch_tensors(original: Callable[..., None], tensor: Any, patches: Any) -> None:
         original(tensor, patches)
         patches.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -80,7 +80,7 @@ def _interpret_cpu_launches(stack: ExitStack) -> None:
                 raise
 
     def time_config(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        # With equal times, the first config wins.
+        # Autotuning needs a GPU. With equal times, it picks the first config.
         return [0.0] * 3 if _all_on_cpu((*args, *kwargs.values())) else original(tuner, *args, **kwargs)
 
     table.TRITON_ON_CPU.wrap(stack, "run", launch)
@@ -108,16 +108,16 @@ def _trace_without_a_driver(stack: ExitStack) -> None:
     def recognise_kernel(original: Callable[..., Any], builder: Any, value: Any) -> Any:
         if not issubclass(type(value), KernelInterface):
             return original(builder, value)
-        with ExitStack() as only_now:
-            table.TRITON_ON_CPU.assign(only_now, "has_triton", lambda **options: True)
+        with ExitStack() as patches:
+            table.TRITON_ON_CPU.assign(patches, "has_triton", lambda **options: True)
             return original(builder, value)
 
     # Torch finds the written arguments in the kernel's IR, which needs a target but no device.
     def generate_ir(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as only_now:
+        with ExitStack() as patches:
             target = GPUTarget("cuda", 90, 32)
             table.TRITON_ON_CPU.assign(
-                only_now, "_active", types.SimpleNamespace(get_current_target=lambda: target)
+                patches, "_active", types.SimpleNamespace(get_current_target=lambda: target)
             )
             return original(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Lets a step compile from scratch while everything that the user compiled before stays warm."""
+"""Lets a step compile from scratch, and leaves the user's Dynamo cache and cudagraph trees as they were."""
 
 import functools
 import types
@@ -18,9 +18,9 @@ from jointscope.internals.fx_meta import device_of
 from jointscope.internals.patches import table
 
 _COMPILE_AS_USUAL = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
-# An entry that claims to be for an object that no frame has is not counted as an earlier compile.
+# Dynamo counts a cache entry as an earlier compile only if its `id_matched_objs` are in the frame.
 _FOR_ANOTHER_OBJECT = {"<jointscope>": weakref.ref(torch)}
-# Torch gives up on a frame at 256 entries, retired ones included.
+# Torch gives up on a frame at 256 entries, invalidated ones included.
 _MAX_ENTRIES = 64
 
 
@@ -50,7 +50,7 @@ def isolate(stack: ExitStack) -> None:
     # Shapes seen elsewhere must not make these graphs dynamic, nor these shapes the user's.
     table.PRIVATE_SHAPES.assign(stack, "_CODE_STATE", None)
     table.PRIVATE_SHAPES.assign(stack, "_INIT_CODE_STATE", None)
-    # The skipped pass is not in the cache's key, so nothing may be written to that cache.
+    # AOTAutogradCache's key does not show that a pass was skipped, so the cache is turned off.
     table.CPU_STREAMS.wrap(stack, "sync_deallocations", _skip_on_cpu)
     table.CPU_STREAMS.assign(stack, "enable_autograd_cache", False)
     table.CPU_STREAMS.assign(stack, "enable_remote_autograd_cache", False)
@@ -88,7 +88,7 @@ def _isolate_dynamo_cache(stack: ExitStack) -> None:
     for code in _seen_codes():
         # A frame that Dynamo gave up on is otherwise never offered to it again.
         c_eval_frame.set_code_exec_strategy(code, _COMPILE_AS_USUAL)
-        for entry in _entries(code):
+        for entry in c_eval_frame._debug_get_cache_entry_list(code):
             table.PRIVATE_DYNAMO_CACHE.assign(
                 stack, "id_matched_objs", _FOR_ANOTHER_OBJECT, entry.guard_manager
             )
@@ -98,32 +98,32 @@ def _isolate_dynamo_cache(stack: ExitStack) -> None:
 
 def _drop_entries(owner: object) -> None:
     for code in _seen_codes():
-        entries = _entries(code)
+        entries = c_eval_frame._debug_get_cache_entry_list(code)
         ours = [entry for entry in entries if getattr(entry.backend, "owner", None) is owner]
         if len(ours) == len(entries) or (ours and len(entries) > _MAX_ENTRIES):
             c_eval_frame.reset_code(code)
             continue
         c_eval_frame.set_code_exec_strategy(code, _COMPILE_AS_USUAL)
         for manager in [entry.guard_manager for entry in ours]:
-            retired = guards.DeletedGuardManagerWrapper("compiled by jointscope.capture")
-            retired.id_matched_objs = _FOR_ANOTHER_OBJECT  # type: ignore[assignment]
+            invalidated = guards.DeletedGuardManagerWrapper("compiled by jointscope.capture")
+            invalidated.id_matched_objs = _FOR_ANOTHER_OBJECT  # type: ignore[assignment]
             if invalidate := getattr(guards, "_invalidate_cache_entry", None):
-                invalidate(manager, retired)
+                invalidate(manager, invalidated)
             elif manager.extra_state:
-                manager.extra_state.invalidate(manager.cache_entry, retired)
+                manager.extra_state.invalidate(manager.cache_entry, invalidated)
 
 
 def _isolate_cudagraph_trees(stack: ExitStack) -> None:
     # A step in the user's tree would overwrite the outputs that they hold.
     containers = getattr(cudagraph_trees.local, "tree_manager_containers", {})
-    users = dict(containers)
+    user_containers = dict(containers)
 
     def restore() -> None:
         for container in containers.values():
             if container.tree_manager:
                 container.tree_manager.shutdown()
         containers.clear()
-        containers.update(users)
+        containers.update(user_containers)
 
     stack.callback(restore)
     containers.clear()
@@ -131,14 +131,10 @@ def _isolate_cudagraph_trees(stack: ExitStack) -> None:
 
 
 def _skip_on_cpu(original: Callable[..., None], joint: fx.GraphModule) -> None:
-    # The pass guards device memory, and raises on CPU streams.
+    # The pass delays the reuse of GPU memory across streams. With CPU streams it, or its ops, raise.
     if device_of(joint.graph).type != "cpu":
         original(joint)
 
 
 def _seen_codes() -> list[types.CodeType]:
     return [code for reference in convert_frame.input_codes.seen if (code := reference())]
-
-
-def _entries(code: types.CodeType) -> list[Any]:
-    return list(c_eval_frame._debug_get_cache_entry_list(code))

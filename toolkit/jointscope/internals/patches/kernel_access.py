@@ -28,15 +28,15 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     def analyse(original: Callable[..., Any], kernel: int, constants: int, *args: Any, **kwargs: Any) -> Any:
         results: dict[str, Any] = {}
 
-        def keep(name: str, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def keep_result(name: str, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             results[name] = step(*args, **kwargs)
             return results[name]
 
         spy = _WarningSpy(triton_kernel_wrap.log)
-        with ExitStack() as only_now:
-            table.KERNEL_ACCESS.assign(only_now, "log", spy)
+        with ExitStack() as patches:
+            table.KERNEL_ACCESS.assign(patches, "log", spy)
             for name in ("generate_ttir", "ttir_to_functions"):
-                table.KERNEL_ACCESS.wrap(only_now, name, functools.partial(keep, name))
+                table.KERNEL_ACCESS.wrap(patches, name, functools.partial(keep_result, name))
             written = original(kernel, constants, *args, **kwargs)
         read = None
         if (functions := results.get("ttir_to_functions")) and not spy.warned:

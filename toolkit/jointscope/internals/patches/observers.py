@@ -22,7 +22,7 @@ from jointscope.internals.support import require_supported_torch
 def observe(stack: ExitStack, listener: Listener) -> None:
     require_supported_torch()
     subscribe(stack, listener)
-    calls.observe(stack, listener, on_hooks=compiled_nodes.Observer(stack, listener).see_saving)
+    calls.observe(stack, listener, on_hooks=compiled_nodes.Observer(stack, listener).patch_saving)
     for module in (
         dynamo,
         aot,
