@@ -68,9 +68,14 @@ class OverwriteDetector:
         """Torch marks the outputs of a warm-up or a recording as dead. Those of a replay it just reuses."""
         for node in manager.current_node._path_from_root:
             graphed = tree_nodes.graphed(manager, node.wrapped_function.id)
+            if graphed.phase == "backward":
+                continue
             outputs = zip(node.outputs_weakrefs, node.tensor_weakrefs, node.stack_traces, strict=False)
             for at, (output, tensor, stack) in enumerate(outputs):
-                if output and (pointer := output()) and _is_user_visible(tensor(), graphed):
+                if not output or not (pointer := output()):
+                    continue
+                # Forward also returns what it saves for backward, but those tensors do not require grad.
+                if graphed.phase == "inference" or getattr(tensor(), "requires_grad", False):
                     storage = StorageWeakRef(torch.UntypedStorage._new_with_weak_ptr(pointer))
                     self.stale.append(_StaleOutput(graphed, at, stack or "", tensor, storage, self.paths))
 
@@ -117,15 +122,7 @@ class OverwriteDetector:
         self.stale = [each for each in self.stale if each.path > self.paths - _PATHS_TO_WAIT]
 
 
-def _is_user_visible(output: Tensor | None, graphed: Graphed) -> bool:
-    """Forward also returns what it saves for backward, but those tensors do not require grad."""
-    if graphed.phase == "backward":
-        return False
-    return graphed.phase == "inference" or (output is not None and output.requires_grad)
-
-
 def _callers() -> list[traceback.FrameSummary]:
     """The stack outside the compiled function."""
-    return list(
-        itertools.takewhile(lambda frame: frame.filename != eval_frame.__file__, traceback.extract_stack())
-    )
+    stack = traceback.extract_stack()
+    return list(itertools.takewhile(lambda frame: frame.filename != eval_frame.__file__, stack))

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FrameType
@@ -94,13 +95,9 @@ def is_compiled(fn: Any) -> bool:
 
 def calling_modules() -> list[nn.Module]:
     """The modules that are being called right now, outermost first."""
-    modules = []
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_code is nn.Module._call_impl.__code__:
-            modules.append(uncompiled(frame.f_locals["self"]))
-        frame = frame.f_back
-    return modules[::-1]
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
+    return [uncompiled(frame.f_locals["self"]) for frame in calls][::-1]
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -98,7 +98,7 @@ def _isolate_dynamo_cache(stack: ExitStack) -> None:
 
 def _drop_entries(owner: object) -> None:
     for code in _seen_codes():
-        entries = c_eval_frame._debug_get_cache_entry_list(code)
+        entries: list[Any] = c_eval_frame._debug_get_cache_entry_list(code)
         ours = [entry for entry in entries if getattr(entry.backend, "owner", None) is owner]
         if len(ours) == len(entries) or (ours and len(entries) > _MAX_ENTRIES):
             c_eval_frame.reset_code(code)
