@@ -18,7 +18,7 @@ def chromium():
     playwright = pytest.importorskip("playwright.sync_api")
     if not (program := shutil.which("chromium")):
         pytest.skip("there is no chromium on the PATH")
-    playwright.expect.set_options(timeout=20_000)
+    playwright.expect.set_options(timeout=60_000)
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program)
 

@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from browsing import chromium
 from jointscope.measure import benchmarks
+from jointscope.passes.plan import solver
 from jointscope.record.recorder import Recorder
 
 
@@ -15,6 +19,28 @@ def _fresh_compiler():
 @pytest.fixture(autouse=True)
 def _own_cost_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(benchmarks, "cache_folder", lambda: tmp_path_factory.getbasetemp() / "costs")
+
+
+@pytest.fixture
+def repeatable_plans(_own_cost_cache, tmp_path_factory):
+    """Whatever the host's load, the planner gets the same times, and the solver stops at its first answer."""
+    flops_per_second = {"cpu": 1e11, "cuda": 5e13}
+    bytes_per_second = {("cpu", "cpu"): 5e9, ("cuda", "cuda"): 1e12, ("cuda", "cpu"): 5e10}
+
+    def seconds(work, device, rounds):
+        with FlopCounterMode(display=False) as counter:
+            work()
+        return [2e-6 + counter.get_total_flops() / flops_per_second[device.type]]
+
+    def copy_rate(self, to):
+        return bytes_per_second[self._device.type, to.type]
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(benchmarks, "cache_folder", lambda: tmp_path_factory.getbasetemp() / "estimates")
+        patches.setattr(benchmarks, "timer", SimpleNamespace(seconds=seconds))
+        patches.setattr(benchmarks.Benchmarks, "_copy_rate", copy_rate)
+        patches.setattr(solver, "SECONDS", 0.0)
+        yield patches
 
 
 @pytest.fixture(autouse=True)

@@ -41,9 +41,10 @@ SLOWEST_OPENING = f"""async () => {{
 
 def gpt2(layers):
     """The run, and the joint graph that torch's drawer takes."""
-    import real_models
     import torch
     from functorch.compile import min_cut_rematerialization_partition
+
+    from programs.real_models import gpt2
 
     joints = []
 
@@ -51,7 +52,7 @@ def gpt2(layers):
         joints.append(torch.fx.GraphModule(joint, joint.graph))
         return min_cut_rematerialization_partition(joint, inputs, **rest)
 
-    model, args, kwargs = real_models.gpt2("cpu", layers, width=64, batch=1, length=16)
+    model, args, kwargs = gpt2("cpu", layers, width=64, batch=1, length=16)
     backend = "inductor" if layers <= 12 else "aot_eager"
     return js.capture(js.compile(model, backend=backend, partition=partition), args, kwargs), joints[0]
 

@@ -5,6 +5,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import jointscope as js
 from jointscope.passes.streams import branches
+from pictures import texts
 from programs.small import Net
 from programs.streams import Towers
 
@@ -69,7 +70,9 @@ def test_towers_overlap_on_the_gpu(backend, training):
     }
     assert run.streams.overlap >= 1
     assert torch._C._get_sm_carveout_experimental() is None
-    assert run.streams.show().png.startswith(b"\x89PNG")
+    drawn = texts(run.streams.show())
+    assert [drawn.count(f"auto {lane}") for lane in (1, 2, 3)] == [2] * 3  # as planned, and as measured
+    assert any(text.startswith(f"the step's {len(run.streams.kernels)} kernels") for text in drawn)
 
 
 @pytest.mark.gpu

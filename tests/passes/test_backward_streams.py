@@ -9,6 +9,7 @@ import jointscope as js
 from jointscope.internals import fx_meta
 from jointscope.internals.streams import stream_of
 from jointscope.passes.streams.assign import assign_backward
+from options import share
 from programs.small import Cubed, leaf, ops
 from programs.streams import random_program, twice
 
@@ -47,7 +48,7 @@ class Compared(Exception):
     pass
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", share(range(10), 1))
 def test_our_assignment_equals_torchs(batch, monkeypatch):
     torchs_pass, rules = graph_capture.assign_backward_streams, set()
 
@@ -68,7 +69,7 @@ def test_our_assignment_equals_torchs(batch, monkeypatch):
 
     monkeypatch.setattr(graph_capture, "assign_backward_streams", compare)
     streams = [torch.Stream(device="cpu") for _ in range(3)]
-    for seed in range(50 * batch, 50 * (batch + 1)):
+    for seed in range(20 * batch, 20 * (batch + 1)):
         torch.compiler.reset()
         with pytest.raises(Exception, match="Compared"):
             torch.compile(random_program(seed, streams), backend="aot_eager", fullgraph=True)(

@@ -10,6 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
+from options import share
 from programs.hooks import HALVED, chain, chain_arguments, factor, gradients, squared
 from programs.partition import random_program, results
 from programs.small import Cubed, Net, codes, finding, leaf, ops
@@ -243,7 +244,7 @@ def test_a_policy_gets_the_records_of_a_capture_and_chooses_for_each():
     assert packed == {"blocks.1", "blocks.0.down"}
 
 
-@pytest.mark.parametrize("seed", range(0, 60, 3))
+@pytest.mark.parametrize("seed", share(range(0, 60, 3), 5))
 def test_exact_hooks_change_no_random_program(seed):
     program, text = random_program(seed)
     flat = (lambda x: (x.flatten() * 2, x.shape), lambda packed: packed[0].view(packed[1]) / 2)
@@ -267,7 +268,7 @@ def test_exact_hooks_change_no_random_program(seed):
     ],
 )
 def test_a_bad_hook_is_named_with_its_tensor(pair, cause):
-    about = r"<lambda> \(test_hooks.py:\d+\) and .* cannot take mm \(float32\[3, 3\] on cpu at hook_programs"
+    about = r"<lambda> \(test_hooks.py:\d+\) and .* cannot take mm \(float32\[3, 3\] on cpu at hooks"
     with pytest.raises(Exception, match=f"{about}.*{cause}"):
         factor(js.compile(squared, backend="aot_eager", saved=pair))
 

@@ -7,6 +7,7 @@ from torch._functorch.partitioners import default_partition
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 import jointscope as js
+from options import share
 from programs.partition import random_program, results, selective
 from programs.real_models import gpt2
 from programs.small import Net, leaf, ops, probe_saved_bytes
@@ -31,7 +32,6 @@ def op_names(graph):
 
 
 def agrees_with_eager(seed, backend, device="cpu"):
-    torch.compiler.reset()
     program, text = random_program(seed)
     is_dynamic = seed % 4 == 0
     compiled = js.compile(program, backend=backend, partition="ordered", dynamic=is_dynamic, fullgraph=True)
@@ -40,16 +40,15 @@ def agrees_with_eager(seed, backend, device="cpu"):
         torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4, msg=lambda said: f"{text}\n{said}")
 
 
-@pytest.mark.parametrize("first", range(0, 200, 20))
-def test_random_programs_give_eagers_gradients(first):
-    for seed in range(first, first + 20):
-        agrees_with_eager(seed, "aot_eager")
+@pytest.mark.parametrize("seed", share(range(200), 20))
+def test_random_programs_give_eagers_gradients(seed):
+    agrees_with_eager(seed, "aot_eager")
 
 
 @pytest.mark.usefixtures("eagers_random_numbers")
 @pytest.mark.parametrize(
     ("seed", "device"),
-    [(seed, "cpu") for seed in range(4)]
+    share([(seed, "cpu") for seed in range(4)], 1)
     + [pytest.param(seed, "cuda", marks=pytest.mark.gpu) for seed in range(16)],
 )
 def test_a_sample_of_them_does_under_inductor(seed, device):

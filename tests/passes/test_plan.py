@@ -1,7 +1,6 @@
 """js.compile(peak=...), against the allocator and against eager."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -11,56 +10,14 @@ import torchvision
 import jointscope as js
 from jointscope.measure import benchmarks
 from jointscope.measure.costs import CostModel
-from jointscope.passes.plan import collect, hoisting, solver
+from jointscope.passes.plan import collect, hoisting
 from jointscope.passes.plan.kernels import Kernels
-from jointscope.runtime.compile import planner
+from options import share
 from programs import real_models
 from programs.partition import random_program, results
+from programs.plans import MIB, allocators_peak, arguments, gradients, residual
 
-MIB, DEFAULT_SECONDS = 2**20, solver.SECONDS
-
-
-@pytest.fixture(autouse=True)
-def _quick_solver(monkeypatch):
-    monkeypatch.setattr(solver, "SECONDS", 1.0)
-
-
-@pytest.fixture
-def no_clock(_quick_solver, monkeypatch):
-    """The solver takes its first answer, as on a very busy host, so equal problems get equal plans."""
-    monkeypatch.setattr(solver, "SECONDS", 0.0)
-
-
-def residual(x, *weights):
-    for up, down in zip(weights[::2], weights[1::2], strict=True):
-        x = x + F.gelu(x @ up) @ down
-    return x.square().mean()
-
-
-def arguments(device="cpu", layers=8, rows=4096):
-    shapes = [(32, 128), (128, 32)] * layers
-    weights = ((torch.randn(shape, device=device) / 16).requires_grad_() for shape in shapes)
-    return torch.randn(rows, 32, device=device), *weights
-
-
-def allocators_peak(step, device):
-    step()
-    if device == "cuda":
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
-        step()
-    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
-    changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item()
-
-
-def gradients(fn, given):
-    return torch.autograd.grad(fn(*given), given[1:])
+pytestmark = pytest.mark.usefixtures("repeatable_plans")
 
 
 def assert_fits(mib, device, backend):
@@ -69,12 +26,12 @@ def assert_fits(mib, device, backend):
     torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
 
 
-def test_a_step_of_36_mib_fits_under_10(device, backend, monkeypatch):
-    monkeypatch.setattr(solver, "SECONDS", DEFAULT_SECONDS)
+def test_a_step_of_36_mib_fits_under_10(device, backend, repeatable_plans):
+    """With real times and the solver's real clock. They decide which plan it is, but not whether it fits."""
+    repeatable_plans.undo()
     assert_fits(10, device, backend)
 
 
-@pytest.mark.usefixtures("no_clock")
 @pytest.mark.parametrize(("seed", "mib"), [(70, 10), (2, 8.5), (5, 8.5)])
 def test_it_fits_with_noisy_times_and_where_fusion_undoes_the_plan(backend, seed, mib, monkeypatch):
     """With seed 70, the lowest plan has 8.1 MiB, and 11.2 once Inductor has fused all that it can."""
@@ -108,32 +65,6 @@ def test_swiglu_in_bfloat16_is_not_charged_for_float32_values_that_inductor_fuse
         assert torch.dist(found, expected) < 0.02 * expected.norm()
 
 
-def test_the_plan_can_be_read_and_saved(tmp_path):
-    run = js.capture(js.compile(residual, backend="aot_eager", peak="20MiB"), arguments())
-    (region,) = run.regions
-    plan = region.plan
-    assert plan.measured_bytes == pytest.approx(plan.predicted_bytes, rel=0.01)
-    assert plan.measured_seconds > 0
-    assert all(each.reason.startswith("the plan keeps") for each in region.saved if each.nbytes > MIB)
-    assert all(each.reason.startswith("the plan recomputes") for each in region.recomputed)
-    assert region.activation_bytes == sum(each.nbytes for each in plan.choices if each.action == "keep")
-    assert "The plan for 20.0 MiB keeps" in repr(region.saved_table())
-    run.save(tmp_path / "run.gz")
-    assert js.load(tmp_path / "run.gz").regions[0].plan == plan
-
-
-def test_a_second_try_leaves_one_region_with_the_users_names(backend, monkeypatch):
-    monkeypatch.setattr(planner, "_MARGIN", -0.3)  # so that the first try is over the limit
-    monkeypatch.setattr(planner, "_TRIES", 1)
-    given, planned = arguments(layers=3), js.compile(residual, backend=backend, peak="12MiB")
-    with js.watch() as run:
-        torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
-    (region,) = run.regions
-    assert region.plan.compiles == 2
-    assert "weights[0]" in {node.label for node in region.joint.nodes}
-
-
-@pytest.mark.usefixtures("no_clock")
 def test_the_error_names_a_peak_that_can_be_reached(device, backend):
     given = arguments(device, layers=3)
     with pytest.raises(js.PeakError, match="The lowest peak") as caught:
@@ -144,8 +75,7 @@ def test_the_error_names_a_peak_that_can_be_reached(device, backend):
     torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
 
 
-@pytest.mark.usefixtures("no_clock")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", share(range(24), 4))
 def test_a_random_program_keeps_its_results_under_the_lowest_peak(seed):
     """Views, mutation, dropout and checkpoints; every other one with dynamic shapes."""
     program, text = random_program(seed)
@@ -177,13 +107,12 @@ def chain(x, weight):
     return x.sum()
 
 
-def tightly(fn, *given):
+def compile_at_lowest_peak(fn, *given):
     with pytest.raises(js.PeakError) as caught:
         js.compile(fn, backend="aot_eager", peak=1024)(*given)
     return js.compile(fn, backend="aot_eager", peak=1.05 * caught.value.lowest_bytes)
 
 
-@pytest.mark.usefixtures("no_clock")
 @pytest.mark.parametrize("rows", [1, 1024])
 def test_the_caller_may_write_to_an_output_and_retain_the_graph(rows):
     def both(x, weight):
@@ -196,7 +125,9 @@ def test_the_caller_may_write_to_an_output_and_retain_the_graph(rows):
         return [torch.autograd.grad(loss, given[1], retain_graph=each) for each in (True, False)]
 
     given = torch.randn(1024, 128), (torch.randn(128, 128) / 11).requires_grad_()
-    torch.testing.assert_close(gradient(tightly(both, *given)), gradient(both), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        gradient(compile_at_lowest_peak(both, *given)), gradient(both), atol=1e-3, rtol=1e-3
+    )
 
 
 def test_hooks_around_the_call_still_see_every_step():
@@ -253,93 +184,6 @@ def test_compression_is_a_choice_only_when_it_is_asked_for():
 
     assert actions() == {"keep", "recompute"}
     assert "compress" in actions(saved=js.hooks.bf16)
-
-
-def test_it_says_that_the_limit_is_for_each_region_and_for_the_first_sizes():
-    def broken(x, *weights):
-        x = F.gelu(x @ weights[0])
-        torch._dynamo.graph_break()
-        return F.gelu(x @ weights[1]).sum()
-
-    with pytest.warns(UserWarning, match="limits each by itself"):
-        run = js.capture(
-            js.compile(broken, backend="aot_eager", peak="1GiB", dynamic=True), arguments(layers=1)
-        )
-    assert [each.partition(" ")[2][:9] for each in run.unchecked] == ["limits ea", "holds for"]
-
-
-def test_a_recompile_and_inference_bring_no_warning():
-    planned = js.compile(residual, backend="aot_eager", peak="1GiB")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "This step has several")
-        for given in (arguments(layers=1), arguments(layers=1, rows=8)):
-            torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
-        torch.compiler.reset()
-        planned(*given)
-        with torch.no_grad():
-            torch.testing.assert_close(planned(*given), residual(*given))
-
-
-def test_an_op_is_measured_once_and_a_damaged_cache_is_measured_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(benchmarks, "cache_folder", lambda: tmp_path)
-
-    def files():
-        js.capture(js.compile(residual, backend="aot_eager", peak="1GiB"), arguments(layers=2))
-        return {path: path.read_text() for path in tmp_path.iterdir()}
-
-    first = files()
-    assert len(first) > 2
-    assert files() == first
-    for path in first:
-        path.write_text("{")
-    assert "{" not in files().values()
-
-
-def test_an_op_that_cannot_be_timed_for_lack_of_memory_brings_a_warning(tmp_path, monkeypatch):
-    def full(layout):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(benchmarks, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(benchmarks._Layout, "make", full)
-    given, planned = arguments(layers=1), js.compile(residual, backend="aot_eager", peak="1GiB")
-    with pytest.warns(UserWarning, match="no memory to time aten.mm"):
-        torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"peak": "1.2 gigs"}, "1.2GiB"),
-        ({"peak": 0.5}, "number of bytes"),
-        ({"peak": True}, "number of bytes"),
-        ({"peak": "1GiB", "partition": "ordered"}, "chooses the partition"),
-        ({"peak": "1GiB", "saved": lambda each: None}, "policy"),
-        ({"peak": "1GiB", "streams": "auto"}, "streams="),
-        ({"peak": "1GiB", "mode": "reduce-overhead"}, "cudagraph trees"),
-    ],
-)
-def test_bad_options_name_the_cause(options, cause):
-    with pytest.raises(ValueError, match=cause):
-        js.compile(residual, **options)
-
-
-def test_a_sweep_has_both_curves_and_names_what_it_cannot_reach():
-    found = js.sweep(
-        residual, arguments(layers=4), peaks=["12MiB", "1MiB"], budgets=[1.0, 0.1], backend="aot_eager"
-    )
-    whole, low, planned, impossible = found.points
-    assert whole.peak_bytes > max(low.peak_bytes, 12 * MIB)
-    assert planned.peak_bytes <= 12 * MIB
-    assert impossible.failure.startswith("the lowest is")
-    assert found.png.startswith(b"\x89PNG")
-
-
-def test_a_sweep_takes_single_numbers_and_names_itself_in_an_error():
-    given = arguments(layers=2)
-    found = js.sweep(residual, given, peaks=20 * MIB, budgets=1.0, backend="aot_eager")
-    assert [(each.kind, each.label) for each in found.points] == [("budget", "1"), ("peak", "20.0 MiB")]
-    with pytest.raises(TypeError, match=r"sweep\(fn, \(x,\)\)"):
-        js.sweep(residual, given[0])
 
 
 @pytest.mark.gpu

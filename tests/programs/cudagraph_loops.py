@@ -1,4 +1,7 @@
-"""Loops under mode="reduce-overhead". To store their runs, on a GPU: python -m programs.cudagraph_loops"""
+"""Loops under mode="reduce-overhead".
+
+To store their runs, on a GPU and in tests/: python -m programs.cudagraph_loops
+"""
 
 import contextlib
 import sys

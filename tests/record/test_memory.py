@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 
 import jointscope as js
+from jointscope.view.memory_text import FILLS
+from options import share
+from pictures import share_of_colour, texts
 from programs.partition import Swish, random_program, selective
 from programs.real_models import gpt2, llama, resnet50
 from programs.small import Net, codes, finding, leaf
@@ -31,7 +34,7 @@ def test_the_timeline_peaks_where_the_allocator_does(backend, dynamic):
     assert sum(each.nbytes for each in run.memory.at_peak) == run.memory.peak_bytes
 
 
-@pytest.mark.parametrize("seed", range(1, 12, 2))
+@pytest.mark.parametrize("seed", share(range(1, 12, 2), 3))
 def test_it_does_so_with_views_tuples_and_checkpoints(seed):
     program, text = random_program(seed)
     step = js.compile(lambda *args: program(*args)[0].sum(), backend="aot_eager", partition="ordered")
@@ -76,7 +79,10 @@ def test_a_watched_or_loaded_run_has_its_timeline(tmp_path):
     run.save(tmp_path / "run")
     assert run.memory.measured_bytes is None
     assert js.load(tmp_path / "run").memory.at_peak == run.memory.at_peak != ()
-    assert run.memory.show().png.startswith(b"\x89PNG")
+    picture, largest = run.memory.show(), run.memory.at_peak[0]
+    assert any(text.endswith(f"peak {run.memory.peak_bytes / 1024:.1f} KiB") for text in texts(picture))
+    assert {"forward ", " backward", largest.role} <= set(texts(picture))
+    assert share_of_colour(picture, FILLS[largest.role]) > 0.01
 
 
 def test_what_has_no_timeline_says_why():

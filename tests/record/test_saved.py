@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
+from options import share
 from programs.small import Block, leaf, probe_saved_bytes
 
 LAYERS = [
@@ -23,7 +24,8 @@ LAYERS = [
 
 @pytest.mark.parametrize(
     ("seed", "backend"),
-    [*((seed, "aot_eager") for seed in range(12)), *((seed, "inductor") for seed in range(4))],
+    share([(seed, "aot_eager") for seed in range(12)], 4)
+    + share([(seed, "inductor") for seed in range(4)], 1),
 )
 def test_activation_bytes_are_what_autograd_is_handed(seed, backend, device):
     layers = random.Random(seed).choices(LAYERS, k=6)

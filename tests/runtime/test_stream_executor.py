@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import jointscope as js
 from jointscope.analysis.happens_before import races
 from jointscope.passes.streams import sync
+from options import share
 from programs.small import leaf
 from programs.streams import (
     annotated,
@@ -23,20 +24,18 @@ from programs.streams import (
 NO_STREAMS = [contextlib.nullcontext()] * 2
 
 
-@pytest.mark.parametrize(("backend", "seeds"), [("aot_eager", range(20)), ("inductor", range(2))])
-def test_random_programs_match_eager(device, backend, seeds):
+@pytest.mark.parametrize(
+    ("backend", "seed"),
+    share([("aot_eager", seed) for seed in range(20)], 5) + share([("inductor", 0), ("inductor", 1)], 1),
+)
+def test_random_programs_match_eager(device, backend, seed):
     args = (leaf(4, 4, device=device), leaf(4, 4, device=device))
-    for seed in seeds:
-        torch.compiler.reset()
-        compiled = annotated(random_program(seed, new_streams(device, 3)), backend)
-        assert_close(
-            results(compiled, args),
-            results(random_program(seed, [None] * 3), args),
-            msg=lambda text, seed=seed: f"{seed}: {text}",
-        )
+    compiled = annotated(random_program(seed, new_streams(device, 3)), backend)
+    assert_close(results(compiled, args), results(random_program(seed, [None] * 3), args))
 
 
-def test_no_wait_of_the_sync_pass_can_go(monkeypatch):
+@pytest.mark.parametrize("first", share(range(0, 20, 5), 1))
+def test_no_wait_of_the_sync_pass_can_go(first, monkeypatch):
     synchronise, removed = sync.synchronise, []
 
     def then_remove_each(module, phase):
@@ -47,10 +46,10 @@ def test_no_wait_of_the_sync_pass_can_go(monkeypatch):
             removed.append(bool(races([each for each in commands if each is not wait])))
 
     monkeypatch.setattr(sync, "synchronise", then_remove_each)
-    for seed in range(20):
+    for seed in range(first, first + 5):
         torch.compiler.reset()
         results(annotated(random_program(seed, new_streams("cpu", 3))), (leaf(4, 4), leaf(4, 4)))
-    assert len(removed) > 200
+    assert len(removed) > 25
     assert all(removed)
 
 

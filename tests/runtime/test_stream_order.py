@@ -54,20 +54,34 @@ late.register_fake(torch.empty_like)
 late.register_autograd(lambda ctx, grad: late(grad))
 
 
-def wrong_steps(backend, steps):
-    """Inputs are new each step, so stale memory never holds the right answer."""
+def queued_ahead(step):
+    """Queues all of `step` while the GPU sleeps, so that the host's speed cannot hide a race."""
+    for cycles in (2**power for power in range(22, 36)):
+        torch.cuda._sleep(cycles)
+        awake = torch.cuda.current_stream().record_event()
+        result = step()
+        if not awake.query():
+            return result
+    pytest.fail("the step waits for the GPU")
+
+
+def wrong_steps(backend):
+    """Yields whether each step is wrong. Its inputs are new, so stale memory never holds the right answer."""
     random.seed(0)
-    compiled, wrong = annotated(fan_out(late)[0], backend), []
-    for _ in range(steps):
+    compiled = annotated(fan_out(late)[0], backend)
+
+    def is_wrong():
         u, v, weight = (late(torch.randn(64, 64, device="cuda")).requires_grad_() for _ in range(3))
         got = torch.stack(torch.autograd.grad(compiled(u, v), (u, v), late(weight)))
         expected = torch.stack(torch.autograd.grad((u.tanh() + v.sigmoid()).sin(), (u, v), weight))
-        wrong.append(~torch.isclose(got, expected, atol=1e-4).all())
-    return torch.stack(wrong).sum().item()
+        return ~torch.isclose(got, expected, atol=1e-4).all()
+
+    for _ in range(300):
+        yield queued_ahead(is_wrong)
 
 
 def test_random_delays_change_no_gradient(backend):
-    assert wrong_steps(backend, 1000) == 0
+    assert not any(list(wrong_steps(backend)))
 
 
 @pytest.mark.parametrize("position", range(5))
@@ -82,7 +96,7 @@ def test_random_delays_expose_a_wait_that_is_taken_out(monkeypatch, position):
         return executor(module, *rest)
 
     monkeypatch.setattr(our_backend, "Executor", without_a_wait)
-    assert wrong_steps("aot_eager", 1000) > 0
+    assert any(wrong_steps("aot_eager"))
 
 
 @pytest.mark.parametrize("keeps", [True, False])
@@ -109,7 +123,7 @@ def test_memory_outlives_its_reader_on_another_stream(monkeypatch, keeps):
         monkeypatch.setattr(our_backend, "Executor", without_keeping)
     random.seed(0)
     compiled, x = annotated(fn), torch.ones(1024, device="cuda")
-    right = [(compiled(x)[0] == 3).all().item() for _ in range(50)]
+    right = [(queued_ahead(lambda: compiled(x))[0] == 3).all().item() for _ in range(50)]
     assert all(right) == keeps
 
 

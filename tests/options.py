@@ -1,0 +1,38 @@
+"""The --gpu and --full options. A plugin, not part of conftest.py, so that they also apply to notebooks."""
+
+import random
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail, rather than skip, what needs a GPU")
+    parser.addoption("--full", action="store_true", help="run every random program, not only a fixed share")
+
+
+def share(cases, count):
+    """`cases` as parameters: always the same `count` of them, and the others only under --full."""
+    chosen = random.Random(0).sample(range(len(cases)), count)
+    return [
+        case
+        if at in chosen
+        else pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.full)
+        for at, case in enumerate(cases)
+    ]
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def pytest_runtest_setup(item):
+    is_marked = item.get_closest_marker("gpu")
+    # Without a GPU, a notebook falls back on its recordings.
+    if (is_marked or item.path.suffix == ".ipynb") and not torch.cuda.is_available():
+        if item.config.getoption("--gpu"):
+            pytest.fail("needs a GPU")
+        if is_marked:
+            pytest.skip("needs a GPU")
