@@ -95,7 +95,7 @@ def test_a_random_program_keeps_its_results_when_all_that_may_move_up_does(seed,
         hoisting.hoist(Kernels(kernels.nodes[0][0].graph.owning_module, CostModel(torch.device("cpu")), True))
 
     monkeypatch.setattr(collect, "hoist", hoist_as_if_fused)
-    monkeypatch.setattr(hoisting, "_holds_less", lambda *_: True)
+    monkeypatch.setattr(hoisting, "_saves_memory", lambda *_: True)
     program, text = random_program(seed)
     planned = js.compile(program, peak="1GiB", backend="aot_eager", dynamic=bool(seed % 2))
     torch.testing.assert_close(results(planned, 64), results(program, 64), atol=1e-3, rtol=1e-3, msg=text)

@@ -32,7 +32,7 @@ def chain(seed, length, copy_seconds=None, period=None):
         for at, (size, cost) in enumerate(itertools.islice(itertools.cycle(kinds), length))
     ]
     for at, value in enumerate(values):
-        value.likeness = at % (period or length)
+        value.signature = at % (period or length)
     return Problem(
         values, [Stage(0.005, 0, 0, 0) for _ in values], [0] * (length + 1), [0.005] * length + [0.0]
     )
@@ -98,14 +98,14 @@ def test_copies_that_hide_behind_other_work_are_preferred_and_get_their_time():
     assert not any(found.recomputed)
     assert replay(problem, found) <= limit
     starts, ends = (
-        copies.starts_of_fetches(problem, found, limit),
-        copies.ends_of_copies_out(problem, found, limit),
+        copies.reload_starts(problem, found, limit),
+        copies.offload_ends(problem, found, limit),
     )
     assert all(starts[at] < problem.values[at].reads[0] for at in found.offloaded)
     assert all(ends[at] > problem.values[at].last_forward + 1 for at in found.offloaded)
 
 
-def test_like_blocks_that_choose_together_give_a_valid_plan(monkeypatch):
+def test_identical_layers_that_share_variables_give_a_valid_plan(monkeypatch):
     monkeypatch.setattr(solver, "SECONDS", 0.0)
     problem = chain(1, 144, period=3)
     limit = sum(value.nbytes for value in problem.values) // 2

@@ -58,9 +58,9 @@ NOTICED = {
 @pytest.mark.parametrize("name", NOTICED)
 def test_a_change_is_noticed_and_named(trainer, name):
     snapshot = Snapshot([("", trainer.step)])
-    assert snapshot.holds()
+    assert snapshot.is_valid()
     NOTICED[name](trainer)
-    assert not snapshot.holds()
+    assert not snapshot.is_valid()
     assert name in [each.what for each in snapshot.differences()]
 
 
@@ -70,9 +70,9 @@ def test_variables_of_the_closure_and_globals_are_noticed(monkeypatch):
     weight = torch.ones(4)
     assert [(each.cause, each.what) for each in snapshot.differences()] == [("moved", "weight")]
     weight = first
-    assert snapshot.holds()
+    assert snapshot.is_valid()
     monkeypatch.setitem(globals(), "TABLE", torch.ones(4))
-    assert not snapshot.holds()
+    assert not snapshot.is_valid()
 
 
 step = loss = 0
@@ -82,7 +82,7 @@ def test_a_loops_variables_are_not_taken_for_attributes(trainer, monkeypatch):
     snapshot = Snapshot([("", lambda x: (trainer.model(x).loss, trainer.optimizer.step()))])
     monkeypatch.setitem(globals(), "step", 1)
     monkeypatch.setitem(globals(), "loss", torch.ones(1))
-    assert snapshot.holds()
+    assert snapshot.is_valid()
 
 
 def test_a_method_leads_to_its_globals(trainer, monkeypatch):
@@ -99,7 +99,7 @@ def test_an_attribute_that_only_a_later_function_reads():
 
     snapshot = Snapshot([("", lambda x: weigh(x, config))])
     config.strength = 2.0
-    assert not snapshot.holds()
+    assert not snapshot.is_valid()
 
 
 def test_what_the_step_itself_changes_is_named():
@@ -122,7 +122,7 @@ def test_what_the_step_cannot_depend_on_changes_freely(trainer):
     trainer.history.append(torch.ones(1))
     trainer.optimizer.zero_grad()
     layer(trainer).weight.data.mul_(2)
-    assert snapshot.holds()
+    assert snapshot.is_valid()
 
 
 @pytest.mark.parametrize(

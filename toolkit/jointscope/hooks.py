@@ -14,9 +14,9 @@ from jointscope.passes.hooks.offload import OFFLOAD
 __all__ = ["bf16", "fp8", "int8", "offload"]
 
 _FP8 = torch.float8_e4m3fn
-_BLOCK = 64  # elements that share a scale, at the least
-_LONGEST_ROW, _PIECE = 1024, 256
-_ALL_BUT_THE_SIGN = 0x7FFFFFFF
+_BLOCK = 64  # the fewest elements that share a scale
+_MAX_ROW, _PIECE = 1024, 256  # fp8 splits longer rows into pieces, each with its own scale
+_MAGNITUDE_BITS = 0x7FFFFFFF
 _MASKED = -128  # stands for minus infinity in int8, as NaN does in fp8
 
 
@@ -32,33 +32,33 @@ def _unpack_bf16(packed: Any) -> Tensor:
 
 @lossy
 def _pack_fp8(x: Tensor) -> Any:
-    if not _can_shrink(x):
+    if not _can_quantize(x):
         return x
     # With a scale for each short row, one pass over the tensor does it, and Inductor can fuse all of this.
-    is_long = isinstance(width := x.shape[-1], int) and width > _LONGEST_ROW and width % _PIECE == 0
+    is_long = isinstance(width := x.shape[-1], int) and width > _MAX_ROW and width % _PIECE == 0
     rows = x.unflatten(-1, (-1, _PIECE)) if is_long else x
     counts = (n for n in range(1, rows.dim()) if guard_or_true(math.prod(rows.shape[-n:]) >= _BLOCK))
-    # Compiled code keeps masks away from lossy hooks, and would pay for this at every element.
+    # js.compile skips lossy hooks for tensors that may hold -inf, so only eager code pays for handling it.
     has_masks = not is_traced(x)
     finite = rows.masked_fill(rows == -math.inf, 0) if has_masks else rows
     scale = _scale(finite, list(range(-next(counts, rows.dim()), 0)), torch.finfo(_FP8).max)
-    small = rows * scale.reciprocal()
-    small = small.masked_fill(rows == -math.inf, math.nan) if has_masks else small
-    return small.to(_FP8), scale, x.dtype, x.shape
+    quantized = rows * scale.reciprocal()
+    quantized = quantized.masked_fill(rows == -math.inf, math.nan) if has_masks else quantized
+    return quantized.to(_FP8), scale, x.dtype, x.shape
 
 
 def _unpack_fp8(packed: Any) -> Tensor:
     if isinstance(packed, Tensor):
         return packed
-    small, scale, dtype, shape = packed
-    wide = small.float()
-    wide = wide if is_traced(wide) else wide.masked_fill(wide.isnan(), -math.inf)
-    return (wide * scale).to(dtype).view(shape)  # type: ignore[no-any-return]
+    quantized, scale, dtype, shape = packed
+    restored = quantized.float()
+    restored = restored if is_traced(restored) else restored.masked_fill(restored.isnan(), -math.inf)
+    return (restored * scale).to(dtype).view(shape)  # type: ignore[no-any-return]
 
 
 @lossy
 def _pack_int8(x: Tensor) -> Any:
-    if not _can_shrink(x):
+    if not _can_quantize(x):
         return x
     count = (x.numel() + _BLOCK - 1) // _BLOCK
     blocks = torch.nn.functional.pad(x.flatten(), (0, count * _BLOCK - x.numel())).view(count, _BLOCK)
@@ -69,19 +69,19 @@ def _pack_int8(x: Tensor) -> Any:
 def _unpack_int8(packed: Any) -> Tensor:
     if isinstance(packed, Tensor):
         return packed
-    small, scale, dtype, shape = packed
-    wide = (small * scale).masked_fill(small == _MASKED, -math.inf)
-    return wide.to(dtype).flatten()[: math.prod(shape)].view(shape)  # type: ignore[no-any-return]
+    quantized, scale, dtype, shape = packed
+    restored = (quantized * scale).masked_fill(quantized == _MASKED, -math.inf)
+    return restored.to(dtype).flatten()[: math.prod(shape)].view(shape)  # type: ignore[no-any-return]
 
 
-def _can_shrink(x: Tensor) -> bool:
+def _can_quantize(x: Tensor) -> bool:
     return x.is_floating_point() and x.itemsize > 1 and x.dim() > 0 and guard_or_true(x.numel() > 0)
 
 
 def _scale(x: Tensor, dimensions: list[int], largest: float) -> Tensor:
-    """What brings the greatest magnitude to `largest`."""
-    # Magnitudes have the order of their bits, and a maximum of integers need not look out for NaN.
-    greatest = (x.float().view(torch.int32) & _ALL_BUT_THE_SIGN).amax(dimensions, keepdim=True)
+    """The divisor that maps the largest magnitude along `dimensions` to `largest`."""
+    # Non-negative floats sort like their bits, and an integer max is faster as it need not handle NaN.
+    greatest = (x.float().view(torch.int32) & _MAGNITUDE_BITS).amax(dimensions, keepdim=True)
     return (greatest.view(torch.float32) / largest).clamp_min(torch.finfo().tiny)
 
 

@@ -1,4 +1,4 @@
-"""Finds the Function behind a disagreement, by compiling each on its own."""
+"""Finds the autograd.Function that makes compiled results differ from eager, by compiling each on its own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jointscope.checks.memory_use import stride_reading_line
-from jointscope.checks.numbers import coarsest
+from jointscope.checks.memory_access import stride_reading_line
+from jointscope.checks.numerics import coarsest
 from jointscope.checks.sample import Sample
 from jointscope.checks.stages import Backend, Reference
 from jointscope.fx.objects import tensors_in
@@ -18,7 +18,7 @@ from jointscope.record.step import Step
 
 LAYOUTS: tuple[Layout, ...] = ("sliced", "transposed")
 # Ops whose backward hands on a gradient in that layout. None has fewer bytes than a dense one.
-_AFTERWARDS: dict[Layout | None, Callable[[Tensor], Tensor]] = {
+_LAYOUT_OPS: dict[Layout | None, Callable[[Tensor], Tensor]] = {
     None: lambda output: output,
     "sliced": lambda output: (
         torch.cat([output, output.detach()], -1)
@@ -31,18 +31,15 @@ _IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ipow")
 _MAY_DO_NOTHING = ("to", "contiguous", "type_as", "type", "float", "half", "bfloat16", "double")
 
 
-def alone(sample: Sample, layout: Layout | None = None, keep_repeats: bool = False) -> Reference:
-    """Eager's results for just this call. The layout arises inside the graph, or torch would mend it."""
-    function, afterwards = sample.function, _AFTERWARDS[layout]
+def isolated_reference(sample: Sample, layout: Layout | None = None, keep_repeats: bool = False) -> Reference:
+    """Eager results for just this call. `layout` is made inside the graph, or AOTAutograd would undo it."""
+    function, layout_op = sample.function, _LAYOUT_OPS[layout]
 
     def step(*args: Any) -> Any:
-        outputs = function.apply(*args)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        return [afterwards(each) for each in outputs if isinstance(each, Tensor) and each.requires_grad]
-
-    def with_autocast(*args: Any) -> Any:
         with autocast:
-            return step(*args)
+            outputs = function.apply(*args)
+            outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+            return [layout_op(each) for each in outputs if isinstance(each, Tensor) and each.requires_grad]
 
     autocast = sample.autocast()
     with torch.enable_grad():
@@ -50,7 +47,7 @@ def alone(sample: Sample, layout: Layout | None = None, keep_repeats: bool = Fal
     if keep_repeats:
         args = tuple(args[at] for at in sample.first_positions)
     precision = coarsest(each.dtype for each in tensors_in([args, sample.forward().outputs]))
-    return Reference(Step(with_autocast, args, {}, None, weighted=True), precision)
+    return Reference(Step(step, args, {}, None, weighted=True), precision)
 
 
 def explain(
@@ -58,22 +55,21 @@ def explain(
 ) -> Mismatch | None:
     """`mismatch` with this Function as its cause, if the Function disagrees on its own."""
     blamed = replace(mismatch, function=sample.name, source=sample.source)
-    if alone(sample).compare(backend):
+    if isolated_reference(sample).compare(backend):
         line = _line_that_aliases_a_result(captured, sample.name)
         return replace(blamed, source=line, cause="aliases its result") if line else blamed
-    if len(set(sample.first_positions)) < len(sample.args) and alone(sample, keep_repeats=True).compare(
-        backend
-    ):
+    has_repeats = len(set(sample.first_positions)) < len(sample.args)
+    if has_repeats and isolated_reference(sample, keep_repeats=True).compare(backend):
         return replace(blamed, cause="repeats an argument")
     for layout in LAYOUTS:
-        if alone(sample, layout).compare(backend):
+        if isolated_reference(sample, layout).compare(backend):
             line = stride_reading_line(sample)
             return replace(blamed, source=line, cause="reads strides", layout=layout) if line else blamed
     return None
 
 
 def _line_that_aliases_a_result(functions: Sequence[Function], name: str) -> Source | None:
-    """An op in forward that gives back its operand, where both are among the body's outputs."""
+    """The line of an in-place op or a no-op cast in forward, whose input and result are both outputs."""
     for function in functions:
         if function.name == name and function.forward:
             nodes = {node.name: node for node in function.forward.nodes}

@@ -1,4 +1,4 @@
-"""Runs every gradient check on one step."""
+"""Runs the checks of `js.check`: each autograd.Function on its own, then the compiled step against eager."""
 
 import inspect
 from collections import Counter
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from jointscope.checks import blame
-from jointscope.checks.differences import check_differences
-from jointscope.checks.memory_use import check_layouts, check_saved, stride_reading_line
-from jointscope.checks.numbers import coarsest
+from jointscope.checks.finite_differences import check_differences
+from jointscope.checks.memory_access import check_layouts, check_saved, stride_reading_line
+from jointscope.checks.numerics import coarsest
 from jointscope.checks.sample import Sample, collect_samples
 from jointscope.checks.stages import Backend, Key, RandomnessDiffers, Reference
 from jointscope.internals.listener import Listener, subscribe
@@ -57,7 +57,7 @@ class Checker(Listener):
             samples, repeats = collect_samples(stack)
             self._step.run(state)
         for name, count in Counter(repeats).items():
-            self.unchecked.append(
+            self.note(
                 f"{name} was probed once for each kind of arguments, which leaves out {count} of its calls."
             )
         self.called = [
@@ -70,36 +70,26 @@ class Checker(Listener):
     def _check_step(self, samples: list[Sample]) -> None:
         reference = Reference(self._step, self._precision())
         if not any(kind == "gradient" for kind, _ in reference.results):
-            self.unchecked.append(
-                "The step leaves no gradient behind, so only its outputs were compared with eager."
-            )
+            self.note("The step leaves no gradient behind, so only its outputs were compared with eager.")
         if noisy := reference.too_noisy():
-            names = ", ".join(map(self._describe, noisy[:3])) + (
-                f" and {len(noisy) - 3} more" * (len(noisy) > 3)
-            )
-            self.unchecked.append(
-                f"Rounding alone moves these too much for a useful comparison with eager: {names}."
-            )
+            names = ", ".join(map(self._describe, noisy[:3]))
+            names += f" and {len(noisy) - 3} more" if len(noisy) > 3 else ""
+            self.note(f"Rounding alone moves these too much for a useful comparison with eager: {names}.")
         for backend in self._stages:
+            stage = _stage(backend)
             as_compiled = backend == self._stages[-1] and calls.is_compiled(self._step.fn)
             try:
                 found = reference.compare("as compiled" if as_compiled else backend)
             except RandomnessDiffers:
-                self.unchecked.append(
-                    f"{_stage(backend)} draws other random numbers than eager, so it was not compared."
-                )
-                continue
+                self.note(f"{stage} draws other random numbers than eager, so it was not compared.")
             except Exception as error:
-                self.unchecked.append(
-                    f"{_stage(backend)} was not compared with eager: it raised {_brief(error)}"
-                )
-                continue
-            if found:
-                mismatch = Mismatch(
-                    _stage(backend), self._describe(found.key), found.error, self._line_of(found.key)
-                )
-                self.faults.append(self._blame(samples, backend, mismatch))
-                return
+                self.note(f"{stage} was not compared with eager: it raised {_brief(error)}")
+            else:
+                if found:
+                    key, difference = found
+                    mismatch = Mismatch(stage, self._describe(key), difference, self._line_of(key))
+                    self.faults.append(self._blame(samples, backend, mismatch))
+                    return
 
     def _blame(self, samples: list[Sample], backend: Backend, unexplained: Mismatch) -> Mismatch:
         for sample in samples:
@@ -127,22 +117,20 @@ class Checker(Listener):
                 for result in probe(sample):
                     (self.unchecked if isinstance(result, str) else self.faults).append(result)  # type: ignore[arg-type]
             except Exception as error:
-                self.unchecked.append(
-                    f"{sample.name} was not probed for {title}: rerunning it raised {_brief(error)}"
-                )
+                self.note(f"{sample.name} was not probed for {title}: rerunning it raised {_brief(error)}")
 
     def _check_guessed_strides(self, sample: Sample) -> Iterator[Mismatch]:
-        """Also where this step happens to pass the layout that Dynamo guesses."""
+        """Dynamo traces backward with guessed gradient strides (pytorch/pytorch#130736), so try others."""
         is_captured = any(function.name == sample.name for function in self._functions)
         if not is_captured or not (line := stride_reading_line(sample)):
             return
         for layout in blame.LAYOUTS:
-            reference = blame.alone(sample, layout)
+            reference = blame.isolated_reference(sample, layout)
             for backend in self._stages:
                 if found := reference.compare(backend):
                     what = f"the gradient through {sample.name}"
                     yield Mismatch(
-                        _stage(backend), what, found.error, line, sample.name, "reads strides", layout
+                        _stage(backend), what, found[1], line, sample.name, "reads strides", layout
                     )
                     return
 
@@ -151,16 +139,14 @@ class Checker(Listener):
         nodes = [node for graph in graphs for node in graph.nodes]
         dtypes = [getattr(torch, node.dtype) for node in nodes if node.dtype]
         if self._run.device != "cpu" and any(_may_use_tf32(node.op) for node in nodes):
-            dtypes.append(torch.float16)  # which has as many digits
+            dtypes.append(torch.float16)  # TF32 has the mantissa of float16
         return coarsest(dtypes)
 
     def _describe(self, key: Key) -> str:
         kind, number = key
-        return (
-            f"output {number}"
-            if kind == "output"
-            else f"the gradient of {self._names.get(number, 'a tensor')}"
-        )
+        if kind == "output":
+            return f"output {number}"
+        return f"the gradient of {self._names.get(number, 'a tensor')}"
 
     def _line_of(self, key: Key) -> Source | None:
         """The line that computes this result."""

@@ -1,6 +1,7 @@
-"""One real call of an autograd.Function, which can be run again on fresh copies of its inputs."""
+"""Records real calls of autograd.Functions as `Sample`s, which can be rerun on copies of their inputs."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jointscope.checks.buffers import roomy_copy
-from jointscope.checks.numbers import seed_everything
-from jointscope.checks.witness import Witness
+from jointscope.checks.layouts import padded_copy
+from jointscope.checks.numerics import seed_everything
+from jointscope.checks.tracer import Tracer
 from jointscope.fx.objects import map_tensors, tensors_in
-from jointscope.fx.sources import last_return, user_source
+from jointscope.fx.sources import argument_name, last_return, user_source
 from jointscope.internals.patches import function_calls
 from jointscope.internals.patches.function_calls import FunctionClass
 from jointscope.record.step import noise_like
@@ -45,86 +46,82 @@ class Sample:
         backward = function_calls.users_backward(function)
         self.return_line = last_return(backward) or self.source
         self.backward_name = getattr(inspect.unwrap(backward), "__name__", "backward")
-        self.args = map_tensors(args, lambda tensor: roomy_copy(tensor.detach()))
+        self.args = map_tensors(args, lambda tensor: padded_copy(tensor.detach()))
         self.differentiable = [
             at for at, each in enumerate(args) if isinstance(each, Tensor) and each.requires_grad
         ]
-        self.first_positions = [
-            next(first for first, other in enumerate(args) if other is each)
-            if isinstance(each, Tensor)
-            else at
-            for at, each in enumerate(args)
-        ]
+        firsts = {id(each): at for at, each in reversed(list(enumerate(args))) if isinstance(each, Tensor)}
+        # For a tensor that is passed twice, where it first appears.
+        self.first_positions = [firsts.get(id(each), at) for at, each in enumerate(args)]
         self._device = next(tensors_in(args)).device.type
         self._autocast = (
             torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
         )
 
     def in_float32(self) -> "Sample":
-        """The same call without autocast, and moved slightly off the grid of its own dtype."""
+        """The same call in float32 without autocast. Noise moves its inputs off kinks and ties."""
         wide = copy.copy(self)
         wide._autocast = None
         wide.args = tuple(
             each * (1 + 2**-10 * noise_like(each, 2000 + at)) if at in self.differentiable else each
-            for at, each in enumerate(map_tensors(self.args, widened))
+            for at, each in enumerate(map_tensors(self.args, upcast))
         )
         return wide
 
     def argument_name(self, position: int) -> str:
-        parameters = list(inspect.signature(self.function.forward).parameters.values())
-        if self.function.setup_context is torch.autograd.Function.setup_context:
-            parameters = parameters[1:]
-        named = [
-            each.name
-            for each in parameters
-            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        ]
-        return named[position] if position < len(named) else f"argument {position}"
+        forward = self.function.forward
+        takes_ctx = self.function.setup_context is torch.autograd.Function.setup_context
+        return argument_name(functools.partial(forward, None) if takes_ctx else forward, position)
 
     def fresh_arguments(
-        self, widen: bool = False, replaced: dict[int, Tensor] | None = None
+        self, in_float32: bool = False, replaced: dict[int, Tensor] | None = None
     ) -> tuple[Any, ...]:
         """Those that need a gradient are not leaves, so forward may change them in place."""
         args = []
         for at, value in enumerate(self.args):
-            value = map_tensors((replaced or {}).get(at, value), widened if widen else lambda each: each)
+            value = map_tensors((replaced or {}).get(at, value), upcast if in_float32 else lambda each: each)
             if at in self.differentiable:
                 value = value.detach().requires_grad_()
-            args.append(map_tensors(value, roomy_copy))
+            args.append(map_tensors(value, padded_copy))
         return tuple(args)
 
     def autocast(self, enabled: bool = True) -> torch.autocast:
         return torch.autocast(self._device, self._autocast, enabled and self._autocast is not None)
 
     def forward(
-        self, widen: bool = False, replaced: dict[int, Tensor] | None = None, witness: Witness | None = None
+        self,
+        in_float32: bool = False,
+        replaced: dict[int, Tensor] | None = None,
+        tracer: Tracer | None = None,
     ) -> Call:
-        """With `widen`, in float32 or better."""
-        with ExitStack() as stack, torch.enable_grad(), self.autocast(not widen):
-            args = self.fresh_arguments(widen, replaced)
+        with ExitStack() as stack, torch.enable_grad(), self.autocast(not in_float32):
+            args = self.fresh_arguments(in_float32, replaced)
             seed_everything(0)
-            if witness:
-                witness.watch(stack)
+            if tracer:
+                tracer.watch(stack)
             returned = self.function.apply(*args)
         returned = returned if isinstance(returned, tuple) else (returned,)
         return Call(args, returned, function_calls.ctx_of(returned) or object())
 
     def backward(
-        self, call: Call, cotangents: Sequence[Tensor], witness: Witness | None = None
+        self,
+        call: Call,
+        cotangents: Sequence[Tensor],
+        tracer: Tracer | None = None,
+        keep_layout: bool = False,
     ) -> dict[int, Tensor]:
         """The gradient of each differentiable argument, as autograd would pass it on."""
-        given = dict(zip(map(id, call.outputs), cotangents, strict=True))
-        incoming = [
-            given[id(each)]
-            if id(each) in given
-            else torch.zeros_like(each)
-            if isinstance(each, Tensor)
-            else None
+        copies = cotangents if keep_layout else map(padded_copy, cotangents)
+        given = dict(zip(map(id, call.outputs), copies, strict=True))
+        given |= {
+            id(each): torch.zeros_like(each)
             for each in call.returned
-        ]
+            if isinstance(each, Tensor) and id(each) not in given
+        }
+        incoming = [given.get(id(each)) for each in call.returned]
         with ExitStack() as stack, torch.no_grad(), self.autocast(False):
-            if witness:
-                witness.watch(stack)
+            if tracer:
+                tracer.watch(stack)
             returned = call.ctx.apply(*incoming)
         returned = returned if isinstance(returned, tuple) else (returned,)
         return {
@@ -135,12 +132,12 @@ class Sample:
         }
 
 
-def widened(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def collect_samples(stack: ExitStack) -> tuple[list[Sample], list[str]]:
-    """The first call of each Function for each kind of arguments, and the names of the calls like those."""
+    """Samples the first call of each Function for each input signature. The second list names the rest."""
     samples: list[Sample] = []
     repeats: list[str] = []
     seen: set[object] = set()

@@ -1,15 +1,15 @@
-"""Runs a step eagerly and at one stage of the compiler, and compares the results."""
+"""Compares a step's outputs and gradients under one torch.compile backend with those of eager mode."""
 
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jointscope.checks.numbers import TOLERANCES, distance, norm, seed_everything
+from jointscope.checks.numerics import TOLERANCES, distance, norm, seed_everything
 from jointscope.fx.objects import tensors_in
 from jointscope.internals.patches import calls, isolation
 from jointscope.record.step import Step, noise_like
@@ -23,12 +23,6 @@ _NOISE_FACTOR = 4
 _FEW_ELEMENTS = 16
 
 
-@dataclass(frozen=True)
-class Disagreement:
-    key: Key
-    error: float
-
-
 class RandomnessDiffers(Exception):
     """The stage drew other random numbers than eager, so its results cannot be compared."""
 
@@ -40,12 +34,12 @@ class Reference:
         self._step, self._precision = step, precision
         self.results = _run(step, None)
         self._reseeded = _run(step, None, seed=1)
-        shaken = [_run(step, None, shake=(seed, precision)) for seed in (1, 2)]
+        perturbed = [_run(step, None, perturbation=(seed, precision)) for seed in (1, 2)]
         self._sizes = {key: norm(value) for key, value in self.results.items()}
         self._allowed = {
             key: max(
                 TOLERANCES[precision] * size,
-                _NOISE_FACTOR * max(_distance(self.results, each, key) for each in shaken),
+                _NOISE_FACTOR * max(_distance(self.results, each, key) for each in perturbed),
             )
             + self._floor(key)
             for key, size in self._sizes.items()
@@ -61,8 +55,8 @@ class Reference:
             key for key, size in self._sizes.items() if self._allowed[key] > size / 2 > 100 * self._floor(key)
         ]
 
-    def compare(self, backend: Backend) -> Disagreement | None:
-        """The worst output that disagrees, or else the worst gradient."""
+    def compare(self, backend: Backend) -> tuple[Key, float] | None:
+        """The worst output that disagrees, or else the worst gradient, with its relative error."""
         results = _run(self._step, backend, match_eager_rng=self._is_random)
         distances = {key: _distance(self.results, results, key) for key in self.results | results}
         errors = {
@@ -70,13 +64,13 @@ class Reference:
             for key, gap in distances.items()
             if gap > self._allowed.get(key, 0.0)
         }
-        if errors and self._is_random and not self._drew_the_same(results):
+        if errors and self._is_random and not self._used_same_random_numbers(results):
             raise RandomnessDiffers
         worst = max(errors, key=lambda key: (key[0] == "output", errors[key]), default=None)
-        return Disagreement(worst, errors[worst]) if worst else None
+        return (worst, errors[worst]) if worst else None
 
     def _floor(self, key: Key) -> float:
-        """A true zero comes out as rounding the size of its neighbours', which few elements may hide."""
+        """An absolute tolerance: a true zero comes out as rounding error at the other results' scale."""
         typical = max(
             size / math.sqrt(self.results[other].numel() or 1)
             for other, size in self._sizes.items()
@@ -86,7 +80,7 @@ class Reference:
         epsilon = torch.finfo(self._precision if count < _FEW_ELEMENTS else torch.float32).eps
         return _NOISE_FACTOR * epsilon * typical * math.sqrt(count)
 
-    def _drew_the_same(self, results: Results) -> bool:
+    def _used_same_random_numbers(self, results: Results) -> bool:
         # One number can agree by luck, so it must agree far more closely.
         return any(
             _distance(self.results, results, key) + torch.finfo(self._precision).eps * norm(value)
@@ -107,7 +101,7 @@ def _run(
     step: Step,
     backend: Backend | None,
     seed: int = 0,
-    shake: tuple[int, torch.dtype] | None = None,
+    perturbation: tuple[int, torch.dtype] | None = None,
     match_eager_rng: bool = False,
 ) -> Results:
     with ExitStack() as stack:
@@ -123,8 +117,8 @@ def _run(
                 stack.enter_context(torch.compiler.set_stance(force_backend=backend))
         state = step.keep_state(stack)
         state.forget_gradients()
-        if shake:
-            _shake(state.tensors, *shake)
+        if perturbation:
+            _perturb(state.tensors, *perturbation)
         seed_everything(seed)
         result = step.run(state)
         outputs = {
@@ -136,8 +130,8 @@ def _run(
         return {key: _dense_on_host(each) for key, each in (outputs | gradients).items()}
 
 
-def _shake(tensors: list[Tensor], seed: int, precision: torch.dtype) -> None:
-    """Moves what is trained by about one rounding."""
+def _perturb(tensors: list[Tensor], seed: int, precision: torch.dtype) -> None:
+    """Adds noise of about one rounding error to each tensor that requires grad."""
     size = max(torch.finfo(precision).eps / 2, 8 * torch.finfo(torch.float32).eps)
     for at, tensor in enumerate(tensors):
         if tensor.requires_grad and tensor.layout == torch.strided and 0 not in tensor.stride():

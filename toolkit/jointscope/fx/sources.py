@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import textwrap
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from traceback import FrameSummary
 from types import CodeType
 from typing import Any
@@ -81,6 +81,12 @@ def function_of(target: Any) -> Any:
     if isinstance(target, torch.nn.Module):
         return target.forward
     return target if inspect.isroutine(target) else type(target).__call__
+
+
+def argument_name(function: Callable[..., Any], position: int) -> str:
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return names[position] if position < len(names) else f"argument {position}"
 
 
 def hook_source(hook: Any) -> Source | None:

@@ -1,1 +1,1 @@
-"""FX graph in, FX graph out."""
+"""The FX passes behind `js.compile`: partitioning, saved-tensor hooks, memory planning and streams."""

@@ -1,1 +1,1 @@
-"""Runs the graphs that the passes rewrote."""
+"""What runs behind `js.compile` and `js.graphed`."""

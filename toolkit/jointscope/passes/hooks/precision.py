@@ -1,4 +1,4 @@
-"""Finds the saved tensors that lossy compression would ruin a gradient for."""
+"""Finds the saved tensors that must not be compressed lossily, because the gradient would be ruined."""
 
 import itertools
 import math
@@ -8,9 +8,9 @@ from torch import fx
 
 from jointscope.internals import effects, fx_meta
 
-_NEARBY = 16  # ops; a residual stream is a chain of sums back to the first layer
+_SEARCH_LIMIT = 16  # ops. Without a limit, the search would follow residual adds back to the first layer
 _SHIFTS = {"add", "sub", "where", "masked_fill", "convert_element_type", "_to_copy", "clone"}
-_SHARP = {
+_AMPLIFYING_OPS = {
     *("_softmax", "_safe_softmax", "logsumexp", "eq"),
     *("log", "reciprocal", "rsqrt", "binary_cross_entropy_backward"),
 }
@@ -18,35 +18,36 @@ _SHARP = {
 
 def must_be_exact(base: fx.Node, in_backward: Iterable[fx.Node | None]) -> bool:
     return (
-        _is_statistic(base) or _may_be_masked(base) or any(map(_is_read_sharply, filter(None, in_backward)))
+        _is_statistic(base)
+        or _may_be_masked(base)
+        or any(map(_feeds_amplifying_op, filter(None, in_backward)))
     )
 
 
 def elements(node: fx.Node) -> int:
-    tensors = fx_meta.tensors_of(node)
-    return max((math.prod(map(fx_meta.size_hint, tensor.shape)) for tensor in tensors), default=0)
+    return max(map(fx_meta.numel, fx_meta.tensors_of(node)), default=0)
 
 
 def _is_statistic(node: fx.Node) -> bool:
-    """A mean, a variance or attention's log-sum-exp, or what is made from one element by element."""
+    """Whether it is a mean, a variance or attention's log-sum-exp, or a pointwise function of one."""
     while node.op == "call_function":
-        maker = effects.producer_of(node)
-        largest = max(maker.all_input_nodes, key=elements, default=None)
+        producer = effects.producer_of(node)
+        largest = max(producer.all_input_nodes, key=elements, default=None)
         if largest is None:
             return False
         if elements(largest) != elements(node):
-            is_by_product = maker is not node and bool(node.args[1]) and not effects.is_view(node)
-            return elements(largest) > elements(node) and (is_by_product or effects.is_reduction(maker))
-        if effects.is_compute_intensive(maker):
+            is_extra_output = producer is not node and bool(node.args[1]) and not effects.is_view(node)
+            return elements(largest) > elements(node) and (is_extra_output or effects.is_reduction(producer))
+        if effects.is_compute_intensive(producer):
             return False
         node = largest
     return False
 
 
 def _may_be_masked(node: fx.Node) -> bool:
-    """Whether minus infinity is written into it, or into what it is a shifted copy of."""
+    """Whether it may contain -inf, as masked attention scores do."""
     reached = [node]
-    for each in itertools.islice(reached, _NEARBY):
+    for each in itertools.islice(reached, _SEARCH_LIMIT):
         if any(isinstance(argument, float) and math.isinf(argument) for argument in each.args):
             return True
         if effects.short_name(each) in _SHIFTS or effects.is_view(each):
@@ -54,21 +55,23 @@ def _may_be_masked(node: fx.Node) -> bool:
     return False
 
 
-def _is_read_sharply(placeholder: fx.Node) -> bool:
+def _feeds_amplifying_op(placeholder: fx.Node) -> bool:
     """Whether it, or a shift, a multiple or a power of it, goes into an op that magnifies an error."""
     reached = [placeholder]
     for node in reached:
         for user in node.users:
-            if _magnifies(user, node):
+            if _amplifies_error(user, node):
                 return True
-            passes_it_on = effects.short_name(user) in (*_SHIFTS, "neg", "abs", "pow") or _scales(user, node)
-            if (passes_it_on or effects.is_view(user)) and user not in reached:
+            propagates_error = effects.short_name(user) in (*_SHIFTS, "neg", "abs", "pow") or _scales(
+                user, node
+            )
+            if (propagates_error or effects.is_view(user)) and user not in reached:
                 reached.append(user)
     return False
 
 
-def _magnifies(user: fx.Node, node: fx.Node) -> bool:
-    """An error in a logit or a mask multiplies a probability, a divisor may round to zero, and ties break."""
+def _amplifies_error(user: fx.Node, node: fx.Node) -> bool:
+    """exp turns absolute error into relative error, a divisor may round to zero, and eq loses its ties."""
     name, given = effects.short_name(user), effects.named_arguments(user)
     if name == "exp":
         return effects.short_name(node) != "neg"  # as in a sigmoid, which is bounded
@@ -76,11 +79,15 @@ def _magnifies(user: fx.Node, node: fx.Node) -> bool:
         return user.args[1] is node
     if name == "pow":
         return isinstance(given.get("exponent"), int | float) and given["exponent"] < 0
-    return name in _SHARP or "log_softmax" in name or node in (given.get("attn_bias"), given.get("attn_mask"))
+    return (
+        name in _AMPLIFYING_OPS
+        or "log_softmax" in name
+        or node in (given.get("attn_bias"), given.get("attn_mask"))
+    )
 
 
 def _scales(user: fx.Node, node: fx.Node) -> bool:
-    """By a number or a smaller tensor, as a temperature does."""
+    """Whether `user` multiplies or divides `node` by a scalar or a smaller tensor, such as a temperature."""
     others = [each for each in user.args if isinstance(each, fx.Node)]
     if effects.short_name(user) not in ("mul", "div") or node not in others:
         return False

@@ -1,8 +1,7 @@
-"""Traces one pair of hooks on one tensor, and splices pack and unpack into the two graphs."""
+"""Traces `unpack(pack(x))` for one saved tensor, and inserts pack into forward and unpack into backward."""
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,83 +13,82 @@ from jointscope.internals import effects, fx_meta, saved_hooks, transfers
 from jointscope.internals.saved_hooks import Pair
 from jointscope.passes.partition.graphs import PartitionedGraphs, after
 
-_TRANSCENDENTAL, _FUSED_OPS = {"tanh", "erf", "exp", "log", "sigmoid", "sin", "cos"}, 16
+_TRANSCENDENTAL = {"tanh", "erf", "exp", "log", "sigmoid", "sin", "cos"}
+_FUSED_OPS = 16  # how far back to look for one
 
 
 class HookError(RuntimeError):
     """A pair of hooks that cannot be put into the graphs."""
 
 
-@dataclass(frozen=True)
 class RoundTrip:
-    """`unpack(pack(node))`, traced. `tensor` is the name that it had before any hook."""
+    """`module` is the traced graph and `packing` its nodes from pack. `tensor` names the original tensor."""
 
-    node: fx.Node
-    tensor: str
-    hook: str
-    module: fx.GraphModule
-    packing: set[fx.Node]
-    stands_apart: bool
-
-    @classmethod
-    def of(cls, pair: Pair, node: fx.Node, tensor: str, backend: str) -> "RoundTrip":
-        value, name = fx_meta.value_of(node), hook_name(pair[0])
-        about = (
-            f"The hooks {name} and {hook_name(pair[1])} cannot take {tensor} ({_told(value)}{line_of(node)})"
-        )
+    def __init__(self, pair: Pair, node: fx.Node, tensor: str, backend: str) -> None:
+        self.node = node
+        self.tensor = tensor
+        self.hook = hook_name(pair[0])
+        value = fx_meta.value_of(node)
+        hooks = f"{self.hook} and {hook_name(pair[1])}"
+        about = f"The hooks {hooks} cannot take {tensor} ({_describe(value)}{line_of(node)})"
         try:
-            module, packing = saved_hooks.trace_round_trip(pair, value, backend, tensors_in)
+            self.module, self.packing = saved_hooks.trace_round_trip(pair, value, backend, tensors_in)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:200]
             raise HookError(
                 f"{about}: tracing them failed with {type(error).__name__}: {cause}. Write them with tensor "
                 "operations alone, without .item(), .numpy(), addresses or files."
             ) from error
-        back = fx_meta.value_of(module.graph.output_node().all_input_nodes[0])
+        back = fx_meta.value_of(self.module.graph.output_node().all_input_nodes[0])
         if (back.shape, back.dtype, back.device) != (value.shape, value.dtype, value.device):
             raise HookError(
-                f"{about}: it comes back as {_told(back)}. Have pack return its shape, dtype and device too, "
-                "and have unpack restore them."
+                f"{about}: it comes back as {_describe(back)}. Have pack return its shape, dtype and device "
+                "too, and have unpack restore them."
             )
-        if {each in packing for each in module.graph.nodes if effects.is_random(each)} == {True, False}:
+        random_ops = set(filter(effects.is_random, self.module.graph.nodes))
+        if random_ops & self.packing and random_ops - self.packing:
             raise HookError(
                 f"{about}: both draw random numbers, and a graph sets no seed, so unpack cannot repeat those "
                 "of pack. Have pack return them, or draw them once outside the hooks."
             )
-        # Fused into a reduction, GPT-2's GELU takes twice as long as the two kernels apart.
-        stands_apart = (
-            backend == "inductor" and any(map(effects.is_reduction, packing)) and _is_slow_to_compute(node)
-        )
-        return cls(node, tensor, name, module, packing, stands_apart)
+        # Fused into pack's reduction, GPT-2's GELU takes twice as long as two separate kernels do.
+        reduces = any(map(effects.is_reduction, self.packing))
+        self._needs_barrier = backend == "inductor" and reduces and _is_slow_to_compute(node)
 
     def splice(self, graphs: PartitionedGraphs) -> list[fx.Node]:
-        """Pack follows the last use, and unpack precedes the next. Returns what is saved instead."""
+        """Packs after forward's last use, and unpacks before backward's first. Returns pack's results."""
         node, graph = self.node, self.module.graph
         places = {"pack": after(_last_use(node)), "unpack": graphs.first_reader(node)}
         old = graphs.saved_to_placeholder.pop(node)
         given = node
-        if self.stands_apart:
+        if self._needs_barrier:
             given = graphs.emit(places["pack"], node, "barrier", transfers.barrier, node)
             saved_hooks.mark(given, "pack", self.hook, self.tensor)
-        early: dict[fx.Node, fx.Node] = {graph.find_nodes(op="placeholder")[0]: given}
-        late: dict[fx.Node, fx.Node] = {}
-        handed_over: dict[fx.Node, None] = {}
+        forward_nodes: dict[fx.Node, fx.Node] = {graph.find_nodes(op="placeholder")[0]: given}
+        backward_nodes: dict[fx.Node, fx.Node] = {}
+        saved: dict[fx.Node, None] = {}
 
         def in_backward(traced: fx.Node) -> fx.Node:
-            if traced in late:
-                return late[traced]
-            handed_over[early[traced]] = None
-            return graphs.receive(early[traced])
+            if traced in backward_nodes:
+                return backward_nodes[traced]
+            saved[forward_nodes[traced]] = None
+            return graphs.receive(forward_nodes[traced])
 
         for traced in graph.nodes:
             sources = traced.all_input_nodes
-            is_size = effects.is_scalar(traced) and all(source in early for source in sources)
+            is_size = effects.is_scalar(traced) and all(source in forward_nodes for source in sources)
             if traced.op in ("placeholder", "output"):
                 continue
-            if traced in self.packing or is_size or (effects.is_getitem(traced) and sources[0] in early):
-                early[traced] = self._copy(graphs, traced, "pack", places["pack"], early.__getitem__)
+            if (
+                traced in self.packing
+                or is_size
+                or (effects.is_getitem(traced) and sources[0] in forward_nodes)
+            ):
+                forward_nodes[traced] = self._copy(
+                    graphs, traced, "pack", places["pack"], forward_nodes.__getitem__
+                )
             else:
-                late[traced] = self._copy(graphs, traced, "unpack", places["unpack"], in_backward)
+                backward_nodes[traced] = self._copy(graphs, traced, "unpack", places["unpack"], in_backward)
         unpacked = in_backward(graph.output_node().all_input_nodes[0])
         if fx_meta.value_of(unpacked).stride() != fx_meta.value_of(node).stride():
             empty = graphs.empty_like(node, places["unpack"])
@@ -101,7 +99,7 @@ class RoundTrip:
                 saved_hooks.mark(each, "unpack", self.hook, self.tensor)
         old.replace_all_uses_with(unpacked)
         graphs.backward.graph.erase_node(old)
-        return [each for each in handed_over if isinstance(fx_meta.value_of(each), Tensor)]
+        return [each for each in saved if isinstance(fx_meta.value_of(each), Tensor)]
 
     def _copy(
         self,
@@ -130,7 +128,7 @@ def _is_slow_to_compute(node: fx.Node) -> bool:
 
 
 def _last_use(node: fx.Node) -> fx.Node:
-    """Of its memory, through any view."""
+    """The last node that reads the memory of `node`, directly or through a view."""
     uses = [effects.base_of(node)]
     for each in uses:
         if each is uses[0] or effects.is_view(each):
@@ -141,5 +139,5 @@ def _last_use(node: fx.Node) -> fx.Node:
     return last
 
 
-def _told(tensor: Tensor) -> str:
+def _describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device}"

@@ -1,4 +1,4 @@
-"""A forward and a backward graph, and what the one hands to the other."""
+"""A partitioner's forward and backward graphs, with methods to change which values are saved."""
 
 import itertools
 from collections import defaultdict
@@ -10,8 +10,8 @@ from torch import Tensor, fx
 
 from jointscope.internals import effects, fx_meta, partitions
 
-# What places a node in the user's code and on a stream.
-_PLACE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom")
+# The metadata that ties a node to the user's source line, module and stream.
+_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom")
 
 
 class PartitionedGraphs:
@@ -21,25 +21,19 @@ class PartitionedGraphs:
         self.forward, self.backward = forward, backward
         returned: Any = forward.graph.output_node().args[0]
         self.outputs, saved = list(returned[:output_count]), returned[output_count:]
-        received = _numbers_first(saved)
+        received = _scalars_first(saved)
         self.saved_to_placeholder: dict[fx.Node, fx.Node] = dict(
             zip(received, backward.graph.find_nodes(op="placeholder"), strict=False)
         )
         self._names = {node.name for module in (forward, backward) for node in module.graph.nodes}
 
     def receive(self, node: fx.Node) -> fx.Node:
-        """Backward's node for a value of forward, which is saved from now on."""
+        """Saves forward's `node` for backward, and returns its placeholder there."""
         if node not in self.saved_to_placeholder:
             with self.backward.graph.inserting_before():
                 placeholder = self.saved_to_placeholder[node] = self.backward.graph.placeholder(node.name)
             placeholder.meta = node.meta
         return self.saved_to_placeholder[node]
-
-    def replace(self, node: fx.Node, substitute: fx.Node) -> None:
-        """Backward reads its own `substitute`, and `node` is saved no more."""
-        placeholder = self.saved_to_placeholder.pop(node)
-        placeholder.replace_all_uses_with(substitute)
-        self.backward.graph.erase_node(placeholder)
 
     def emit(
         self,
@@ -52,14 +46,14 @@ class PartitionedGraphs:
         value: Any = None,
         **kwargs: Any,
     ) -> fx.Node:
-        """Adds an op to the graph of `before`. It is named and placed after the node `like`."""
+        """Inserts a call of `op` at `before`, with the source line and the name stem of `like`."""
         with before.graph.inserting_before(before):
             node = before.graph.create_node("call_function", op, args, kwargs, self._fresh_name(like, role))
         if value is None:
             given: Any = fx.node.map_arg((args, kwargs), fx_meta.value_of)
             with partitions.fake_mode():
                 value = op(*given[0], **given[1])
-        node.meta = {key: like.meta[key] for key in _PLACE if key in like.meta} | {"val": value}
+        node.meta = {key: like.meta[key] for key in _PROVENANCE if key in like.meta} | {"val": value}
         return node
 
     def constant(self, before: fx.Node, like: fx.Node, tensor: Tensor, value: Tensor) -> fx.Node:
@@ -70,8 +64,8 @@ class PartitionedGraphs:
         node.meta["val"] = value
         return node
 
-    def layout_of(self, node: fx.Node) -> list[list[Any]]:
-        """The sizes and the strides of a forward tensor, as arguments for backward's ops."""
+    def empty_like(self, node: fx.Node, before: fx.Node) -> fx.Node:
+        """Inserts into backward an empty tensor with the sizes and strides of forward's `node`."""
 
         def number(op: Any, dimension: int, value: Any) -> Any:
             if isinstance(value, int):
@@ -80,19 +74,13 @@ class PartitionedGraphs:
 
         tensor, aten = fx_meta.value_of(node), torch.ops.aten
         following = after(node)
-        return [
-            [number(op, dimension, value) for dimension, value in enumerate(values)]
-            for op, values in ((aten.sym_size.int, tensor.shape), (aten.sym_stride.int, tensor.stride()))
-        ]
-
-    def empty_like(self, node: fx.Node, before: fx.Node) -> fx.Node:
-        """In backward, a tensor with the layout of forward's `node`."""
-        tensor, op = fx_meta.value_of(node), torch.ops.aten.empty_strided.default
-        layout = self.layout_of(node)
-        return self.emit(before, node, "layout", op, *layout, dtype=tensor.dtype, device=tensor.device)
+        sizes = [number(aten.sym_size.int, *each) for each in enumerate(tensor.shape)]
+        strides = [number(aten.sym_stride.int, *each) for each in enumerate(tensor.stride())]
+        op = aten.empty_strided.default
+        return self.emit(before, node, "layout", op, sizes, strides, dtype=tensor.dtype, device=tensor.device)
 
     def by_storage(self) -> dict[fx.Node, list[fx.Node]]:
-        """The saved tensors, under the node that made or received their memory."""
+        """The saved tensors, grouped by the base tensor that they are views of."""
         groups = defaultdict(list)
         for node in self.saved_to_placeholder:
             if isinstance(fx_meta.value_of(node), Tensor):
@@ -100,19 +88,22 @@ class PartitionedGraphs:
         return groups
 
     def save_base(self, base: fx.Node, views: Sequence[fx.Node]) -> None:
-        """Saves one tensor in the place of its views, which backward then takes again."""
+        """Saves `base` instead of its `views`, which backward then recreates."""
 
-        def again(node: fx.Node, before: fx.Node) -> fx.Node:
+        def rebuild(node: fx.Node, before: fx.Node) -> fx.Node:
             if node is base or effects.is_scalar(node):
                 return self.receive(node)
             if node not in copies:
-                arguments = {source: again(source, before) for source in node.all_input_nodes}
+                arguments = {source: rebuild(source, before) for source in node.all_input_nodes}
                 copies[node] = self.repeat(node, before, arguments)
             return copies[node]
 
         copies: dict[fx.Node, fx.Node] = {}
         for view in sorted((view for view in views if view is not base), key=self.first_reader):
-            self.replace(view, again(view, self.first_reader(view)))
+            substitute = rebuild(view, self.first_reader(view))
+            placeholder = self.saved_to_placeholder.pop(view)
+            placeholder.replace_all_uses_with(substitute)
+            self.backward.graph.erase_node(placeholder)
 
     def save_each_storage_once(self) -> None:
         """Inductor may overwrite a saved tensor after its last use, unaware of a second view of it."""
@@ -121,7 +112,7 @@ class PartitionedGraphs:
                 self.save_base(base, views)
 
     def repeat(self, node: fx.Node, before: fx.Node, arguments: dict[fx.Node, fx.Node]) -> fx.Node:
-        """The same op in backward, under the same name."""
+        """Copies forward's `node` into backward. It keeps its name, which is how a recomputation is known."""
         with self.backward.graph.inserting_before(before):
             copy = self.backward.graph.node_copy(node, arguments.__getitem__)
         copy.name = node.name
@@ -131,13 +122,10 @@ class PartitionedGraphs:
         return min(self.saved_to_placeholder[node].users, default=self.backward.graph.output_node())
 
     def _fresh_name(self, like: fx.Node, role: str) -> str:
-        """New to both graphs, since the records tell by its name that a node is in both."""
+        """Unused in both graphs, because the recorder takes nodes of equal name for the same value."""
         stem = f"{like.name}_{role}"
-        name = next(
-            each
-            for number in itertools.count()
-            if (each := stem + f"_{number}" * bool(number)) not in self._names
-        )
+        names = (f"{stem}_{number}" if number else stem for number in itertools.count())
+        name = next(each for each in names if each not in self._names)
         self._names.add(name)
         return name
 
@@ -152,17 +140,18 @@ class PartitionedGraphs:
         symbols = partitions.size_symbols(backward.nodes, forward)
         for symbol in symbols:
             self.receive(symbol)
-        # A size that is a sum or a product of symbols must come after those.
+        # A size such as s0 * s1 must come after the symbols that it is made of.
         saved = sorted(
             self.saved_to_placeholder,
             key=lambda node: (partitions.saved_rank(node), node not in symbols, node),
         )
-        for node in reversed(_numbers_first(saved)):
-            self.saved_to_placeholder[node].name = self.saved_to_placeholder[node].target = node.name
-            if (first := next(iter(backward.nodes))) is not self.saved_to_placeholder[node]:
-                first.prepend(self.saved_to_placeholder[node])
+        for node in reversed(_scalars_first(saved)):
+            placeholder = self.saved_to_placeholder[node]
+            placeholder.name = placeholder.target = node.name
+            if (first := next(iter(backward.nodes))) is not placeholder:
+                first.prepend(placeholder)
         taken = set()
-        for node in backward.nodes:  # a value may now be saved, and also be computed again
+        for node in backward.nodes:  # a value may now be saved, and also be recomputed
             if node.name in taken:
                 node.name = self._fresh_name(node, "again")
             taken.add(node.name)
@@ -185,6 +174,6 @@ def after(node: fx.Node) -> fx.Node:
     return following
 
 
-def _numbers_first(saved: Sequence[fx.Node]) -> list[fx.Node]:
-    """The order in which backward takes them."""
+def _scalars_first(saved: Sequence[fx.Node]) -> list[fx.Node]:
+    """The order in which AOTAutograd passes the saved values to backward."""
     return sorted(saved, key=lambda node: not effects.is_scalar(node))

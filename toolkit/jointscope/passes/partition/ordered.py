@@ -1,4 +1,7 @@
-"""The order-keeping partitioner: each op runs in the phase where the user ran it."""
+"""A partitioner that keeps each op in forward or backward, wherever eager mode runs it.
+
+Unlike min-cut, it recomputes only the ops under the user's activation checkpointing.
+"""
 
 import operator
 from collections import defaultdict
@@ -17,46 +20,39 @@ _SIZE_QUERIES = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
 
 
 class PartitionError(RuntimeError):
-    """A joint graph that cannot be cut as it was asked to be."""
+    """A joint graph that cannot be partitioned as requested."""
 
 
 def partition(joint: fx.GraphModule, output_count: int) -> tuple[fx.GraphModule, fx.GraphModule]:
     returned: Any = joint.graph.output_node().args[0]
     results, gradients = list(returned[:output_count]), list(returned[output_count:])
     joint.graph.eliminate_dead_code(partitions.must_run)
-    early = _forward_nodes(joint.graph, results)
-    cut = _Cut(joint, early, results)
-    for node in joint.graph.nodes:
-        if node.op == "call_function" and node not in early:
-            cut.add_to_backward(node)
-    return cut.finish(gradients)
+    return _Splitter(joint, _forward_nodes(joint.graph, results), results).build_backward(gradients)
 
 
 def _forward_nodes(joint: fx.Graph, results: list[Any]) -> set[fx.Node]:
     phases = joint_phases(joint)
-    early = {node for node, phase in phases.items() if phase == "forward" and node.op != "output"}
+    forward_nodes = {node for node, phase in phases.items() if phase == "forward" and node.op != "output"}
     # A pass may have merged a forward op into an equal one of backward.
-    early |= {result for result in results if isinstance(result, fx.Node)}
-    for node in reversed(joint.nodes):
-        if node in early:
-            early.update(node.all_input_nodes)
+    forward_nodes |= {result for result in results if isinstance(result, fx.Node)}
+    forward_nodes = set(fx_meta.with_ancestors(forward_nodes, lambda _: True))
     for node in joint.nodes:
-        is_part = effects.is_getitem(node) or effects.short_name(node) in _SIZE_QUERIES
-        if is_part and node.all_input_nodes[0] in early:
-            early.add(node)
-    return early
+        is_accessor = effects.is_getitem(node) or effects.short_name(node) in _SIZE_QUERIES
+        if is_accessor and node.all_input_nodes[0] in forward_nodes:
+            forward_nodes.add(node)
+    return forward_nodes
 
 
-def _replayable(joint: fx.Graph, early: set[fx.Node]) -> set[fx.Node]:
+def _recomputable(joint: fx.Graph, forward_nodes: set[fx.Node]) -> set[fx.Node]:
     """The forward nodes that backward computes again, if it needs them."""
     written = {
         fx_meta.memory_owner(target)
-        for node in early
+        for node in forward_nodes
         if not partitions.is_input_mutation(node)
         for target in effects.mutated_inputs(node)
     }
     found = set()
-    for node in (node for node in joint.nodes if node in early and node.op == "call_function"):
+    for node in (node for node in joint.nodes if node in forward_nodes and node.op == "call_function"):
         sources, asked = node.all_input_nodes, partitions.checkpoint_policy(node)
         if asked == "recompute" and partitions.is_impure(effects.producer_of(node)):
             raise PartitionError(
@@ -68,16 +64,20 @@ def _replayable(joint: fx.Graph, early: set[fx.Node]) -> set[fx.Node]:
             if all(map(effects.is_scalar, sources)):
                 found.add(node)
         elif asked == "recompute" and not partitions.cannot_be_recomputed(effects.producer_of(node)):
-            regions = {partitions.checkpoint_of(each) for each in (node, *node.users) if each in early}
+            regions = {
+                partitions.checkpoint_of(each) for each in (node, *node.users) if each in forward_nodes
+            }
             is_changed = isinstance(fx_meta.value_of(node), Tensor) and fx_meta.memory_owner(node) in written
-            if len(regions - {None}) < 2 and not is_changed:  # or it is the next region's input
+            if len(regions - {None}) < 2 and not is_changed:  # two: the next checkpoint's input
                 found.add(node)
     return found
 
 
-class _Cut:
-    def __init__(self, joint: fx.GraphModule, early: set[fx.Node], results: list[Any]) -> None:
-        self._joint, self._replayable = joint, _replayable(joint.graph, early)
+class _Splitter:
+    """Copies the joint graph's nodes into a new forward graph, and then into a new backward graph."""
+
+    def __init__(self, joint: fx.GraphModule, forward_nodes: set[fx.Node], results: list[Any]) -> None:
+        self._joint, self._recomputable = joint, _recomputable(joint.graph, forward_nodes)
         self._is_functional = all(
             partitions.is_input_mutation(node) for node in joint.graph.nodes if effects.mutated_inputs(node)
         )
@@ -85,35 +85,35 @@ class _Cut:
         self._in_forward: dict[fx.Node, fx.Node] = {}
         self._in_backward: dict[fx.Node, fx.Node] = {}
         self._copies: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
-        self._unread: list[tuple[fx.Node, fx.Node]] = []
+        self._shape_only: list[tuple[fx.Node, fx.Node]] = []  # a saved tensor, and an op like zeros_like
         forward, backward = fx.Graph(), fx.Graph()
         for node in joint.graph.nodes:
-            if node in early and not partitions.is_backward_only_input(node):
+            if node in forward_nodes and not partitions.is_backward_only_input(node):
                 self._in_forward[node] = forward.node_copy(node, self._in_forward.__getitem__)
                 for target in effects.mutated_inputs(node):
                     self._writers[fx_meta.memory_owner(target)].append(node)
-        for is_late in (partitions.is_backward_only_input, partitions.is_backward_state):
-            for node in filter(is_late, joint.graph.find_nodes(op="placeholder")):
+        for is_backward_input in (partitions.is_backward_only_input, partitions.is_backward_state):
+            for node in filter(is_backward_input, joint.graph.find_nodes(op="placeholder")):
                 self._in_backward[node] = backward.node_copy(node)
         described = joint.graph.output_node().meta.get("desc") or []
         forward.output(tuple(fx.node.map_arg(results, self._in_forward.__getitem__)))
         forward.output_node().meta["desc"] = described[: len(results)]
         self._end = backward.output(())
         self._end.meta["desc"] = described[len(results) :]
-        self._halves = PartitionedGraphs(
+        self._graphs = PartitionedGraphs(
             fx.GraphModule(joint, forward), fx.GraphModule(joint, backward), len(results)
         )
 
-    def add_to_backward(self, node: fx.Node) -> None:
-        self._replay(node.all_input_nodes)
-        self._add(node)
-
-    def finish(self, gradients: list[Any]) -> tuple[fx.GraphModule, fx.GraphModule]:
-        graphs = self._halves
-        self._replay(node for node in gradients if isinstance(node, fx.Node))
+    def build_backward(self, gradients: list[Any]) -> tuple[fx.GraphModule, fx.GraphModule]:
+        graphs = self._graphs
+        for node in self._joint.graph.nodes:
+            if node.op == "call_function" and node not in self._in_forward:
+                self._recompute(node.all_input_nodes)
+                self._add(node)
+        self._recompute(node for node in gradients if isinstance(node, fx.Node))
         self._end.args = (tuple(fx.node.map_arg(gradients, lambda node: self._read(node, None))),)
-        for source, reader in self._unread:
-            if all((source, each) in self._unread for each in graphs.saved_to_placeholder[source].users):
+        for source, reader in self._shape_only:
+            if all((source, each) in self._shape_only for each in graphs.saved_to_placeholder[source].users):
                 reader.replace_input_with(
                     graphs.saved_to_placeholder[source], graphs.empty_like(source, reader)
                 )
@@ -124,14 +124,13 @@ class _Cut:
             _free_tuples_early(module.graph)
         return graphs.finish()
 
-    def _replay(self, wanted: Iterable[fx.Node]) -> None:
+    def _recompute(self, wanted: Iterable[fx.Node]) -> None:
         """Adds the checkpointed ops that `wanted` takes, and that backward has not computed yet."""
-        missing, pending = set(), list(wanted)
-        for node in pending:
-            if node in self._replayable and node not in self._in_backward and node not in missing:
-                missing.add(node)
-                pending += node.all_input_nodes
-        for node in sorted(missing):
+
+        def is_missing(node: fx.Node) -> bool:
+            return node in self._recomputable and node not in self._in_backward
+
+        for node in sorted(fx_meta.with_ancestors(filter(is_missing, wanted), is_missing)):
             self._add(node)
 
     def _add(self, node: fx.Node) -> None:
@@ -145,12 +144,12 @@ class _Cut:
         for source in set(node.all_input_nodes) - set(effects.read_inputs(node)):
             original = self._in_forward.get(source)
             is_dense = getattr(fx_meta.value_of(source), "layout", None) == torch.strided
-            if is_dense and effects.is_builtin(node) and original in self._halves.saved_to_placeholder:
-                self._unread.append((original, copy))
+            if is_dense and effects.is_builtin(node) and original in self._graphs.saved_to_placeholder:
+                self._shape_only.append((original, copy))
 
     def _read(self, source: fx.Node, reader: fx.Node | None) -> fx.Node:
         if source.op == "get_attr" and source not in self._in_backward:
-            backward, name = self._halves.backward, str(source.target)
+            backward, name = self._graphs.backward, str(source.target)
             setattr(backward, name, getattr(self._joint, name))
             with backward.graph.inserting_before(self._end):
                 self._in_backward[source] = backward.graph.node_copy(source)
@@ -160,31 +159,31 @@ class _Cut:
         if writer := self._overwriter(source, reader):
             if (source, writer) not in self._copies:
                 clone = torch.ops.aten.clone.default
-                self._copies[source, writer] = self._halves.emit(
+                self._copies[source, writer] = self._graphs.emit(
                     self._in_forward[writer], value, "kept", clone, value
                 )
             value = self._copies[source, writer]
-        return self._halves.receive(value)
+        return self._graphs.receive(value)
 
     def _overwriter(self, source: fx.Node, reader: fx.Node | None) -> fx.Node | None:
-        """The forward op that changes `source` after the moment at which `reader` means to see it."""
+        """The in-place op in forward that destroys the value of `source` which `reader` needs, if any."""
         if not self._writers or not isinstance(fx_meta.value_of(source), Tensor):
             return None
         if reader and source in effects.mutated_inputs(reader):
             return None
         writers = self._writers.get(fx_meta.memory_owner(source), ())
-        is_replayed = reader in self._in_forward
+        is_recomputed = reader in self._in_forward
         return next(
             (
                 each
                 for each in writers
-                if partitions.is_input_mutation(each) or (reader and is_replayed and reader < each)
+                if partitions.is_input_mutation(each) or (reader and is_recomputed and reader < each)
             ),
             None,
         )
 
-    def _repeat_random_numbers(self, node: fx.Node, replay: fx.Node) -> None:
-        emit, first = self._halves.emit, self._in_forward[node]
+    def _repeat_random_numbers(self, node: fx.Node, recomputed: fx.Node) -> None:
+        emit, first = self._graphs.emit, self._in_forward[node]
         state_and_value = partitions.random_state_like(node), fx_meta.value_of(node)
         save = partitions.run_and_save_rng_state
         both = emit(first, node, "and_state", save, node.target, *first.args, value=state_and_value)
@@ -192,8 +191,8 @@ class _Cut:
         state = emit(first, node, "random_state", operator.getitem, both, 0, value=state_and_value[0])
         first.target, first.args, first.kwargs = operator.getitem, (both, 1), {}
         op: Any = node.target
-        replay.args = (self._halves.receive(state), op, *replay.args)
-        replay.target = partitions.run_with_rng_state
+        recomputed.args = (self._graphs.receive(state), op, *recomputed.args)
+        recomputed.target = partitions.run_with_rng_state
 
 
 def _free_tuples_early(graph: fx.Graph) -> None:

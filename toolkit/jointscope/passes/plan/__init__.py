@@ -1,1 +1,1 @@
-"""The memory plan: read the two graphs as a problem, solve that, and rewrite them."""
+"""Memory planning for `peak=`: `collect` builds a problem, `solver` solves it, `apply` edits the graphs."""

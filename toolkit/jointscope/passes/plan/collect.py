@@ -1,7 +1,7 @@
-"""The first stage of a memory plan: reads forward and backward as a problem for the solver."""
+"""Describes a forward and a backward graph as a `Problem` for the memory planner's solver."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import fx
 
@@ -16,127 +16,112 @@ from jointscope.passes.plan.kernels import Kernels
 from jointscope.passes.plan.problem import Problem, Stage, Value
 
 # Below this share of what is saved, or of the largest tensor, a tensor is simply kept.
-_SHARE_OF_ALL, _SHARE_OF_LARGEST = 1 / 1500, 1 / 64
-
-
-def collect(graphs: PartitionedGraphs, backend: str, pairs: Sequence[Pair]) -> "ProblemBuilder":
-    """`pairs` are saved-tensor hooks that the plan may compress with. Backward's ops may be reordered."""
-    if unsized := next(filter(fx_meta.has_size_from_data, graphs.forward.graph.nodes), None):
-        warnings.warn(
-            f"A size{line_of(unsized)} depends on the values in a tensor. peak= counts such tensors "
-            "as empty, so the step can go over it. Pad or mask to a fixed size instead.",
-            stacklevel=1,
-        )
-    views = graphs.by_storage()
-
-    def packed_size(tensor: fx.Node) -> int | None:
-        placeholders = map(graphs.saved_to_placeholder.get, views.get(tensor, ()))
-        if not pairs or tensor not in views or inlining.spares(pairs, tensor, placeholders):
-            return None
-        return inlining.packed_size(tensor, pairs, backend)
-
-    costs, fuses = CostModel(fx_meta.device_of(graphs.forward.graph)), backend == "inductor"
-    hoist(Kernels(graphs.backward, costs, fuses))
-    return ProblemBuilder(graphs, costs, fuses, packed_size)
+_SHARE_OF_ALL = 1 / 1500
+_SHARE_OF_LARGEST = 1 / 64
 
 
 class ProblemBuilder:
-    """A value is the large results of one of `ops`. `packed_size` says what a hook would leave of one."""
+    """Value i of `problem` is the large results of `ops[i]`, which running `recipes[i]` recomputes.
 
-    def __init__(
-        self,
-        graphs: PartitionedGraphs,
-        costs: CostModel,
-        fuses: bool,
-        packed_size: Callable[[fx.Node], int | None],
-    ) -> None:
-        self._halves, self._costs, self._packed_size = graphs, costs, packed_size
-        self.forward, self.backward = (
-            Kernels(each, costs, fuses) for each in (graphs.forward, graphs.backward)
-        )
+    `pairs` are saved-tensor hooks that the plan may compress with. Building may reorder backward's ops.
+    """
+
+    def __init__(self, graphs: PartitionedGraphs, backend: str, pairs: Sequence[Pair]) -> None:
+        if unsized := next(filter(fx_meta.has_size_from_data, graphs.forward.graph.nodes), None):
+            warnings.warn(
+                f"A size{line_of(unsized)} depends on the values in a tensor. peak= counts such tensors "
+                "as empty, so the step can go over it. Pad or mask to a fixed size instead.",
+                stacklevel=1,
+            )
+        self._graphs, self._backend, self._pairs = graphs, backend, pairs
+        self._costs = CostModel(fx_meta.device_of(graphs.forward.graph))
+        fuses = backend == "inductor"
+        hoist(Kernels(graphs.backward, self._costs, fuses))
+        self.forward = Kernels(graphs.forward, self._costs, fuses)
+        self.backward = Kernels(graphs.backward, self._costs, fuses)
+        self._views = graphs.by_storage()
         self._saved = {effects.base_of(node) for node in graphs.saved_to_placeholder}
         self._outputs = {effects.base_of(node) for node in graphs.outputs if isinstance(node, fx.Node)}
-        self._changed = partitions.mutated_placeholders(graphs.forward.graph)
-        self._origins = {placeholder: node for node, placeholder in graphs.saved_to_placeholder.items()}
+        self._mutated_inputs = partitions.mutated_placeholders(graphs.forward.graph)
+        self.origins = {placeholder: node for node, placeholder in graphs.saved_to_placeholder.items()}
         written = {
-            effects.base_of(each) for node in self.backward.place for each in effects.mutated_inputs(node)
+            effects.base_of(each) for node in self.backward.kernel_of for each in effects.mutated_inputs(node)
         }
         self._fixed = (self._saved & self._outputs) | {
-            effects.base_of(self._origins.get(each, each)) for each in written
+            effects.base_of(self.origins.get(each, each)) for each in written
         }
         sizes = [self.forward.nbytes(tensor) for tensor in self._saved if tensor.op == "call_function"]
         self._small = min(_SHARE_OF_ALL * sum(sizes), _SHARE_OF_LARGEST * max(sizes, default=0))
-        self.results = {op: found for op in self.forward.place if (found := list(self._large_results(op)))}
+        self.results = {
+            op: found for op in self.forward.kernel_of if (found := list(self._large_results(op)))
+        }
         self.ops = list(self.results)
         self.position = {tensor: at for at, op in enumerate(self.ops) for tensor in self.results[op]}
         self.recipes = [self._recipe(op) for op in self.ops]
         self.stages: list[list[fx.Node]] = []  # the nodes of each
         self.problem = self._problem()
 
-    def origin_of(self, node: fx.Node) -> fx.Node | None:
-        """The forward node that backward's `node` is the placeholder of."""
-        return self._origins.get(node)
-
-    def value_behind(self, node: fx.Node) -> int | None:
-        """For a node of backward that is a value or a view of one."""
-        origin = self.origin_of(effects.base_of(node))
+    def value_index(self, node: fx.Node) -> int | None:
+        """The index of the Value that backward's `node` is, or is a view of."""
+        origin = self.origins.get(effects.base_of(node))
         return None if origin is None else self.position.get(effects.base_of(origin))
 
-    def is_rerun(self, node: fx.Node) -> bool:
-        """Whether backward computes this node of forward in passing, and never saves it."""
+    def is_always_recomputed(self, node: fx.Node) -> bool:
+        """Whether forward's `node` is a view or a fused intermediate, and so is never saved."""
         if effects.is_view(node) or effects.short_name(node) == "inductor_lookup_seed":
             return True
         op = effects.producer_of(node)
-        if (
-            op.op != "call_function"
-            or node in self.position
-            or node in self._fixed
-            or effects.is_scalar(node)
-        ):
+        is_saved_as_is = node in self.position or node in self._fixed or effects.is_scalar(node)
+        if op.op != "call_function" or is_saved_as_is or not self.forward.is_fused(op):
             return False
-        return self.forward.is_fused(op) and self._is_large(node)
-
-    def _is_large(self, node: fx.Node) -> bool:
-        """A tuple is, since only its members are saved."""
+        # A tuple cannot be saved, only its members.
         return self.forward.nbytes(node) > self._small or isinstance(fx_meta.value_of(node), tuple | list)
 
+    def _packed_size(self, tensor: fx.Node) -> int | None:
+        if not self._pairs or tensor not in self._views:
+            return None
+        placeholders = map(self._graphs.saved_to_placeholder.get, self._views[tensor])
+        if inlining.skips_lossy_hooks(self._pairs, tensor, placeholders):
+            return None
+        return inlining.packed_size(tensor, self._pairs, self._backend)
+
     def _large_results(self, op: fx.Node) -> Iterator[fx.Node]:
-        for tensor in (
-            self.forward.results(op) if op.op != "output" and not effects.mutated_inputs(op) else ()
-        ):
-            is_stored = self.forward.is_stored(tensor) or not self._can_repeat(op)
+        if op.op == "output" or effects.mutated_inputs(op):
+            return
+        for tensor in self.forward.results(op):
+            is_stored = self.forward.is_stored(tensor) or not self._can_recompute(op)
             if is_stored and tensor not in self._fixed and self.forward.nbytes(tensor) > self._small:
                 yield tensor
 
-    def _can_repeat(self, op: fx.Node) -> bool:
+    def _can_recompute(self, op: fx.Node) -> bool:
         return effects.is_builtin(op) and not (
             partitions.is_impure(op)
             or effects.has_hidden_effects(op)
             or partitions.draws_random_numbers(op)
             or partitions.cannot_be_recomputed(op)
             or partitions.checkpoint_policy(op) == "save"
-            or any(effects.base_of(source) in self._changed for source in op.all_input_nodes)
+            or any(effects.base_of(source) in self._mutated_inputs for source in op.all_input_nodes)
         )
 
     def _recipe(self, op: fx.Node) -> list[fx.Node] | None:
-        """The nodes to run again for it."""
-        found = fx_meta.with_ancestors([op], self.is_rerun)
+        """The nodes that backward runs to recompute `op`, or None if it cannot."""
+        found = fx_meta.with_ancestors([op], self.is_always_recomputed)
         ops = (node for node in found if not effects.is_getitem(node))
         # The caller may write to an output. A large one is a value, which is then never kept.
         sources = {effects.base_of(source) for node in found for source in node.all_input_nodes} - set(found)
         is_exposed = any(
             each not in self._saved and each not in self.position for each in sources & self._outputs
         )
-        return found if all(map(self._can_repeat, ops)) and not is_exposed else None
+        return found if all(map(self._can_recompute, ops)) and not is_exposed else None
 
     def _problem(self) -> Problem:
-        # As if nothing were saved: the last read of all is that of the output.
+        # Memory is counted as if nothing were saved, so reads by the output node are left out.
         end = len(self.forward.nodes) - 1
         last_use = {tensor: at for at, reads in enumerate(self.forward.reads[:end]) for tensor in reads}
         small = {each for each in self._saved if each not in self.position and each.op == "call_function"}
         seconds, _, during = self.forward.profile(last_use | dict.fromkeys(self._outputs | small, end))
         values = [self._value(at, last_use) for at in range(len(self.ops))]
-        tangents = filter(fx_meta.is_tangent, self._halves.backward.graph.find_nodes(op="placeholder"))
+        tangents = filter(fx_meta.is_tangent, self._graphs.backward.graph.find_nodes(op="placeholder"))
         made_here = (each for each in self._outputs | small if each.op == "call_function")
         copies = self.forward.layout_copies()
         held = copies + sum(map(self.forward.nbytes, (*made_here, *tangents)))
@@ -147,7 +132,7 @@ class ProblemBuilder:
             *self.backward.profile(self.backward.last_read),
             strict=True,
         ):
-            read = {at for at in map(self.value_behind, reads) if at is not None}
+            read = {at for at in map(self.value_index, reads) if at is not None}
             if read or not stages:
                 for at in read:
                     values[at].reads.append(len(stages))
@@ -161,15 +146,13 @@ class ProblemBuilder:
 
     def _value(self, at: int, last_use: dict[fx.Node, int]) -> Value:
         op, recipe, costs = self.ops[at], self.recipes[at], self._costs
-        results, made = self.results[op], self.forward.place[op]
-        nbytes, last = (
-            sum(map(self.forward.nbytes, results)),
-            max(last_use.get(each, made) for each in results),
-        )
+        results, made = self.results[op], self.forward.kernel_of[op]
+        nbytes = sum(map(self.forward.nbytes, results))
+        last = max(last_use.get(each, made) for each in results)
         value = Value(nbytes, max(last, made))
         if self._outputs.intersection(results):  # the caller may write to it
             value.keep_seconds = None
-        elif last <= made and self.forward.is_fused(op):  # or it need not be written out
+        elif last <= made and self.forward.is_fused(op):  # only saving it makes the kernel write it out
             value.keep_seconds = nbytes / costs.bytes_per_second
         if recipe:
             ops = {node for node in recipe if not effects.is_view(node)}
@@ -181,5 +164,5 @@ class ProblemBuilder:
             value.packed_bytes = sum(filter(None, packed))
             value.pack_seconds = 2 * costs.kernel(nbytes + value.packed_bytes).seconds
         feeders = tuple(fx_meta.stack_text(self.ops[source]) for source in sorted(value.sources))
-        value.likeness = fx_meta.stack_text(op), op.target, nbytes, feeders
+        value.signature = fx_meta.stack_text(op), op.target, nbytes, feeders
         return value

@@ -1,4 +1,4 @@
-"""A graph as the kernels that will run, and the memory that each of them finds in use."""
+"""Predicts which kernels a graph compiles to, how long each takes, and how much memory is live in each."""
 
 import itertools
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from jointscope.measure.costs import Cost, CostModel
 
 
 class Kernels:
-    """Inductor is taken to fuse all that lies between two ops that it cannot. Or else each op is a kernel."""
+    """`nodes[i]` has the ops of kernel i. With `fuses`, consecutive fusible ops count as one kernel."""
 
     def __init__(self, module: fx.GraphModule, costs: CostModel, fuses: bool) -> None:
         self._costs, self._fuses = costs, fuses
@@ -23,7 +23,7 @@ class Kernels:
                 if not (self.nodes and self.is_fused(node) and self.is_fused(self.nodes[-1][0])):
                     self.nodes.append([])
                 self.nodes[-1].append(node)
-        self.place = {node: at for at, nodes in enumerate(self.nodes) for node in nodes}
+        self.kernel_of = {node: at for at, nodes in enumerate(self.nodes) for node in nodes}
         self.reads = [
             dict.fromkeys(effects.base_of(source) for node in nodes for source in node.all_input_nodes)
             for nodes in self.nodes
@@ -41,7 +41,7 @@ class Kernels:
     def layout_copies(self) -> int:
         """The bytes of the channels-last copies that Inductor makes of convolutions' inputs and weights."""
         convolutions = (
-            op for op in self.place if self._channels_last and effects.short_name(op) == "convolution"
+            op for op in self.kernel_of if self._channels_last and effects.short_name(op) == "convolution"
         )
         given = {source for op in convolutions for source in op.all_input_nodes if source.op == "placeholder"}
         shapes = {source: list(map(fx_meta.size_hint, fx_meta.value_of(source).shape)) for source in given}
@@ -51,12 +51,14 @@ class Kernels:
         return sorted(filter(effects.is_getitem, op.users)) or [op]
 
     def is_stored(self, tensor: fx.Node) -> bool:
-        """As opposed to living only in a kernel's registers. Constants are made anew in each."""
+        """Whether it is written to memory, not just to registers. Each fused kernel inlines its constants."""
         op = effects.producer_of(tensor)
         if not self.is_fused(op):
             return True
         last = self.last_read.get(tensor, 0)
-        return last > self.place[op] and (bool(op.all_input_nodes) or not self.is_fused(self.nodes[last][0]))
+        return last > self.kernel_of[op] and (
+            bool(op.all_input_nodes) or not self.is_fused(self.nodes[last][0])
+        )
 
     def cost(self, ops: Collection[fx.Node], written: Collection[fx.Node]) -> Cost:
         """The seconds and the workspace of `ops` as one kernel."""

@@ -1,4 +1,4 @@
-"""The time and the peak memory of graphs that follow a plan."""
+"""Predicts the step time and the peak memory of graphs that a memory plan has rewritten."""
 
 from collections.abc import Callable, Mapping
 
@@ -17,11 +17,9 @@ from jointscope.passes.plan.problem import Solution
 class Prediction:
     """Copies what it needs from the graphs at once, since Inductor goes on to change them."""
 
-    def __init__(
-        self, graphs: PartitionedGraphs, collected: ProblemBuilder, solution: Solution | None
-    ) -> None:
-        problem, saved = collected.problem, {node.name for node in graphs.saved_to_placeholder}
-        self.choices = tuple(reasons.choices(collected, solution, saved)) if solution else ()
+    def __init__(self, graphs: PartitionedGraphs, builder: ProblemBuilder, solution: Solution | None) -> None:
+        problem, saved = builder.problem, {node.name for node in graphs.saved_to_placeholder}
+        self.choices = tuple(reasons.choices(builder, solution, saved)) if solution else ()
         self.added_seconds = solution.added_seconds if solution else 0.0
         self.seconds = problem.seconds + self.added_seconds
         forward, backward = graphs.forward.graph, graphs.backward.graph
@@ -30,18 +28,18 @@ class Prediction:
         self._unfused = {phase: allocations.of_graph(graph, self._device) for phase, graph in phases.items()}
         self._outputs = {node.name for node in graphs.outputs if isinstance(node, fx.Node)}
         self._tangents = {
-            node.name: Node(node.name, "", "tangent", nbytes=collected.forward.nbytes(node))
+            node.name: Node(node.name, "", "tangent", nbytes=builder.forward.nbytes(node))
             for node in filter(fx_meta.is_tangent, backward.nodes)
         }
         self._workspaces = {
             tensor.name: kernels.cost({op}, ()).workspace
-            for kernels, graph in ((collected.forward, forward), (collected.backward, backward))
+            for kernels, graph in ((builder.forward, forward), (builder.backward, backward))
             for op in filter(effects.is_compute_intensive, graph.nodes)
             for tensor in (op, *kernels.results(op))
         }
 
     def peak_bytes(self, code: Mapping[Phase, Callable[[str], Allocations | None]]) -> int:
-        """Includes workspaces. `code` reads Inductor's allocations; without it, each op has its own."""
+        """Includes workspaces. `code` reads Inductor's allocations; without it, each op allocates anew."""
         forward, backward = (
             (phase in code and code[phase](self._device)) or unfused
             for phase, unfused in self._unfused.items()

@@ -1,4 +1,4 @@
-"""What the solver is asked, and what it answers. Values and stages go by their positions."""
+"""The solver's input and output. Values, stages and kernels are referred to by their list index."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -6,29 +6,29 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Value:
-    """A tensor of forward that backward may get. A way to get it is None where it is not open."""
+    """An activation that backward may need, and the cost of each way to provide it (None: not possible)."""
 
     nbytes: int
-    last_forward: int  # the kernel after which forward needs it no more
+    last_forward: int  # the last forward kernel that uses it
     keep_seconds: float | None = 0.0
     recompute_seconds: float | None = None
     copy_seconds: float | None = None
     pack_seconds: float | None = None
     packed_bytes: int = 0
     workspace: int = 0
-    sources: tuple[int, ...] = ()  # what recomputing it takes; all are earlier
+    sources: tuple[int, ...] = ()  # the values that it is recomputed from; all have lower indices
     reads: list[int] = field(default_factory=list)  # the stages that read it, in order
-    likeness: Hashable = None  # equal for its counterparts in like blocks
+    signature: Hashable = None  # equal for the same activation in identical layers
 
 
 @dataclass
 class Stage:
-    """Backward's kernels from one that reads a value up to the next. The bytes are all but the values'."""
+    """A backward kernel that reads a Value, and the kernels after it that read none. Bytes exclude Values."""
 
     seconds: float
-    before: int
-    first: int
-    rest: int
+    before: int  # bytes in use before the first kernel
+    first: int  # during the first kernel
+    rest: int  # the most during any other
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Problem:
 
 @dataclass(frozen=True)
 class Solution:
-    offloaded: dict[int, int]  # and the first stage at which some of each is back
+    offloaded: dict[int, int]  # with the first stage by which each must be reloaded
     compressed: set[int]
     recomputed: list[list[int]]  # before each stage, sources first
     dropped: list[list[int]]  # after each stage's first kernel
-    forward_bytes: list[int]  # at each kernel and at each stage, without the copies under way
+    forward_bytes: list[int]  # at each kernel and at each stage, without the copies in flight
     backward_bytes: list[int]
     added_seconds: float
 

@@ -1,4 +1,4 @@
-"""A mixed-integer linear program, for HiGHS."""
+"""Builds a mixed-integer linear program, and solves it with HiGHS. A variable is a column index."""
 
 import time
 from collections import defaultdict
@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable, Iterable
 
 import highspy
 
-Terms = list[tuple[int, float]]  # variables and their factors
+Terms = list[tuple[int, float]]  # a linear expression: variables and their coefficients
 
 _GAP, _INFINITY = 0.03, highspy.kHighsInf
-# Orders of rounding. From a choice's value, and whether it takes room: its turn, and what it is rounded to.
+# Diving heuristics. Each maps a binary's relaxed value to its priority (lowest first) and its rounded value.
 Rounding = Callable[[float, bool], tuple[float, float]]
 _ROUNDINGS: tuple[Rounding, ...] = (
-    lambda value, takes_room: (value - 1, 0.0) if takes_room else (1 - value, 1.0),
-    lambda value, takes_room: (1 - value, float(value > 0.3)),
-    lambda value, takes_room: (value, 0.0) if takes_room else (1 - value, 1.0),
+    lambda value, uses_memory: (value - 1, 0.0) if uses_memory else (1 - value, 1.0),
+    lambda value, uses_memory: (1 - value, float(value > 0.3)),
+    lambda value, uses_memory: (value, 0.0) if uses_memory else (1 - value, 1.0),
 )
 
 
@@ -28,25 +28,25 @@ class Program:
         self._integers: dict[int, bool] = {}
         self._rows: dict[tuple[tuple[tuple[int, float], ...], float, float], None] = {}
 
-    def amount(self, key: Hashable, cost: float = 0.0, upper: float = _INFINITY) -> int:
-        """Each call adds its `cost`."""
+    def continuous(self, key: Hashable, cost: float = 0.0, upper: float = _INFINITY) -> int:
+        """The variable for `key`, created on first use. Each call adds `cost` to its objective weight."""
         if (variable := self._variables.setdefault(key, len(self.costs))) == len(self.costs):
             self.costs.append(0.0)
             self._uppers.append(upper)
         self.costs[variable] += cost
         return variable
 
-    def choice(self, key: Hashable, cost: float, takes_room: bool) -> int:
-        """One that `takes_room` is safer rounded down, and any other up."""
-        self._integers[variable := self.amount(key, cost, 1.0)] = takes_room
+    def binary(self, key: Hashable, cost: float, uses_memory: bool) -> int:
+        """A 0/1 variable. If it `uses_memory`, rounding it down is more likely to stay feasible."""
+        self._integers[variable := self.continuous(key, cost, 1.0)] = uses_memory
         return variable
 
     def require(self, terms: Terms, *, least: float = -_INFINITY, most: float = _INFINITY) -> None:
-        self._rows[_collected(terms), least, most] = None
+        self._rows[_combined(terms), least, most] = None
 
-    def at_least(self, sums: list[tuple[Terms, float]], cost: float = 0.0) -> int:
-        """A variable that is no less than any of these terms, each with its constant."""
-        variable = self.amount(frozenset((_collected(terms), constant) for terms, constant in sums), cost)
+    def maximum(self, sums: list[tuple[Terms, float]], cost: float = 0.0) -> int:
+        """A variable that is no less than any of `sums`, each a linear expression plus a constant."""
+        variable = self.continuous(frozenset((_combined(terms), constant) for terms, constant in sums), cost)
         for terms, constant in sums:
             self.require([*terms, (variable, -1)], most=-constant)
         return variable
@@ -56,15 +56,15 @@ class Program:
         totals: list[int] = []
         for terms in changes:
             if terms or not totals:
-                total = self.amount(object())
+                total = self.continuous(object())
                 self.require([*terms, *ones(totals[-1:]), (total, -1)], least=0, most=0)
             totals.append(total)
         return totals
 
     def minimise(self, seconds: float, good_enough: float) -> list[float] | None:
-        """The best that it finds in about that time. It stops within 3%, or `good_enough`, of the optimum.
+        """The best solution found in about `seconds`. It stops within 3%, or `good_enough`, of the optimum.
 
-        Until it has an answer, the clock cuts no dive short. Or a busy host would seem to have no plan.
+        There is no deadline until a first solution exists, or a busy machine would report that none does.
         """
         deadline, solver, integers = time.perf_counter() + seconds, highspy.Highs(), list(self._integers)
         for name, value in {"output_flag": False, "mip_rel_gap": _GAP, "mip_abs_gap": good_enough}.items():
@@ -99,7 +99,7 @@ class Program:
         return best
 
     def _dive(self, solver: highspy.Highs, rounding: Rounding, good_enough: float, end: float) -> float:
-        """Rounds one choice of the relaxation after another, the other way where that is much cheaper."""
+        """Fixes one fractional binary at a time and re-solves. It rounds the other way if much cheaper."""
 
         def fixed(variable: int, value: float) -> float:
             solver.changeColBounds(variable, value, value)
@@ -109,8 +109,8 @@ class Program:
         while cost < _INFINITY and time.perf_counter() < end:
             values = solver.getSolution().col_value
             undecided = [
-                (*rounding(values[each], takes_room), each)
-                for each, takes_room in self._integers.items()
+                (*rounding(values[each], uses_memory), each)
+                for each, uses_memory in self._integers.items()
                 if 1e-5 < values[each] < 1 - 1e-5
             ]
             if not undecided:
@@ -134,7 +134,7 @@ def ones(variables: Iterable[int], factor: float = 1.0) -> Terms:
     return [(variable, factor) for variable in variables]
 
 
-def _collected(terms: Terms) -> tuple[tuple[int, float], ...]:
+def _combined(terms: Terms) -> tuple[tuple[int, float], ...]:
     factors: dict[int, float] = defaultdict(float)
     for variable, factor in terms:
         factors[variable] += factor

@@ -1,4 +1,4 @@
-"""Says why the plan does what it does with each value."""
+"""Explains, for the user, why a memory plan keeps, recomputes, compresses or offloads each activation."""
 
 from collections.abc import Iterator
 
@@ -10,17 +10,17 @@ from jointscope.passes.plan.collect import ProblemBuilder
 from jointscope.passes.plan.problem import Solution
 
 
-def choices(collected: ProblemBuilder, solution: Solution, saved: set[str]) -> Iterator[Choice]:
-    """`saved` names what is saved in the end. The solver may keep a value that it never uses."""
-    values, names = collected.problem.values, [collected.results[op][0].name for op in collected.ops]
-    again = [at for stage in solution.recomputed for at in stage]
-    served: dict[int, list[str]] = {at: [] for at in range(len(values))}
-    for at in dict.fromkeys(again):
+def choices(builder: ProblemBuilder, solution: Solution, saved: set[str]) -> Iterator[Choice]:
+    """`saved` names the tensors that ended up saved. The solver may "keep" a value that nothing reads."""
+    values, names = builder.problem.values, [builder.results[op][0].name for op in builder.ops]
+    recomputed = [at for stage in solution.recomputed for at in stage]
+    dependents: dict[int, list[str]] = {at: [] for at in range(len(values))}
+    for at in dict.fromkeys(recomputed):
         for source in values[at].sources:
-            served[source].append(names[at])
+            dependents[source].append(names[at])
     for at, value in enumerate(values):
-        results = tuple(tensor.name for tensor in collected.results[collected.ops[at]])
-        purpose = f" to recompute {listed(served[at])}" * bool(served[at])
+        results = tuple(tensor.name for tensor in builder.results[builder.ops[at]])
+        purpose = f" to recompute {listed(dependents[at])}" * bool(dependents[at])
         cost = duration(value.recompute_seconds) if value.recompute_seconds is not None else None
         instead = f"recomputing it would take {cost}" if cost else "it cannot be recomputed"
         if at in solution.offloaded:
@@ -32,14 +32,14 @@ def choices(collected: ProblemBuilder, solution: Solution, saved: set[str]) -> I
             yield Choice("compress", results, value.nbytes, f"the plan compresses it {packed}; {instead}")
         elif saved.intersection(results):
             yield Choice("keep", results, value.nbytes, f"the plan keeps it{purpose}; {instead}")
-        if times := again.count(at):
+        if times := recomputed.count(at):
             sources = listed([names[source] for source in value.sources]) or "inputs"
             often = f", {times} times" * (times > 1)
             why = (
                 f"which spares {byte_size(value.nbytes)}"
                 if value.reads
-                else f"on the way to {listed(served[at])}"
+                else f"on the way to {listed(dependents[at])}"
             )
-            passing = (node.name for node in collected.recipes[at] or () if not effects.is_view(node))
+            intermediates = (node.name for node in builder.recipes[at] or () if not effects.is_view(node))
             reason = f"the plan recomputes {names[at]} from {sources} in {cost}{often}, {why}"
-            yield Choice("recompute", tuple(dict.fromkeys((*results, *passing))), value.nbytes, reason)
+            yield Choice("recompute", tuple(dict.fromkeys((*results, *intermediates))), value.nbytes, reason)

@@ -1,7 +1,7 @@
-"""Chooses how backward gets each value, and when, so that the peak fits at the least added time.
+"""Chooses whether to keep, recompute, compress or offload each activation, to fit a limit in the least time.
 
-As in Checkmate, a value can be computed again before any stage, and dropped after any. Unlike there, that is
-open only near the stages that need it, and like blocks of a deep model choose together. That keeps it small.
+This is a mixed-integer program like Checkmate's: a value can be recomputed before a stage of backward and
+freed after one. To keep it small, only stages near a use count, and identical layers share variables.
 """
 
 import itertools
@@ -14,13 +14,13 @@ from jointscope.passes.plan.problem import Problem, Solution, Value
 from jointscope.passes.plan.program import Program, Terms, ones
 
 SECONDS = 6.0
-# A value is recomputed at most so many stages early.
-_WINDOW = 8
-_GROUPS, _LAST_ON_THEIR_OWN = 4, 2  # of like blocks. The last ones need not spare anything
-_LINK_SHARE = 0.85  # of the time beside which a copy could run
-_MOVE_COST = 0.01  # of a copy's own time, which the kernels beside it lose
+_WINDOW = 8  # a value is recomputed at most this many stages early
+_GROUPS = 4  # identical layers share decision variables, in this many groups
+_UNGROUPED = 2  # the last layers decide alone, since backward frees their activations first
+_LINK_SHARE = 0.85  # the share of compute time that copies can overlap with
+_MOVE_COST = 0.01  # the share of a copy's time by which it slows the kernels that it overlaps
 _MOVE_SECONDS = 30e-6  # to launch a copy and to wait for it, whatever its size
-_EARLINESS = 0.002  # a stage. Of equal plans, the one that recomputes last leaves Inductor the most room
+_EARLINESS = 0.002  # a penalty per stage, since recomputing late leaves Inductor the most memory
 _US = 1e6
 
 
@@ -40,8 +40,8 @@ def solve(problem: Problem, target: int, low_enough: float) -> tuple[Solution | 
 
 
 @dataclass
-class _Ways:
-    """One value's variables, the last four by stage. Those of `have` sum to 1 if it is there."""
+class _Variables:
+    """One value's variables, the last four by stage. A list is empty where that option does not exist."""
 
     key: Hashable
     keep: list[int]
@@ -49,8 +49,8 @@ class _Ways:
     compress: list[int]
     recompute: dict[int, int] = field(default_factory=dict)
     fetch: dict[int, list[int]] = field(default_factory=dict)
-    carry: dict[int, list[int]] = field(default_factory=dict)
-    have: dict[int, list[int]] = field(default_factory=dict)
+    carry: dict[int, list[int]] = field(default_factory=dict)  # it stays in memory after the stage
+    have: dict[int, list[int]] = field(default_factory=dict)  # these sum to 1 if it is in memory
 
 
 class _Formulation:
@@ -58,27 +58,20 @@ class _Formulation:
         self._problem, self._program = problem, Program()
         self._unit = max(value.nbytes for value in problem.values)
         self._step = _US * problem.seconds
-        # Without a limit, one large tensor less is worth many steps.
+        # Without a limit, the peak is minimized: the largest tensor costs as much as 50 training steps.
         self._limit = (
-            self._program.amount("limit", 50 * self._step)
+            self._program.continuous("limit", 50 * self._step)
             if limit is None
-            else self._program.amount("limit", 0, limit / self._unit)
+            else self._program.continuous("limit", 0, limit / self._unit)
         )
         stages = range(len(problem.stages))
-        self._changes, self._ahead, self._link = ([Terms() for _ in stages] for _ in range(3))
-        self._ways = [
-            self._add_value(*each)
-            for each in zip(
-                problem.values,
-                _moments(problem),
-                _groups(problem, 1 if limit is None else _GROUPS),
-                strict=True,
-            )
-        ]
+        self._changes, self._prefetched, self._link = ([Terms() for _ in stages] for _ in range(3))
+        groups = _groups(problem, 1 if limit is None else _GROUPS)
+        self._variables = list(map(self._add_value, problem.values, _candidate_stages(problem), groups))
         self._add_sources()
         self._add_needs()
         self._forward_rows, self._backward_rows = self._add_forward(), self._add_backward()
-        self._add_copies_out()
+        self._add_offload_stall()
 
     def solve(self) -> Solution | None:
         if (found := self._program.minimise(SECONDS, 0.002 * self._step)) is None:
@@ -90,10 +83,10 @@ class _Formulation:
         def nbytes(terms: Terms, base: int) -> int:
             return base + round(self._unit * sum(found[each] * factor for each, factor in terms))
 
-        ways, stages = list(enumerate(self._ways)), range(len(self._problem.stages))
+        variables, stages = list(enumerate(self._variables)), range(len(self._problem.stages))
         recomputed: list[list[int]] = [[] for _ in stages]
         dropped: list[list[int]] = [[] for _ in stages]
-        for at, each in ways:
+        for at, each in variables:
             for stage in each.have:
                 recomputed[stage] += [at] * (stage in each.recompute and found[each.recompute[stage]] > 0.5)
                 dropped[stage] += [at] * (amount(each.carry[stage]) < 0.5)
@@ -101,10 +94,10 @@ class _Formulation:
         return Solution(
             {
                 at: min(stage for stage, fetch in each.fetch.items() if amount(fetch) > 0.01)
-                for at, each in ways
+                for at, each in variables
                 if amount(each.offload) > 0.5
             },
-            {at for at, each in ways if amount(each.compress) > 0.5},
+            {at for at, each in variables if amount(each.compress) > 0.5},
             recomputed,
             dropped,
             [nbytes(*row) for row in self._forward_rows],
@@ -112,80 +105,81 @@ class _Formulation:
             sum(costs) / _US,
         )
 
-    def _add_value(self, value: Value, moments: list[int], group: Hashable) -> _Ways:
-        if not moments:
-            return _Ways(object(), [], [], [])
+    def _add_value(self, value: Value, candidates: list[int], group: Hashable) -> _Variables:
+        if not candidates:
+            return _Variables(object(), [], [], [])
         program, size, packed = self._program, value.nbytes / self._unit, value.packed_bytes / self._unit
-        keep, copy, pack, last = value.keep_seconds, value.copy_seconds, value.pack_seconds, moments[-1]
-        key = group, tuple((last - stage, stage in value.reads) for stage in moments), keep is None
+        keep, copy, pack, last = value.keep_seconds, value.copy_seconds, value.pack_seconds, candidates[-1]
+        key = group, tuple((last - stage, stage in value.reads) for stage in candidates), keep is None
 
         def choice(what: Hashable, *seconds: float | None) -> list[int]:
-            return (
-                []
-                if None in seconds
-                else [
-                    program.choice(
-                        (key, what), _US * sum(filter(None, seconds)), what in ("keep", "offload", "compress")
-                    )
-                ]
-            )
+            if None in seconds:
+                return []
+            uses_memory = what in ("keep", "offload", "compress")
+            return [program.binary((key, what), _US * sum(filter(None, seconds)), uses_memory)]
 
         offload = choice("offload", keep, copy and 2 * (_MOVE_SECONDS + _MOVE_COST * copy))
-        ways = _Ways(key, choice("keep", keep), offload, choice("compress", keep, pack))
-        program.require(ones(ways.keep + ways.offload + ways.compress), most=1)
-        self._changes[0] += ones(ways.keep, size) + ones(ways.compress, packed)
-        before, unpacks = ways.keep, []
-        for stage in moments:
+        variables = _Variables(key, choice("keep", keep), offload, choice("compress", keep, pack))
+        program.require(ones(variables.keep + variables.offload + variables.compress), most=1)
+        self._changes[0] += ones(variables.keep, size) + ones(variables.compress, packed)
+        before, unpacks = variables.keep, []
+        for stage in candidates:
             seconds = value.recompute_seconds
             again = choice(last - stage, seconds and seconds * (1 + _EARLINESS * min(last - stage, _WINDOW)))
-            ways.recompute.update((stage, each) for each in again)
-            # It comes back once, no later than it is first read.
+            variables.recompute.update((stage, each) for each in again)
+            # It is reloaded or unpacked once, no later than its first read.
             here, may_come = (key, last - stage), not value.reads or stage <= value.reads[0]
-            fetch = ways.fetch[stage] = self._add_fetch(value, stage, here) if offload and may_come else []
-            unpack = [program.amount((here, "unpack")) for _ in ways.compress if may_come]
+            fetch = variables.fetch[stage] = (
+                self._add_fetch(value, stage, here) if offload and may_come else []
+            )
+            unpack = [program.continuous((here, "unpack")) for _ in variables.compress if may_come]
             unpacks += unpack
-            have = ways.have[stage] = before + again + fetch + unpack
-            carry = ways.carry[stage] = [] if stage == last else [program.amount((here, "carry"))]
+            have = variables.have[stage] = before + again + fetch + unpack
+            carry = variables.carry[stage] = [] if stage == last else [program.continuous((here, "carry"))]
             program.require(ones(have), least=stage in value.reads, most=1)
             program.require(ones(carry) + ones(have, -1), most=0)
             self._changes[stage] += ones(carry, size) + ones(before, -size) + ones(unpack, -packed)
             before = carry
-        for once, whole in ((itertools.chain(*ways.fetch.values()), offload), (unpacks, ways.compress)):
+        for once, whole in (
+            (itertools.chain(*variables.fetch.values()), offload),
+            (unpacks, variables.compress),
+        ):
             program.require(ones(once) + ones(whole, -1), least=0, most=0)
-        return ways
+        return variables
 
     def _add_fetch(self, value: Value, stage: int, key: Hashable) -> list[int]:
-        """Either backward waits for it, or it takes memory and the link during the stages before."""
+        """A reload either stalls backward, or is prefetched and uses memory and PCIe in earlier stages."""
         stages, seconds = self._problem.stages, value.copy_seconds or 0.0
-        waited = self._program.amount((key, "waited"), _US * seconds)
+        waited = self._program.continuous((key, "waited"), _US * seconds)
         start, hidden = stage, 0.0
         while start and _LINK_SHARE * hidden < seconds:
             start -= 1
             hidden += stages[start].seconds
         if not hidden:
             return [waited]
-        early, size = self._program.amount((key, "early")), value.nbytes / self._unit
-        self._ahead[start].append((early, size))
-        self._ahead[stage].append((early, -size))
+        early, size = self._program.continuous((key, "early")), value.nbytes / self._unit
+        self._prefetched[start].append((early, size))
+        self._prefetched[stage].append((early, -size))
         for during in range(start, stage):
             self._link[during].append((early, _US * seconds * stages[during].seconds / hidden))
         return [waited, early]
 
     def _add_sources(self) -> None:
-        for value, ways in zip(self._problem.values, self._ways, strict=True):
-            for (stage, again), source in itertools.product(ways.recompute.items(), value.sources):
-                its = self._ways[source]
-                if its.compress:  # its error would spread
+        """A value can be recomputed only while its sources are in memory."""
+        for value, variables in zip(self._problem.values, self._variables, strict=True):
+            for (stage, again), source in itertools.product(variables.recompute.items(), value.sources):
+                its = self._variables[source]
+                if its.compress:  # the compression error would spread to what is recomputed
                     self._program.require([(again, 1), *ones(its.compress)], most=1)
                 self._program.require([(again, 1), *ones(its.have.get(stage, its.keep), -1)], most=0)
 
     def _add_needs(self) -> None:
-        """These hold anyway. Without them, the relaxation recomputes a value twice from half a source."""
-        needs = [self._program.amount((ways.key, "need")) for ways in self._ways]
-        for value, ways, need in zip(self._problem.values, self._ways, needs, strict=True):
-            missing = [(need, 1.0), *ones(ways.keep + ways.offload + ways.compress, -1)]
+        """Redundant cuts. Without them, the LP relaxation recomputes a value twice from half a source."""
+        needs = [self._program.continuous((variables.key, "need")) for variables in self._variables]
+        for value, variables, need in zip(self._problem.values, self._variables, needs, strict=True):
+            missing = [(need, 1.0), *ones(variables.keep + variables.offload + variables.compress, -1)]
             self._program.require([(need, 1)], least=bool(value.reads))
-            self._program.require(missing + ones(ways.recompute.values(), -1), most=0)
+            self._program.require(missing + ones(variables.recompute.values(), -1), most=0)
             for source in value.sources:
                 self._program.require([*missing, (needs[source], -1)], most=0)
 
@@ -195,9 +189,9 @@ class _Formulation:
     def _add_forward(self) -> list[tuple[Terms, int]]:
         bases = self._problem.forward_bytes
         saved: list[Terms] = [[] for _ in range(len(bases) + 1)]
-        for value, ways in zip(self._problem.values, self._ways, strict=True):
-            saved[value.last_forward + 1] += ones(ways.keep, value.nbytes / self._unit)
-            saved[value.last_forward] += ones(ways.compress, value.packed_bytes / self._unit)
+        for value, variables in zip(self._problem.values, self._variables, strict=True):
+            saved[value.last_forward + 1] += ones(variables.keep, value.nbytes / self._unit)
+            saved[value.last_forward] += ones(variables.compress, value.packed_bytes / self._unit)
         rows = [
             (ones([total]), base)
             for total, base in zip(self._program.running_sums(saved), bases, strict=False)
@@ -208,10 +202,10 @@ class _Formulation:
 
     def _add_backward(self) -> list[list[tuple[Terms, int]]]:
         program, values = self._program, self._problem.values
-        carried, ahead = program.running_sums(self._changes), program.running_sums(self._ahead)
+        carried, prefetched = program.running_sums(self._changes), program.running_sums(self._prefetched)
         involved: dict[int, list[int]] = defaultdict(list)
-        for at, ways in enumerate(self._ways):
-            for number in ways.have:
+        for at, variables in enumerate(self._variables):
+            for number in variables.have:
                 involved[number].append(at)
         found = []
         for number, stage in enumerate(self._problem.stages):
@@ -221,38 +215,40 @@ class _Formulation:
             whole = sum(values[at].nbytes for at in read)
             rows: list[tuple[Terms, int]] = [(read_terms, stage.first + whole), ([], stage.rest)]
             for at in involved[number]:
-                if (again := self._ways[at].recompute.get(number)) is not None:
+                if (again := self._variables[at].recompute.get(number)) is not None:
                     near = (at, *values[at].sources)
-                    passing = [each for each in near if each not in read and number in self._ways[each].have]
+                    passing = [
+                        each for each in near if each not in read and number in self._variables[each].have
+                    ]
                     nbytes = values[at].workspace + sum(values[each].nbytes for each in passing)
                     carries = (term for each in passing for term in self._not_carried(each, number))
                     terms = [*read_terms, (again, nbytes / self._unit), *carries]
                     rows += [(terms, stage.before + whole)] * bool(nbytes)
-            # Less the gradients so far, these rows are the same for like blocks.
-            extra = program.at_least([(terms, (base - stage.before) / self._unit) for terms, base in rows])
-            self._within_limit(ones((carried[number], ahead[number], extra)), stage.before)
+            # Without `stage.before`, the gradients so far, identical layers have identical rows.
+            extra = program.maximum([(terms, (base - stage.before) / self._unit) for terms, base in rows])
+            self._within_limit(ones((carried[number], prefetched[number], extra)), stage.before)
             if self._link[number]:
-                program.at_least([(self._link[number], -round(_US * _LINK_SHARE * stage.seconds))], cost=1.0)
+                program.maximum([(self._link[number], -round(_US * _LINK_SHARE * stage.seconds))], cost=1.0)
             found.append([([*terms, (carried[number], 1.0)], base) for terms, base in rows])
         return found
 
     def _not_carried(self, at: int, stage: int) -> Terms:
-        return ones(self._ways[at].carry[stage], -self._problem.values[at].nbytes / self._unit)
+        return ones(self._variables[at].carry[stage], -self._problem.values[at].nbytes / self._unit)
 
-    def _add_copies_out(self) -> None:
+    def _add_offload_stall(self) -> None:
         """Forward waits at its end for the copies that it could not hide."""
         times = self._problem.forward_seconds[::-1]
         starting: list[Terms] = [[] for _ in times]
-        for value, ways in zip(self._problem.values, self._ways, strict=True):
-            starting[-1 - value.last_forward] += ones(ways.offload, _US * (value.copy_seconds or 0.0))
-        stall, left = self._program.amount("stall", 1.0), itertools.accumulate(times, initial=0.0)
+        for value, variables in zip(self._problem.values, self._variables, strict=True):
+            starting[-1 - value.last_forward] += ones(variables.offload, _US * (value.copy_seconds or 0.0))
+        stall, left = self._program.continuous("stall", 1.0), itertools.accumulate(times, initial=0.0)
         for terms, total, seconds in zip(starting, self._program.running_sums(starting), left, strict=False):
             if terms:
                 self._program.require([(total, 1), (stall, -1)], most=_US * _LINK_SHARE * seconds)
 
 
-def _moments(problem: Problem) -> list[list[int]]:
-    """For each value, the stages that read it, and those before which it may be needed for another."""
+def _candidate_stages(problem: Problem) -> list[list[int]]:
+    """For each value, the stages that read it, and those at which it may be a source for a recomputation."""
     wanted: list[set[int]] = [set() for _ in problem.values]
     found = []
     for value, for_others in reversed(list(zip(problem.values, wanted, strict=True))):
@@ -264,15 +260,13 @@ def _moments(problem: Problem) -> list[list[int]]:
 
 
 def _groups(problem: Problem, count: int) -> list[Hashable]:
-    """Values with the same key choose alike."""
-    totals, later = (Counter(value.likeness for value in problem.values) for _ in range(2))
+    """A key for each value. Values with equal keys share their decision variables."""
+    totals, later = (Counter(value.signature for value in problem.values) for _ in range(2))
     found: list[Hashable] = []
     for at, value in enumerate(problem.values):
-        later[value.likeness] -= 1
-        from_end, size = (
-            later[value.likeness] - _LAST_ON_THEIR_OWN,
-            math.ceil(totals[value.likeness] / count),
-        )
-        is_alone = from_end < 0 or value.likeness is None or totals[value.likeness] <= 2 * _GROUPS
-        found.append(at if is_alone else (value.likeness, from_end // size))
+        later[value.signature] -= 1
+        from_end = later[value.signature] - _UNGROUPED
+        size = math.ceil(totals[value.signature] / count)
+        is_alone = from_end < 0 or value.signature is None or totals[value.signature] <= 2 * _GROUPS
+        found.append(at if is_alone else (value.signature, from_end // size))
     return found

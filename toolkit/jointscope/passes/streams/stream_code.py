@@ -1,9 +1,8 @@
-"""Takes the user's stream code out of a Dynamo graph, and leaves only each op's stream.
+"""Removes the user's stream contexts, waits and events from a Dynamo graph, and tags each op with its stream.
 
-The sync pass puts back the waits that the graph needs. What the code means to the world outside is returned.
+`sync` later inserts the waits that the graph needs. Those with code outside it are kept in `ExternalSync`.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,8 +19,8 @@ class StreamError(RuntimeError):
 
 
 @dataclass
-class Outside:
-    """Streams and events by their index in torch's table, where each call finds its own."""
+class ExternalSync:
+    """The graph waits for `*_before`, and `*_after` wait for it. All are indices in Dynamo's object table."""
 
     device: torch.device
     used: dict[Stream, None] = field(default_factory=dict)
@@ -29,45 +28,39 @@ class Outside:
     events_before: set[int] = field(default_factory=set)
     streams_after: set[int] = field(default_factory=set)
     events_after: set[int] = field(default_factory=set)
-    kept_inputs: set[tuple[int, int | None]] = field(default_factory=set)  # a position and a stream
+    kept_inputs: set[tuple[int, int | None]] = field(default_factory=set)  # record_stream: position, stream
     kept_outputs: set[tuple[int, int | None]] = field(default_factory=set)
     synchronizes: bool = False
 
 
-def strip(module: fx.GraphModule, keep_streams: bool) -> Outside:
-    outside = Outside(device_of(module))
-    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
-    for node in (node for part in parts for node in part.graph.nodes):
+def strip(module: fx.GraphModule, keep_streams: bool) -> ExternalSync:
+    external = ExternalSync(fx_meta.device_of(module.graph))
+    for node in fx_meta.all_nodes(module):
         stream = streams.stream_of(node)
-        if (
-            (looked_up := streams.stream_looked_up(node))
-            and looked_up.from_outside
-            and looked_up.index is not None
-        ):
-            _require_same_device(node, looked_up, outside.device)
-            outside.streams_before.add(looked_up.index)
+        looked_up = streams.stream_looked_up(node)
+        if looked_up and looked_up.from_outside and looked_up.index is not None:
+            _require_same_device(node, looked_up, external.device)
+            external.streams_before.add(looked_up.index)
         if sync := streams.sync_of(node):
-            _note(node, sync, module.graph, outside)
+            _add_sync(node, sync, module.graph, external)
         elif stream and node.op.startswith("call") and not streams.is_table_lookup(node):
-            _require_same_device(node, stream, outside.device)
-            outside.used[stream] = None
+            _require_same_device(node, stream, external.device)
+            external.used[stream] = None
             if not keep_streams and stream.from_outside and stream.index is not None:
-                outside.streams_after.add(stream.index)  # its later work would have followed this op
-        if stream and stream.index is not None:  # it is the caller's in this call at most
+                external.streams_after.add(stream.index)  # its later work would have followed this op
+        if stream and stream.index is not None:  # it may not be the current stream in later calls
             stream = replace(stream, is_callers=False)
         streams.set_stream(node, stream if keep_streams else None)
-    for part in parts:
-        _erase_stream_code(part)
-    return outside
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            _erase_stream_code(part)
+    return external
 
 
-def device_of(module: fx.GraphModule) -> torch.device:
-    return next(_devices(module), torch.device("cpu"))
-
-
-def unsafe_part(module: fx.GraphModule) -> str | None:
-    """What keeps an AOTAutograd graph from being cut into pieces that run on several streams."""
-    if len(devices := set(_devices(module))) > 1:
+def why_single_stream(module: fx.GraphModule) -> str | None:
+    """Why this AOTAutograd graph cannot be split across several streams, or None if it can."""
+    devices = {tensor.device for tensor in fx_meta.tensors_of(*module.graph.nodes) if not tensor.is_cpu}
+    if len(devices) > 1:
         return f"it uses several devices ({', '.join(sorted(map(str, devices)))})"
     for node in module.graph.nodes:
         if effects.has_hidden_effects(node):
@@ -79,32 +72,32 @@ def unsafe_part(module: fx.GraphModule) -> str | None:
     return None
 
 
-def _note(node: fx.Node, sync: Sync, top: fx.Graph, outside: Outside) -> None:
+def _add_sync(node: fx.Node, sync: Sync, top: fx.Graph, external: ExternalSync) -> None:
     stream, event = sync.stream.index if sync.stream else None, sync.event.index if sync.event else None
     if sync.action in (None, "query"):
         raise StreamError(
             f"js.compile cannot run {sync.op}{line_of(node)}, because it reorders work between the waits. "
             "Move that call out of the compiled function."
         )
-    outside.synchronizes |= sync.action == "synchronize"
+    external.synchronizes |= sync.action == "synchronize"
     if sync.action == "synchronize" and any(_is_read_early(each) for each in node.graph.nodes if each < node):
         raise StreamError(
             f"js.compile cannot keep the synchronisation{line_of(node)} between a non-blocking copy to the "
             "host and its readers. Make the copy blocking, or read it outside the compiled function."
         )
     if sync.action == "wait" and stream is not None:
-        outside.streams_after.add(stream)
+        external.streams_after.add(stream)
     if sync.action == "keep":
         held = {storage for tensor in node.all_input_nodes for storage in fx_meta.storages(tensor)}
         inputs = top.find_nodes(op="placeholder")
         outputs: Any = top.output_node().args[0]
-        for kept, values in ((outside.kept_inputs, inputs), (outside.kept_outputs, outputs)):
+        for kept, values in ((external.kept_inputs, inputs), (external.kept_outputs, outputs)):
             kept |= {(at, stream) for at, each in enumerate(values) if held & {*fx_meta.storages(each)}}
     elif sync.event and event is not None:
         if sync.action == "record":
-            outside.events_after.add(event)
-        elif sync.event.from_outside and event not in outside.events_after:
-            outside.events_before.add(event)
+            external.events_after.add(event)
+        elif sync.event.from_outside and event not in external.events_after:
+            external.events_before.add(event)
 
 
 def _is_read_early(node: fx.Node) -> bool:
@@ -129,8 +122,3 @@ def _require_same_device(node: fx.Node, stream: Stream, device: torch.device) ->
             f"The stream{line_of(node)} belongs to {theirs}, but the tensors are on {device}. "
             f'Make it with torch.Stream("{device}").'
         )
-
-
-def _devices(module: fx.GraphModule) -> Iterator[torch.device]:
-    tensors = fx_meta.tensors_in([fx_meta.value_of(node) for node in module.graph.nodes])
-    return (tensor.device for tensor in tensors if not tensor.is_cpu)

@@ -1,8 +1,11 @@
-"""Orders a forward or backward graph into runs of one stream each, with the waits that they need."""
+"""Groups a graph's ops into runs, and inserts the event records and waits that are needed between them.
+
+A run is consecutive ops on one stream, which are compiled together. A `Command` is an op and its accesses.
+"""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +17,15 @@ from jointscope.internals import effects, fx_meta, streams
 from jointscope.internals.streams import Stream, set_stream, side_stream, stream_of
 from jointscope.model.records import Access, Command, Phase
 
-# Every op reads this and the caller writes it, so each stream forks from the caller's and joins it again.
-# A CUDA graph needs that.
-_TURN = Access(-1, "the caller's turn")
+# A dummy buffer that every op reads, and that the caller writes on entry and exit. It makes each stream fork
+# from the caller's stream and join it again, as CUDA graph capture requires.
+_FORK_JOIN = Access(-1, "the caller's turn")
 _SHORT_MICROSECONDS = 5.0
 _Run = list[Command]
 
 
 def synchronise(module: fx.GraphModule, phase: Phase) -> None:
-    """Adds no wait that another implies. Memory that crosses streams is kept until its readers are done."""
+    """Adds no redundant wait. A tensor read on another stream gets `keep_alive`, which is record_stream."""
     graph = module.graph
     nodes = {node.name: node for node in graph.nodes}
     commands = commands_of(module, phase)
@@ -41,13 +44,13 @@ def synchronise(module: fx.GraphModule, phase: Phase) -> None:
             order.add(streams.wait_event, stream, event)
         members = [nodes[op.node] for op in run if op.node]
         if members:  # backward frees its inputs, and any stream may have made them
-            crossing = _crossing(
+            foreign = _cross_stream_tensors(
                 [each for node in members for each in node.all_input_nodes], stream, phase == "backward"
             )
         else:
-            crossing = _crossing(_results(graph, phase), None, False) if at else []
-        if crossing:
-            order.add(streams.keep_alive, stream, *crossing)
+            foreign = _cross_stream_tensors(_results(graph, phase), None, False) if at else []
+        if foreign:
+            order.add(streams.keep_alive, stream, *foreign)
         for node in members:
             order.place(node)
         if at in awaited:
@@ -57,11 +60,15 @@ def synchronise(module: fx.GraphModule, phase: Phase) -> None:
 
 
 def commands_of(module: fx.GraphModule, phase: Phase) -> list[Command]:
-    """As the recorder sees the graph, but with the rule that the caller's stream starts and ends all work."""
-    turns = {"run": _TURN, "enter": replace(_TURN, mode="write"), "leave": replace(_TURN, mode="write")}
+    """The graph's commands as the recorder sees them, plus their accesses to `_FORK_JOIN`."""
+    fork_join = {
+        "run": _FORK_JOIN,
+        "enter": replace(_FORK_JOIN, mode="write"),
+        "leave": replace(_FORK_JOIN, mode="write"),
+    }
     return [
-        replace(command, accesses=(*command.accesses, turns[command.action]))
-        if command.action in turns
+        replace(command, accesses=(*command.accesses, fork_join[command.action]))
+        if command.action in fork_join
         else command
         for command in Commands(with_host=True).as_compiled(module, phase)
     ]
@@ -106,14 +113,14 @@ def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
     return [*closed, *filter(None, growing.values())]
 
 
-def _sources(node: fx.Node) -> Iterator[fx.Node]:
-    """The ops and inputs whose results `node` takes, be that through views or sizes."""
-    pending = [*node.all_input_nodes]
-    for source in pending:
-        if effects.is_view(source) or effects.is_getitem(source) or effects.is_scalar(source):
-            pending += (each for each in source.all_input_nodes if each not in pending)
-        else:
-            yield source
+def _sources(node: fx.Node) -> list[fx.Node]:
+    """The ops and inputs whose results `node` takes, directly or through views or sizes."""
+
+    def launches_nothing(each: fx.Node) -> bool:
+        return effects.is_view(each) or effects.is_getitem(each) or effects.is_scalar(each)
+
+    readers = fx_meta.with_ancestors([node], launches_nothing)
+    return [source for each in readers for source in each.all_input_nodes if not launches_nothing(source)]
 
 
 def _accesses(run: _Run) -> tuple[Access, ...]:
@@ -121,29 +128,29 @@ def _accesses(run: _Run) -> tuple[Access, ...]:
 
 
 def _results(graph: fx.Graph, phase: Phase) -> list[fx.Node]:
-    """What the caller gets, and not what is only saved. A later caller may be on another stream."""
+    """The user-visible outputs, without the saved tensors. A later caller may be on another stream."""
     returned: Any = graph.output_node().args[0]
     labels = fx_meta.output_labels(graph.output_node(), str) if phase == "forward" else []
     visible = (node for node, label in itertools.zip_longest(returned, labels, fillvalue="result") if label)
     return [node for node in visible if isinstance(node, fx.Node)]
 
 
-def _crossing(sources: list[fx.Node], stream: Stream | None, with_inputs: bool) -> list[fx.Node]:
+def _cross_stream_tensors(sources: list[fx.Node], stream: Stream | None, with_inputs: bool) -> list[fx.Node]:
     """The tensors behind `sources` that another stream made, and that it could reuse once they are freed."""
     found: dict[fx.Node, None] = {}
     for source in map(effects.base_of, sources):
-        maker = effects.producer_of(source)
-        if maker.op == "call_function":  # an empty tensor is made anew by each run that takes it
-            crosses = side_stream(stream_of(maker)) != stream and not effects.is_empty_op(maker)
+        producer = effects.producer_of(source)
+        if producer.op == "call_function":  # an empty tensor is made anew by each run that takes it
+            crosses = side_stream(stream_of(producer)) != stream and not effects.is_empty_op(producer)
         else:
-            crosses = with_inputs and maker.op == "placeholder"
+            crosses = with_inputs and producer.op == "placeholder"
         if crosses and isinstance(fx_meta.value_of(source), Tensor):
             found[source] = None
     return list(found)
 
 
 class _Reordering:
-    """Moves nodes to the end of the graph. What launches nothing comes right before its first reader."""
+    """Moves nodes to the end of the graph. Nodes without a kernel land just before their first reader."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph, self._end = graph, graph.output_node()

@@ -1,4 +1,4 @@
-"""The backend that js.compile gives to torch.compile."""
+"""The torch.compile backend behind js.compile. It runs the stream, hook and memory passes on each frame."""
 
 import functools
 import warnings
@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from jointscope.analysis.happens_before import races
-from jointscope.internals import backends, blas, partitions, saved_hooks, streams, transfers
+from jointscope.internals import backends, blas, fx_meta, partitions, saved_hooks, streams, transfers
 from jointscope.internals.backends import BoxedFn, Codegen
 from jointscope.internals.listener import listeners
 from jointscope.internals.partitions import Partitioner
@@ -47,46 +47,44 @@ class Backend:
             return backends.compile_default(self.name, module, inputs, self.settings)
         hooks = Hooks(self.saved.value, self.name, module, inputs)
         with saved_hooks.hooks_disabled():  # torch would inline those that are graphs, a second time
-            compiled = self._with_streams(module, inputs, hooks)
+            compiled = self._compile(module, inputs, hooks)
         return hooks.guard(compiled)
 
-    def _with_streams(self, module: fx.GraphModule, inputs: list[Any], hooks: Hooks) -> Any:
-        def compile_on(frame: _Frame) -> Any:
-            partition = functools.partial(
-                _checked, self.partition or partitions.default_partitioner(self.name)
-            )
-
-            def once(cut: Partitioner) -> Any:
-                return backends.compile_with(
-                    self.name, module, inputs, self.settings, frame.on_joint, frame.lower, cut
-                )
-
-            if self.peak is None:
-                return once(functools.partial(hooks.cut, partition))
-            hooks.are_inlined = self.saved.value is not None  # those around the call stay around it
-            pairs = hooks.pairs if hooks.are_inlined else ()
-            compiled, has_plan = Planner(once, partition, self.peak, self.name, pairs).compile()
-            if has_plan:
-                self._warn_of_several_regions()
-            return compiled
-
+    def _compile(self, module: fx.GraphModule, inputs: list[Any], hooks: Hooks) -> Any:
         if streams.uses_streams(module):
             for listener in listeners:
                 listener.on_own_streams(self.streams is not None)
-            outside = stream_code.strip(module, keep_streams=self.streams is not None)
-            frame = _Frame(outside.device, boundary.bind(outside), spreads=False)
-            return boundary.within(outside, frame.bound, compile_on(frame))
-        device = stream_code.device_of(module)
-        if self.streams == "auto" and device.type == "cuda":
+            external = stream_code.strip(module, keep_streams=self.streams is not None)
+            passes = _StreamPasses(external.device, boundary.bind(external), is_auto=False)
+            return boundary.wrap(external, passes.bound, self._run_passes(module, inputs, hooks, passes))
+        device = fx_meta.device_of(module.graph)
+        is_auto = self.streams == "auto" and device.type == "cuda"
+        if is_auto:
             for listener in listeners:
                 listener.on_own_streams(True)
-            return compile_on(_Frame(device, {}, spreads=True))
-        if self.partition or hooks.are_inlined or self.peak:
-            return compile_on(_Frame(device, {}, spreads=False))
+        if is_auto or self.partition or hooks.are_inlined or self.peak:
+            return self._run_passes(module, inputs, hooks, _StreamPasses(device, {}, is_auto))
         return backends.compile_default(self.name, module, inputs, self.settings)
 
+    def _run_passes(
+        self, module: fx.GraphModule, inputs: list[Any], hooks: Hooks, passes: "_StreamPasses"
+    ) -> Any:
+        chosen = self.partition or partitions.default_partitioner(self.name)
+        partition = functools.partial(_checked_partition, chosen)
+        compile_with = functools.partial(
+            backends.compile_with, self.name, module, inputs, self.settings, passes.on_joint, passes.lower
+        )
+        if self.peak is None:
+            return compile_with(functools.partial(hooks.partition_fn, partition))
+        hooks.are_inlined = self.saved.value is not None  # a plan does not inline a hooks context
+        pairs = hooks.pairs if hooks.are_inlined else ()
+        compiled, has_plan = Planner(compile_with, partition, self.peak, self.name, pairs).compile()
+        if has_plan:
+            self._warn_of_several_regions()
+        return compiled
+
     def _warn_of_several_regions(self) -> None:
-        """Recompiles of a frame take turns, but two frames are alive together."""
+        """Only one recompile of a frame runs in a step, but two frames hold their activations at once."""
         self._planned.add(dynamo.current_frame().code)
         if len(self._planned) > 1:
             warnings.warn(
@@ -96,12 +94,10 @@ class Backend:
             )
 
 
-def _checked(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+def _checked_partition(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     graphs: Any = partition(joint, inputs, **options)
-    if (
-        not isinstance(graphs, tuple | list)
-        or [isinstance(each, fx.GraphModule) for each in graphs] != [True] * 2
-    ):
+    is_pair = isinstance(graphs, tuple | list) and len(graphs) == 2
+    if not (is_pair and all(isinstance(each, fx.GraphModule) for each in graphs)):
         raise PartitionError(
             f"The partition function returned {graphs!r:.60}. Return two fx.GraphModules: forward, backward."
         )
@@ -109,18 +105,20 @@ def _checked(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **optio
 
 
 @dataclass
-class _Frame:
+class _StreamPasses:
+    """The callbacks that put one frame on its streams. `bound` has the real stream for each side stream."""
+
     device: torch.device
     bound: dict[Stream, torch.Stream]
-    spreads: bool
+    is_auto: bool
 
     def on_joint(self, joint: fx.GraphModule) -> bool:
-        self._spread(joint)
+        self._assign_auto_streams(joint)
         if not assign.side_streams(joint.graph):
             return False
         assign.assign_backward(joint.graph)
-        assign.fill_gaps(joint.graph)
-        assign.merge_within_streams(joint)
+        assign.assign_remaining(joint.graph)
+        backends.cse_within_groups(joint, assign.stream_key)
         return True
 
     def lower(
@@ -128,19 +126,19 @@ class _Frame:
     ) -> BoxedFn:
         phase = "forward" if kind == "inference" else kind
         if kind == "inference":
-            self._spread(module)
+            self._assign_auto_streams(module)
         if not assign.side_streams(module.graph):
             if self.bound:
                 for listener in listeners:
                     listener.on_stream_schedule(module, phase)
             with transfers.keep_copy_order(module.graph):
                 return codegen.whole()
-        if part := stream_code.unsafe_part(module):
+        if part := stream_code.why_single_stream(module):
             raise StreamError(
                 f"js.compile cannot run this graph on several streams, because {part}. Move that out of the "
                 "compiled function, or pass streams=None to run on one."
             )
-        assign.fill_gaps(module.graph)
+        assign.assign_remaining(module.graph)
         sync.synchronise(module, phase)
         if races(sync.commands_of(module, phase)):
             raise StreamError(
@@ -151,17 +149,17 @@ class _Frame:
         return Executor(module, functools.partial(self._compile_piece, codegen), self.device, self.bound)
 
     def _compile_piece(self, codegen: Codegen, piece: fx.GraphModule) -> BoxedFn:
-        share = branches.share_of_device(piece.graph, 1 + len(self.bound)) if self.spreads else 1.0
+        share = branches.share_of_device(piece.graph, 1 + len(self.bound)) if self.is_auto else 1.0
         compiled = codegen.piece(piece)
         return blas.on_share_of_device(share, self.device, compiled) if share < 1 else compiled
 
-    def _spread(self, module: fx.GraphModule) -> None:
-        if not self.spreads or stream_code.unsafe_part(module):
+    def _assign_auto_streams(self, module: fx.GraphModule) -> None:
+        if not self.is_auto or stream_code.why_single_stream(module):
             return
         lanes = branches.lanes(module.graph)
         names: dict[int, Stream] = {}
         for lane in sorted(set(lanes.values()) - {0}):
-            stream = _spare_stream(self.device, lane)
+            stream = _auto_stream(self.device, lane)
             names[lane] = Stream(streams.key_of(stream), f"auto {lane}")
             self.bound[names[lane]] = stream
         for node, lane in lanes.items() if names else ():
@@ -169,6 +167,6 @@ class _Frame:
 
 
 @functools.cache
-def _spare_stream(device: torch.device, lane: int) -> torch.Stream:
+def _auto_stream(device: torch.device, lane: int) -> torch.Stream:
     """Shared by all graphs, since each stream has a memory pool and a cuBLAS workspace of its own."""
     return torch.Stream(device)

@@ -1,4 +1,4 @@
-"""Runs a synchronised graph: each run of ops is compiled alone, and launched on its stream."""
+"""Runs a graph on several streams. Each run of consecutive ops on one stream is compiled as its own piece."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ _CURRENT = "current stream"
 
 @dataclass
 class _Instruction:
-    """Values and events go by name. `last_uses` are handed over, so that `call` can free them as it goes."""
+    """One piece or one sync op. `last_uses` are dropped before `call`, so that it can free them early."""
 
     stream: Stream | None
     call: Callable[[list[Any]], Sequence[Any]]
@@ -41,22 +41,22 @@ class Executor:
         self._inputs = [node.name for node in module.graph.find_nodes(op="placeholder")]
         self._instructions: list[_Instruction] = []
         nodes = [
-            node for node in module.graph.nodes if node.op == "call_function" and not _is_repeatable(node)
+            node for node in module.graph.nodes if node.op == "call_function" and not _launches_nothing(node)
         ]
         runs = [list(run) for _, run in itertools.groupby(nodes, _run_key)]
-        needs = [_needs(run) for run in (*runs, [module.graph.output_node()])]
+        needs = [_members_and_inputs(run) for run in (*runs, [module.graph.output_node()])]
         wanted = {node for _, inputs in needs for node in inputs}
         for run, (members, inputs) in zip(runs, needs, strict=False):
             if run[0].target not in _SYNC_OPS:
                 outputs = [node for node in run if node in wanted]
-                call = compile_piece(_piece(module, members, inputs, outputs))
+                call = compile_piece(_subgraph(module, members, inputs, outputs))
                 self._instructions.append(
                     _Instruction(_stream(run[0]), call, _names(inputs), _names(outputs))
                 )
             elif device.type != "cpu":
                 self._instructions.append(_sync(run[0]))
         members, inputs = needs[-1]
-        results = backends.uncompiled(_piece(module, members[:-1], inputs, members[-1].args[0]))
+        results = backends.uncompiled(_subgraph(module, members[:-1], inputs, members[-1].args[0]))
         self._instructions.append(_Instruction(None, results, _names(inputs)))
         last_reader = {name: instruction for instruction in self._instructions for name in instruction.inputs}
         for name, instruction in last_reader.items():
@@ -92,26 +92,25 @@ class Executor:
 
 
 def _sync(node: fx.Node) -> _Instruction:
+    stream = _stream(node)
     if node.target is streams.keep_alive:
         tensors = [source for source in node.all_input_nodes if not fx_meta.value_of(source).is_cpu]
-        return _Instruction(_stream(node), _keep, [_CURRENT, *_names(tensors)])
+        return _Instruction(stream, _record_stream, [_CURRENT, *_names(tensors)])
     event = f"event {node.args[0]}"
     if node.target is streams.record_event:
-        return _Instruction(
-            _stream(node), lambda given: [torch.Stream.record_event(*given)], [_CURRENT], [event]
-        )
-    return _Instruction(_stream(node), lambda given: [torch.Stream.wait_event(*given)], [_CURRENT, event])
+        return _Instruction(stream, lambda given: [torch.Stream.record_event(*given)], [_CURRENT], [event])
+    return _Instruction(stream, lambda given: [torch.Stream.wait_event(*given)], [_CURRENT, event])
 
 
-def _keep(given: list[Any]) -> Sequence[Any]:
+def _record_stream(given: list[Any]) -> Sequence[Any]:
     stream, *tensors = given
     for tensor in tensors:
         tensor.record_stream(stream)
     return ()
 
 
-def _is_repeatable(node: fx.Node) -> bool:
-    """What launches nothing is copied into each piece that reads it, so only whole buffers pass between."""
+def _launches_nothing(node: fx.Node) -> bool:
+    """Such nodes are copied into each piece that reads them, so only whole buffers pass between pieces."""
     if node.op != "call_function":
         return node.op == "get_attr"
     return effects.is_scalar(node) or effects.is_view(node) or effects.is_empty_op(node)
@@ -125,23 +124,18 @@ def _run_key(node: fx.Node) -> object:
     return node if node.target in _SYNC_OPS else _stream(node)
 
 
-def _needs(run: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+def _members_and_inputs(run: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
     """The nodes of a run's piece, and that piece's inputs."""
     placeholders = run[0].graph.find_nodes(op="placeholder")
     # Sizes come first, since the shapes of the others are written in them.
     inputs = {node: None for node in placeholders if isinstance(fx_meta.value_of(node), torch.SymInt)}
-    members, pending = set(run), [*run]
-    while pending:
-        for source in pending.pop().all_input_nodes:
-            if source not in members and _is_repeatable(source):
-                members.add(source)
-                pending.append(source)
-            elif source not in members:
-                inputs[source] = None
+    members = set(fx_meta.with_ancestors(run, _launches_nothing))
+    sources = (source for node in sorted(members) for source in node.all_input_nodes)
+    inputs |= {source: None for source in sources if source not in members}
     return sorted(members), list(inputs)
 
 
-def _piece(
+def _subgraph(
     module: fx.GraphModule, members: list[fx.Node], inputs: list[fx.Node], outputs: Any
 ) -> fx.GraphModule:
     graph, copies = fx.Graph(), {}

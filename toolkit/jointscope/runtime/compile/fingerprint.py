@@ -1,4 +1,4 @@
-"""What saved-tensor hooks depend on, so that equal hooks share a graph and changed ones get their own."""
+"""Fingerprints saved-tensor hooks by their code and the values that it reads, to tell when to recompile."""
 
 from array import array
 from collections.abc import Collection, Iterable
@@ -25,7 +25,7 @@ _IMPLICIT = frozenset({"__call__", "forward", "__matmul__", "__rmatmul__", *_ARI
 
 
 class _ByIdentity:
-    """It holds on to its object, so that no other can get the same id."""
+    """Compares by identity. It keeps its object alive, so that the id cannot be reused."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -35,7 +35,7 @@ class _ByIdentity:
 
 
 class ByFingerprint(_ByIdentity):
-    """Equal to another whose hooks would do the same."""
+    """Wraps hooks, and compares equal to other hooks that would behave the same."""
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ByFingerprint):
@@ -51,7 +51,7 @@ def attributes_named(hooks: Any) -> Names:
 
 
 def fingerprint(hooks: Any, ignored: Collection[Keys] = (), names: Names | None = None) -> dict[Keys, Any]:
-    """Each value that `hooks` lead to, by the keys on the way there. The `ignored` ones are left out."""
+    """Each value reachable from `hooks`, by its path of keys and attributes, except the `ignored` paths."""
     names = names or attributes_named(hooks)
 
     def expand(reference: Reference) -> list[Reference]:

@@ -1,4 +1,4 @@
-"""Decides which hooks one frame's saved tensors get, and keeps a graph from outliving those."""
+"""Chooses the saved-tensor hooks to inline into one Dynamo frame, and recompiles it when they change."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ def as_pairs(given: Any, what: str) -> list[Pair]:
 
 
 class Hooks:
-    """`given` is js.compile's `saved`. It counts as the innermost pair."""
+    """`given` is js.compile's `saved=`. It overrides any `saved_tensors_hooks` context around the call."""
 
     def __init__(self, given: Any, backend: str, module: fx.GraphModule, inputs: list[Any]) -> None:
         self._given, self._backend = given, backend
@@ -40,7 +40,9 @@ class Hooks:
         self.pairs = [] if callable(given) else as_pairs(self._current(), "saved must be")
         self._describer = Describer(module, inputs) if callable(given) else None
 
-    def cut(self, partition: Callable[..., Any], joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    def partition_fn(
+        self, partition: Callable[..., Any], joint: fx.GraphModule, inputs: Any, **options: Any
+    ) -> Any:
         if self._describer:
             self._describer.learn_joint(joint)
         forward, backward = partition(joint, inputs, **options)
@@ -48,9 +50,9 @@ class Hooks:
             return forward, backward
         graphs = PartitionedGraphs(forward, backward, options["num_fwd_outputs"])
         try:
-            does_something = inlining.inline(graphs, self._choose(graphs), self._backend)
-            # Hooks that only look on, as a profiler's do, go on seeing every step.
-            self.are_inlined = does_something or self._given is not None
+            changes_tensors = inlining.inline(graphs, self._choose(graphs), self._backend)
+            # Hooks that only observe, as a profiler's do, stay in Python so that they run at every step.
+            self.are_inlined = changes_tensors or self._given is not None
         except HookError as error:
             if self._given is not None:
                 raise
@@ -62,10 +64,10 @@ class Hooks:
         return graphs.finish()
 
     def guard(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
-        """Once the frame is compiled. Returns what is to be called in the place of `compiled`."""
+        """Installs a Dynamo guard on the hooks, and returns the function to call instead of `compiled`."""
         given, names, current = self._given, self._names, self._current()
         after = fingerprint(current, (), names)
-        # What tracing changed is the hooks' own scratch, such as a count of their calls.
+        # State that changed during tracing, such as a call counter, would fail the guard at every step.
         ignored = {path for path in self._before | after if self._before.get(path) != after.get(path)}
         if self._cannot_be_traced:  # they run as Python, and so may read what they like
             ignored |= {path for path in after if len(path) == 2}

@@ -1,4 +1,4 @@
-"""Compiles a frame under `peak=`: plans, reads the peak out of the code, and plans again if it is over."""
+"""Compiles a frame under `peak=`: plans, finds the generated code's peak, and replans if that is too high."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ from jointscope.model.text import byte_size
 from jointscope.passes.partition.graphs import PartitionedGraphs
 from jointscope.passes.plan import solver
 from jointscope.passes.plan.apply import apply
-from jointscope.passes.plan.collect import collect
+from jointscope.passes.plan.collect import ProblemBuilder
 from jointscope.passes.plan.prediction import Prediction
 from jointscope.passes.plan.problem import Problem, Solution
 
@@ -55,23 +55,24 @@ class Planner:
             compiled, attempt, peak = self._try(target, lowest)
             if attempt is None:
                 return compiled, False
-            attempts, peaks = [*attempts, attempt], [*peaks, peak]
+            attempts.append(attempt)
+            peaks.append(peak)
             if peak <= self.limit:
                 for listener in listeners:
                     listener.on_plan(self._record(attempts, peak))
                 return compiled, True
             if lowest or (attempt.is_lowest and self.backend != "inductor"):
-                return functools.partial(_refuse, self.limit, min(peaks)), True
+                return functools.partial(_raise_peak_error, self.limit, min(peaks)), True
             for listener in listeners:
                 listener.on_plan(None)
-            # Offloading stretches its copies to fill the target, whatever the solution's own peak.
+            # With offloading, copies in flight use all memory up to the target, whatever the solution's peak.
             if attempt.solution and not attempt.solution.offloaded:
                 target = attempt.solution.peak_bytes
             excess = peak - self.limit + int(len(attempts) * _MARGIN * self.limit)
             target = 0 if attempt.is_lowest or len(attempts) == _TRIES else max(0, target - excess)
 
     def _try(self, target: int, lowest: _Attempt | None) -> tuple[Any, _Attempt | None, int]:
-        """Compiles once, and gives the peak of that code. `lowest` is an attempt that fusion has undone."""
+        """Compiles once, and also returns the peak. `lowest` is a lowest-memory plan that still went over."""
         attempts: list[_Attempt] = []
 
         def partition_fn(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
@@ -91,17 +92,17 @@ class Planner:
 
     def _plan(self, graphs: PartitionedGraphs, target: int, lowest: _Attempt | None) -> _Attempt:
         start = time.perf_counter()
-        collected = collect(graphs, self.backend, self.pairs)
-        problem, solution, is_lowest = collected.problem, None, True
+        builder = ProblemBuilder(graphs, self.backend, self.pairs)
+        problem, solution, is_lowest = builder.problem, None, True
         if lowest and lowest.problem == problem:
             solution = lowest.solution
         elif problem.values:
             solution, is_lowest = solver.solve(problem, target, low_enough=self.limit / 2)
         if solution:
             room = solution.peak_bytes if is_lowest else target
-            apply(graphs, collected, solution, room, self.pairs, self.backend)
+            apply(graphs, builder, solution, room, self.pairs, self.backend)
         graphs.finish()
-        prediction = Prediction(graphs, collected, solution)
+        prediction = Prediction(graphs, builder, solution)
         return _Attempt(problem, solution, is_lowest, prediction, time.perf_counter() - start)
 
     def _record(self, attempts: list[_Attempt], peak: int) -> Plan:
@@ -109,7 +110,7 @@ class Planner:
         return Plan(self.limit, peak, last.seconds, last.added_seconds, planning, len(attempts), last.choices)
 
 
-def _refuse(limit: int, lowest: int, *args: Any) -> NoReturn:
+def _raise_peak_error(limit: int, lowest: int, *args: Any) -> NoReturn:
     """Stands in for the compiled graph, since Dynamo would wrap what a backend raises, or ignore it."""
     unit, size = ("MiB", 2**20) if lowest >= 2**20 else ("KiB", 2**10)
     raise PeakError(

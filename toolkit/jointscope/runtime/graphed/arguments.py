@@ -1,6 +1,5 @@
-"""Sorts a call's arguments into tensors to copy, objects to use in place, and what picks the recording."""
+"""Splits a call's arguments into tensors to copy and objects to use in place, and builds its cache key."""
 
-import inspect
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -9,9 +8,10 @@ from torch import Tensor, nn
 
 from jointscope.fx import objects
 from jointscope.fx.objects import SCALARS
+from jointscope.fx.sources import argument_name
 from jointscope.internals.graph_calls import Difference
 
-Path = tuple[Any, ...]
+Path = tuple[Any, ...]  # an argument's position or keyword, then the keys into its containers
 
 
 class Arguments:
@@ -39,11 +39,8 @@ class Arguments:
                 yield Difference("moved" if isinstance(self.in_place.get(path), Tensor) else "value", name)
 
     def _add(self, path: Path, value: Any) -> None:
-        if (
-            isinstance(value, Tensor)
-            and not isinstance(value, nn.Parameter)
-            and id(value) not in self._static
-        ):
+        is_input = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+        if is_input and id(value) not in self._static:
             self.copied[path] = value
             self.key[path] = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
         elif isinstance(value, SCALARS):
@@ -60,11 +57,5 @@ class Arguments:
 def name_of(path: Path, step: Callable[..., Any]) -> str:
     first, *rest = path
     if isinstance(first, int):
-        parameters = inspect.signature(getattr(step, "forward", step)).parameters.values()
-        named = [
-            each.name
-            for each in parameters
-            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        ]
-        first = named[first] if first < len(named) else f"argument {first}"
+        first = argument_name(getattr(step, "forward", step), first)
     return str(first) + "".join(f"[{key!r}]" for key in rest)

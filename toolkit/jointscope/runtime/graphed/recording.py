@@ -1,4 +1,4 @@
-"""One whole step as a CUDA graph, with the copies that make a replay look like an eager call."""
+"""One training step captured as a CUDA graph, with the copies that make a replay act like an eager call."""
 
 import traceback
 from collections.abc import Callable
@@ -38,15 +38,15 @@ class Recording:
         snapshot: Snapshot,
         graph: torch.cuda.CUDAGraph,
         pool: Any,
+        graphed: Graphed,
     ) -> None:
         self.key, self.snapshot, self._graph = arguments.key, snapshot, graph
         self._buffers = [_buffer_like(tensor) for tensor in arguments.copied.values()]
-        self._targets = [_without_repeats(buffer.detach()) for buffer in self._buffers]
+        self._targets = [_unexpanded(buffer.detach()) for buffer in self._buffers]
         self._is_plain = not any(buffer.requires_grad or 0 in buffer.stride() for buffer in self._buffers)
         static = [(name, tensor) for name, tensor in snapshot.found.tensors.values() if tensor.is_cuda]
-        copied = [
-            (name_of(path, step), each) for path, each in zip(arguments.copied, self._buffers, strict=True)
-        ]
+        names = (name_of(path, step) for path in arguments.copied)
+        copied = list(zip(names, self._buffers, strict=True))
         self.gradients = Gradients([tensor for _, tensor in static])
         versions = [autograd.version_of(tensor) for _, tensor in static]
         inspector = Inspector(
@@ -57,42 +57,36 @@ class Recording:
         try:
             self._output = self._capture(step, arguments, pool, inspector)
         finally:
-            exchanged, self.counters = snapshot.undo_step()
+            rebound, self.counters = snapshot.undo_step()
             self.gradients.after_recording(inspector.touched)
-        for name in exchanged:
-            raise _error(step, None, f"gives {name} a new value in Python", _IN_PLACE)
-        for name in (name for name, buffer in copied if autograd.version_of(buffer)):  # by a compiled kernel
-            raise _error(step, None, *cuda_capture.writes_to_input(name).args)
+        if rebound:
+            raise _error(step, None, f"gives {rebound[0]} a new value in Python", _IN_PLACE)
+        for name, buffer in copied:
+            if autograd.version_of(buffer):  # a compiled kernel wrote to it, unseen by the inspector
+                raise _error(step, None, *cuda_capture.writes_to_input(name).args)
         self._written = [
             each for (_, each), old in zip(static, versions, strict=True) if autograd.version_of(each) != old
         ]
         in_pool = tree_nodes.ranges_of_pool(pool)
         if self._returns_hidden_tensors(in_pool):
             raise _error(step, None, "returns tensors inside an object that cannot be cloned", _PLAIN_RESULTS)
-        self._watch_what_else_it_read(inspector, in_pool)
-        copied += (("a gradient", each) for each in self.gradients.stand_ins.values())
-        self._inputs = [GraphInput(name, "static", tensor.nbytes) for name, tensor in static]
-        self._inputs += (
-            GraphInput(name, "copied", _without_repeats(tensor.detach()).nbytes) for name, tensor in copied
-        )
-        self._output_bytes = sum(
-            each.nbytes for each in (*objects.tensors_in(self._output), *self.gradients.new)
-        )
-        self._pool_bytes = sum(map(len, in_pool))
+        self._watch_other_tensors(inspector, in_pool)
+        copied += (("a gradient", each) for each in self.gradients.buffers.values())
+        inputs = [GraphInput(name, "static", tensor.nbytes) for name, tensor in static]
+        inputs += (GraphInput(name, "copied", _unexpanded(each.detach()).nbytes) for name, each in copied)
+        output_bytes = sum(each.nbytes for each in (*objects.tensors_in(self._output), *self.gradients.new))
+        self.summary = Recorded(graphed, None, inputs, output_bytes, sum(map(len, in_pool)))
 
-    def described(self, graphed: Graphed) -> Recorded:
-        return Recorded(graphed, None, self._inputs, self._output_bytes, self._pool_bytes)
-
-    def fits(self, arguments: Arguments) -> bool:
-        return arguments.key == self.key and self.snapshot.holds() and self.gradients.fit()
+    def matches(self, arguments: Arguments) -> bool:
+        return arguments.key == self.key and self.snapshot.is_valid() and self.gradients.match()
 
     def replay(self, arguments: Arguments) -> Any:
         given = list(arguments.copied.values())
-        sources = given if self._is_plain else [_without_repeats(tensor.detach()) for tensor in given]
+        sources = given if self._is_plain else [_unexpanded(tensor.detach()) for tensor in given]
         cuda_capture.copy_all(self._targets, sources)
         old_gradients = self.gradients.copy_in()
         self._graph.replay()
-        self.gradients.hand_out(old_gradients)
+        self.gradients.copy_out(old_gradients)
         for tensor, buffer in () if self._is_plain else zip(given, self._buffers, strict=True):
             if buffer.grad is not None:
                 tensor.backward(buffer.grad.clone())
@@ -108,8 +102,8 @@ class Recording:
         )
         return any(each.data_ptr() in part for each in others for part in in_pool)
 
-    def _watch_what_else_it_read(self, inspector: Inspector, in_pool: list[range]) -> None:
-        ours = set(map(id, (*self.gradients.stand_ins.values(), *self._buffers)))
+    def _watch_other_tensors(self, inspector: Inspector, in_pool: list[range]) -> None:
+        ours = set(map(id, (*self.gradients.buffers.values(), *self._buffers)))
         alive = (each for reference in inspector.touched.values() if (each := reference()) is not None)
         on_gpu = (each for each in alive if each.is_cuda and id(each) not in ours)
         self.snapshot.also_watch(
@@ -127,15 +121,14 @@ class Recording:
         try:
             with cuda_capture.capturing(self._graph, pool, self.snapshot.found.generators), inspector:
                 return objects.map_tensors(step(*args, **kwargs), Tensor.detach)
+        except torch.OutOfMemoryError:
+            raise
         except (Uncapturable, RuntimeError, AssertionError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise _error(
-                step, user_source(traceback.extract_tb(error.__traceback__)), *_explained(error)
-            ) from error
+            source = user_source(traceback.extract_tb(error.__traceback__))
+            raise _error(step, source, *_cause_and_fix(error)) from error
 
 
-def _explained(error: Exception) -> tuple[str, str]:
+def _cause_and_fix(error: Exception) -> tuple[str, str]:
     text = str(error).strip().partition("\n")[0]
     if isinstance(error, Uncapturable):
         return error.args[0], error.args[1]
@@ -165,6 +158,6 @@ def _buffer_like(tensor: Tensor) -> Tensor:
     return buffer.requires_grad_(tensor.requires_grad)
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """An expanded tensor cannot be copied into."""
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """Narrows each stride-0 dimension to one element, because copy_ rejects an expanded destination."""
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

@@ -1,4 +1,7 @@
-"""Finds the tensors and settings that a step uses, and each place where one could be replaced."""
+"""Finds the tensors and Python values that a step uses, and the slots that hold them.
+
+A slot is an item, an attribute or a variable. A replay runs no Python, so it would miss a reassigned one.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ _GONE = object()
 
 @dataclass
 class Slot:
-    """An item, an attribute or a variable: `owner[key]` was `value`."""
+    """`owner[key]` was `value` when the slot was found. `name` is the user's expression for it."""
 
     name: str
     owner: Any
@@ -75,13 +78,8 @@ class Dependencies:
             path[-3].key if path[3:] and isinstance(path[-4].value, torch.optim.Optimizer) else None
         )
         if holder is not None:
-            slot = Slot(
-                name,
-                _AsItem(holder) if kind == "closure" else holder,
-                key,
-                value,
-                in_optimizer == "param_groups",
-            )
+            owner = _AsItem(holder) if kind == "closure" else holder
+            slot = Slot(name, owner, key, value, is_hyperparameter=in_optimizer == "param_groups")
             self.slots.setdefault((id(holder.owner if isinstance(holder, _AsItem) else holder), key), slot)
         if isinstance(value, torch.Generator) and is_new and value.device.type == "cuda":
             self.generators.append(value)
@@ -111,9 +109,8 @@ def _expand(names: Names, reference: Reference) -> Iterator[Reference]:
             yield Reference("attribute", "length", len(table), _AsItem(table))
             yield from (Reference("attribute", key, member, table) for key, member in table.items())
         for each in objects.references(value, names):
-            if each.kind == "class attribute" and not isinstance(
-                each.value, FunctionType | staticmethod | property
-            ):
+            is_method = isinstance(each.value, FunctionType | staticmethod | property)
+            if each.kind == "class attribute" and not is_method:
                 continue
             if each.kind != "attribute" or each.key not in _MODULE_BOOKKEEPING:
                 yield each

@@ -1,4 +1,4 @@
-"""What a step's recording depends on, in a form that is quick to check again."""
+"""The guards of a captured step: the values and tensor addresses that it depends on, checked at each call."""
 
 import operator
 from collections.abc import Iterable, Iterator
@@ -14,14 +14,14 @@ _LAYOUT = operator.attrgetter("shape", "requires_grad")
 
 
 class Snapshot:
-    """Every tensor that `roots` lead to, and every slot on the way."""
+    """Every tensor reachable from `roots`, and every slot (item, attribute or variable) on the way."""
 
     def __init__(self, roots: list[tuple[str, Any]]) -> None:
         self.found = Dependencies(roots)
         tensors = list(self.found.tensors.values())
         self._watch_slots(list(self.found.slots.values()))
         self._watch_tensors(tensors)
-        # A kernel gets these by value.
+        # A kernel takes a CPU scalar tensor by value, so the graph has that value baked in.
         self._numbers = [
             (name, each, each.item()) for name, each in tensors if each.is_cpu and each.numel() == 1
         ]
@@ -36,7 +36,7 @@ class Snapshot:
         changed = {place for place, slot in earlier.found.slots.items() if slot.has_changed()}
         self._watch_slots([slot for place, slot in self.found.slots.items() if place not in changed])
 
-    def holds(self) -> bool:
+    def is_valid(self) -> bool:
         try:
             is_same = all(map(operator.is_, map(operator.getitem, self._owners, self._keys), self._values))
         except (LookupError, ValueError):
@@ -59,9 +59,9 @@ class Snapshot:
         )
 
     def undo_step(self) -> tuple[list[str], list[str]]:
-        """Puts back, and names, the tensors and hyperparameters that the step's Python exchanged.
+        """Restores the tensors and hyperparameters that the step reassigned in Python, and names them.
 
-        Its other changes are no longer watched. Those to numbers, such as counters, are named second.
+        Its other changes are no longer guarded. The second list names those to numbers, such as counters.
         """
         changed = list(filter(Slot.has_changed, self._slots))
         self._watch_slots([slot for slot in self._slots if not slot.has_changed()])

@@ -1,4 +1,4 @@
-"""Chooses, for each call of a step, between replaying, recording and running it eagerly."""
+"""`js.graphed`: decides at each call whether to replay a CUDA graph, capture one, or warm up eagerly."""
 
 import functools
 import traceback
@@ -31,7 +31,7 @@ class Graphed:
         self._step, self._static, self._max_graphs = step, static, max_graphs
         self._name, self._source = describe_callable(step)
         self._graphed = graph_calls.Graphed("step", name=self._name)
-        # Both have the one that was used last in front.
+        # Both are ordered most recently used first.
         self._recordings: list[tuple[Recording, GraphCall]] = []
         self._warm: list[tuple[dict[Path, Any], Snapshot]] = []
         self._static_tensors: dict[int, Tensor] = {}
@@ -42,11 +42,11 @@ class Graphed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         start = perf_counter()
         arguments = Arguments(args, kwargs, self._static_tensors)
-        at = next((at for at, (each, _) in enumerate(self._recordings) if each.fits(arguments)), None)
+        at = next((at for at, (each, _) in enumerate(self._recordings) if each.matches(arguments)), None)
         if self._recordings:
-            self._recordings[0][0].gradients.take_back(replays_next=at == 0)
+            self._recordings[0][0].gradients.reclaim(replays_next=at == 0)
         if at is None:
-            output, call = self._prepare(args, kwargs, arguments)
+            output, call = self._warm_up_or_record(args, kwargs, arguments)
         else:
             recording, call = used = self._recordings.pop(at)
             self._recordings.insert(0, used)
@@ -57,17 +57,17 @@ class Graphed:
             )
         return output
 
-    def _prepare(
+    def _warm_up_or_record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments
     ) -> tuple[Any, GraphCall]:
-        snapshot = self._look_around(arguments)
+        snapshot = self._take_snapshot(arguments)
         arguments = Arguments(args, kwargs, self._static_tensors)
         device = self._device(arguments, snapshot)
-        is_warm = [key == arguments.key and warm.holds() for key, warm in self._warm]
+        is_warm = [key == arguments.key and warm.is_valid() for key, warm in self._warm]
         older = [(recording.key, recording.snapshot) for recording, _ in self._recordings]
         differences = self._differences(arguments, older if any(is_warm) else self._warm[:1] or older[:1])
         stack = traceback.extract_stack()
-        if any(is_warm) or any(key == arguments.key and each.holds() for key, each in older):
+        if any(is_warm) or any(key == arguments.key and each.is_valid() for key, each in older):
             self._warm = [each for each, is_this in zip(self._warm, is_warm, strict=True) if not is_this]
             if recording := self._record(arguments, snapshot, device):
                 recording.gradients.count_references()
@@ -77,7 +77,7 @@ class Graphed:
                         "will stand still, and so will every branch on it. Change it outside the step.",
                         stacklevel=3,
                     )
-                recorded = recording.described(self._graphed)
+                recorded = recording.summary
                 replay = GraphCall(self._graphed, "replay", "a recording fitted the call", recorded)
                 self._recordings = [(recording, replay), *self._recordings][: self._max_graphs]
                 differences = differences or self._differences(arguments, older)
@@ -87,7 +87,7 @@ class Graphed:
         self._count_miss(differences)
         with self._on_own_stream(device):
             output = objects.map_tensors(self._step(*args, **kwargs), Tensor.detach)
-        after = self._look_around(arguments)  # afresh, since a first step makes the optimizer's state
+        after = self._take_snapshot(arguments)  # afresh, since a first step makes the optimizer's state
         after.ignore_what_changed_since(snapshot)
         self._warm = [(arguments.key, after), *self._warm][: self._max_graphs]
         return output, GraphCall(
@@ -96,22 +96,24 @@ class Graphed:
 
     def _record(self, arguments: Arguments, snapshot: Snapshot, device: torch.device) -> Recording | None:
         """None if the step turns out to need another warm-up."""
-        # Torch drops a pool with its last graph.
+        # Torch frees a pool with its last graph, and asserts if that handle is used again.
         self._pool = self._pool if self._recordings and self._pool else torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         try:
             with self._on_own_stream(device):
-                return Recording(self._step, arguments, snapshot, graph, self._pool)
+                return Recording(self._step, arguments, snapshot, graph, self._pool, self._graphed)
         except NeedsCompiling:
             return None
         except CaptureError:
-            self._warm.insert(0, (arguments.key, self._look_around(arguments)))  # so the next call raises too
+            self._warm.insert(
+                0, (arguments.key, self._take_snapshot(arguments))
+            )  # so the next call raises too
             raise
         finally:
             if cuda_capture.is_broken(graph):
                 self._pool = None
 
-    def _look_around(self, arguments: Arguments) -> Snapshot:
+    def _take_snapshot(self, arguments: Arguments) -> Snapshot:
         given = [(name_of(path, self._step), value) for path, value in arguments.in_place.items()]
         named = [(f"static[{at}]", value) for at, value in enumerate(self._static)]
         snapshot = Snapshot([("", self._step), *given, *named])
@@ -160,7 +162,7 @@ class Graphed:
         caller = torch.cuda.current_stream(device)
         self._stream = self._stream or torch.cuda.Stream(device)
         self._stream.wait_stream(caller)
-        torch.clear_autocast_cache()  # its casts would be taken for constants
+        torch.clear_autocast_cache()  # or the graph reads stale cached casts (pytorch/pytorch#71631)
         try:
             with torch.cuda.stream(self._stream):
                 yield

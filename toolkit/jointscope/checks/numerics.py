@@ -1,4 +1,4 @@
-"""Random tensors, distances and tolerances."""
+"""Tolerances, norms, distances and seeding for the gradient checks."""
 
 import math
 import random
@@ -17,7 +17,7 @@ def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
 
 
 def seed_everything(seed: int) -> None:
-    """Only where a `State` will restore the generators."""
+    """Changes the global generators, so call it only where `Step.keep_state` will restore them."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
@@ -26,7 +26,7 @@ def seed_everything(seed: int) -> None:
 
 
 def norm(tensor: Tensor) -> float:
-    """Of the finite elements."""
+    """The L2 norm of the finite elements."""
     return float(_wide(tensor).nan_to_num(0, 0, 0).norm())
 
 

@@ -8,17 +8,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from jointscope.checks.buffers import roomy_copy
-from jointscope.checks.numbers import TOLERANCES, coarsest, distance, norm
-from jointscope.checks.sample import Call, Sample, widened
-from jointscope.checks.witness import Witness
+from jointscope.checks.numerics import TOLERANCES, coarsest, distance, norm
+from jointscope.checks.sample import Call, Sample, upcast
+from jointscope.checks.tracer import Tracer
 from jointscope.model.faults import WrongGradient
 from jointscope.record.step import noise_like
 
 _DIRECTIONS = 6
 # Relative to each element. The first suits most functions, and the rest are tried only if it does not.
 _STEPS = tuple(2.0**-power for power in (8, 4, 6, 2, 10, 12, 14, 16))
-_SIGNIFICANT = 5
+_SIGNIFICANT = 5  # times the uncertainty
 _WORST_RESOLUTION = 0.05
 
 
@@ -28,54 +27,53 @@ class _Estimate:
 
     error: float
     scale: float
-    measured: float
+    numeric: float
     uncertainty: float
     ratio: float | None
 
 
 def check_differences(sample: Sample) -> Iterator[WrongGradient | str]:
     """Yields faults, and sentences on what could not be checked."""
-    witness = Witness(sample.backward_name)
-    native = sample.forward(witness=witness)
+    tracer = Tracer(sample.backward_name)
+    native = sample.forward(tracer=tracer)
     if not native.outputs:
         return
-    if any(
-        each.is_complex() for each in (*native.outputs, *(native.args[at] for at in sample.differentiable))
-    ):
+    inputs = (native.args[at] for at in sample.differentiable)
+    if any(each.is_complex() for each in (*native.outputs, *inputs)):
         yield f"{sample.name} has complex tensors, so it was not compared with finite differences."
         return
     outputs = [output.detach().clone() for output in native.outputs]
-    gradients = sample.backward(native, [roomy_copy(each) for each in native.cotangents(0)], witness)
-    precision = coarsest([*witness.dtypes, *(output.dtype for output in outputs)])
+    gradients = sample.backward(native, native.cotangents(0), tracer)
+    precision = coarsest([*tracer.dtypes, *(output.dtype for output in outputs)])
     if not _is_close(outputs, sample.forward(), TOLERANCES[precision]):
         yield f"{sample.name}'s gradient was not checked: forward varies, even when it is reseeded."
         return
-    widen = False
+    in_float32 = False
     if precision in (torch.float16, torch.bfloat16):
         with suppress(Exception):  # a kernel may insist on its dtype
-            widen = _is_close(outputs, sample.forward(widen=True), TOLERANCES[precision])
+            in_float32 = _is_close(outputs, sample.forward(in_float32=True), TOLERANCES[precision])
 
-    probe = _Probe(sample, widen, TOLERANCES[precision])
+    probe = _Probe(sample, in_float32, TOLERANCES[precision])
     is_finite = all(each.isfinite().all() for each in (*outputs, *(sample.args[at] for at in gradients)))
     for position, gradient in gradients.items():
         if is_finite and gradient.isnan().any():
             yield WrongGradient(sample.name, sample.argument_name(position), math.nan, sample.return_line)
             continue
         verdict = probe.judge(position)
-        if verdict and widen:
-            verdict = _second_opinion(sample, position, verdict, probe.tolerance)
+        if verdict and in_float32:
+            verdict = _recheck_in_float32(sample, position, verdict, probe.tolerance)
         if isinstance(verdict, WrongGradient):
             ignored = _ignored_outputs(sample)
-            if ignored and _Probe(sample, widen, probe.tolerance, ignored).judge(position) is None:
+            if ignored and _Probe(sample, in_float32, probe.tolerance, ignored).judge(position) is None:
                 verdict = replace(verdict, ignored_outputs=ignored)
         if verdict:
             yield verdict
 
 
-def _second_opinion(
+def _recheck_in_float32(
     sample: Sample, position: int, first: WrongGradient | str, tolerance: float
 ) -> WrongGradient | str | None:
-    """In few bits, cancellation can ruin a right formula, and many inputs sit exactly on a kink."""
+    """In half precision, cancellation can ruin a correct formula, and many inputs sit exactly on a kink."""
     second = _Probe(sample.in_float32(), False, tolerance).judge(position)
     if second is None and isinstance(first, WrongGradient):
         return (
@@ -90,7 +88,7 @@ def _ignored_outputs(sample: Sample) -> tuple[int, ...]:
     count, ignored = len(sample.forward().outputs), []
     for output in range(count):
         call = sample.forward()
-        alone = [roomy_copy(each * (at == output)) for at, each in enumerate(call.cotangents(0))]
+        alone = [each * (at == output) for at, each in enumerate(call.cotangents(0))]
         if not any(each.any() for each in sample.backward(call, alone).values()):
             ignored.append(output)
     return tuple(ignored) if len(ignored) < count else ()
@@ -98,17 +96,16 @@ def _ignored_outputs(sample: Sample) -> tuple[int, ...]:
 
 class _Probe:
     def __init__(
-        self, sample: Sample, wide_forward: bool, tolerance: float, unused: tuple[int, ...] = ()
+        self, sample: Sample, float32_forward: bool, tolerance: float, unused: tuple[int, ...] = ()
     ) -> None:
         self.tolerance = tolerance
-        self._sample, self._wide_forward = sample, wide_forward
-        witness = Witness(sample.backward_name)
-        self._base = self._outputs(sample.forward(wide_forward, witness=witness))
-        self._epsilon = torch.finfo(coarsest([*witness.dtypes, torch.float32])).eps
-        if not wide_forward:
-            self._epsilon = max(
-                self._epsilon, *(torch.finfo(each.dtype).eps for each in sample.forward().outputs)
-            )
+        self._sample, self._float32_forward = sample, float32_forward
+        tracer = Tracer(sample.backward_name)
+        self._base = self._outputs(sample.forward(float32_forward, tracer=tracer))
+        self._epsilon = torch.finfo(coarsest([*tracer.dtypes, torch.float32])).eps
+        if not float32_forward:
+            dtypes = (each.dtype for each in sample.forward().outputs)
+            self._epsilon = max(self._epsilon, *(torch.finfo(dtype).eps for dtype in dtypes))
         self._cotangents: list[list[Tensor]] = []
         self._gradients: list[dict[int, Tensor]] = []
         for direction in range(_DIRECTIONS):
@@ -118,27 +115,25 @@ class _Probe:
                 for at, (each, base) in enumerate(zip(call.cotangents(direction), self._base, strict=True))
             ]
             self._cotangents.append(cotangents)
-            self._gradients.append(sample.backward(call, [roomy_copy(each) for each in cotangents]))
+            self._gradients.append(sample.backward(call, cotangents))
 
     def judge(self, position: int) -> WrongGradient | str | None:
+        """A fault, a sentence on why the gradient could not be confirmed, or None if it is right."""
         sample, name = self._sample, self._sample.argument_name(position)
         estimates = []
         for step in _STEPS:
-            if estimate := self._estimate(position, step):
-                if estimate.error <= self.tolerance * estimate.scale and (
-                    estimate.scale or step == _STEPS[1]
-                ):
-                    # Over a long step, a fine staircase looks like a slope.
-                    if step <= _STEPS[0] or not self._passes_gradient_where_flat(position, _STEPS[0]):
-                        return None
-                    continue
+            if not (estimate := self._estimate(position, step)):
+                continue
+            agrees = estimate.error <= self.tolerance * estimate.scale
+            if not (agrees and (estimate.scale or step == _STEPS[1])):
                 estimates.append(estimate)
-        resolved = [each for each in estimates if each.measured > _SIGNIFICANT * each.uncertainty]
-        best = min(resolved, key=lambda each: each.uncertainty / each.measured, default=None)
+            # Over a long step, a fine staircase looks like a slope.
+            elif step <= _STEPS[0] or not self._passes_gradient_where_flat(position, _STEPS[0]):
+                return None
+        resolved = [each for each in estimates if each.numeric > _SIGNIFICANT * each.uncertainty]
+        best = min(resolved, key=lambda each: each.uncertainty / each.numeric, default=None)
         if best and best.error > _SIGNIFICANT * best.uncertainty + self.tolerance * best.scale:
-            return WrongGradient(
-                sample.name, name, best.error / best.measured, sample.return_line, best.ratio
-            )
+            return WrongGradient(sample.name, name, best.error / best.numeric, sample.return_line, best.ratio)
         if best and _SIGNIFICANT * best.uncertainty <= _WORST_RESOLUTION * best.scale:
             return None
         if any(self._passes_gradient_where_flat(position, step) for step in _STEPS[::-2]):
@@ -153,59 +148,58 @@ class _Probe:
 
     def _estimate(self, position: int, step: float) -> _Estimate | None:
         """None if the step leaves the function's domain."""
-        claimed, measured, sizes, doubts = [], [], [], []
-        for direction, (cotangents, gradients) in enumerate(
-            zip(self._cotangents, self._gradients, strict=True)
-        ):
-            delta, above, below = self._around(position, step, direction)
-            change = torch.where(delta != 0, gradients[position].double() * delta, 0)
-            claimed.append(float(change.sum()))
+        analytic, numeric, sizes, uncertainties = [], [], [], []
+        for direction, cotangents in enumerate(self._cotangents):
+            delta, above, below = self._perturb(position, step, direction)
+            change = torch.where(delta != 0, self._gradients[direction][position].double() * delta, 0)
+            analytic.append(float(change.sum()))
             sizes.append(norm(change))
-            measured.append(
-                self._project(cotangents, [(up - down) / 2 for up, down in zip(above, below, strict=True)])
-            )
+            central = [(up - down) / 2 for up, down in zip(above, below, strict=True)]
+            numeric.append(self._project(cotangents, central))
             # The second difference is zero for a line, and shows curvature, kinks, jumps and noise.
-            bend = [(up + down) / 2 - base for up, down, base in zip(above, below, self._base, strict=True)]
+            curvature = [
+                (up + down) / 2 - base for up, down, base in zip(above, below, self._base, strict=True)
+            ]
             moved = [
                 base if (up != base).any() else 0 * base for up, base in zip(above, self._base, strict=True)
             ]
             rounding = self._rounding(cotangents, moved) or self._rounding(cotangents, self._base)
-            doubts.append(math.hypot(self._project(cotangents, bend), rounding))
-        if not all(map(math.isfinite, measured)):
+            uncertainties.append(math.hypot(self._project(cotangents, curvature), rounding))
+        if not all(map(math.isfinite, numeric)):
             return None
-        error = _rms([a - b for a, b in zip(claimed, measured, strict=True)])
+        error = _rms([a - b for a, b in zip(analytic, numeric, strict=True)])
         return _Estimate(
             error=error if math.isfinite(error) else math.inf,
-            scale=max(_rms(sizes), _rms(measured)),
-            measured=_rms(measured),
-            uncertainty=_rms(doubts),
-            ratio=_ratio(claimed, measured),
+            scale=max(_rms(sizes), _rms(numeric)),
+            numeric=_rms(numeric),
+            uncertainty=_rms(uncertainties),
+            ratio=_ratio(analytic, numeric),
         )
 
     def _passes_gradient_where_flat(self, position: int, step: float) -> bool:
         """Whether most of the gradient comes from outputs that did not move, and should visibly have."""
-        delta, above, below = self._around(position, step, 0)
+        delta, above, below = self._perturb(position, step, 0)
         call = self._sample.forward()
         flat = [
             cotangent * ((up == base) & (down == base))
             for cotangent, up, down, base in zip(self._cotangents[0], above, below, self._base, strict=True)
         ]
-        claimed = norm(self._sample.backward(call, [roomy_copy(each) for each in flat])[position] * delta)
+        analytic = norm(self._sample.backward(call, flat)[position] * delta)
         whole = norm(self._gradients[0][position] * delta)
-        return claimed > max(whole / 2, 2 * _SIGNIFICANT * self._rounding(flat, self._base))
+        return analytic > max(whole / 2, 2 * _SIGNIFICANT * self._rounding(flat, self._base))
 
-    def _around(
+    def _perturb(
         self, position: int, step: float, direction: int
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """Half the move that the input's dtype allowed, and the outputs at both its ends."""
+        """The perturbation after rounding to the input's dtype, and the outputs at plus and at minus it."""
         centre = self._sample.args[position]
-        centre = widened(centre) if self._wide_forward else centre
+        centre = upcast(centre) if self._float32_forward else centre
         # In proportion to each element, so that none crosses zero, where domains end and kinks are.
         reach = centre.double().nan_to_num(0, 0, 0) if norm(centre) else 1.0
         move = step * reach * noise_like(centre, 1000 + direction, torch.float64).clamp(-2, 2)
         ends = [centre.clone().copy_(centre + sign * move) for sign in (1, -1)]
         above, below = (
-            self._outputs(self._sample.forward(self._wide_forward, {position: end})) for end in ends
+            self._outputs(self._sample.forward(self._float32_forward, {position: end})) for end in ends
         )
         return ((ends[0].double() - ends[1].double()) / 2).nan_to_num(0, 0, 0), above, below
 
@@ -230,9 +224,9 @@ def _rms(values: Sequence[float]) -> float:
     return math.hypot(*values) / math.sqrt(len(values))
 
 
-def _ratio(claimed: list[float], measured: list[float]) -> float | None:
+def _ratio(analytic: list[float], numeric: list[float]) -> float | None:
     """The factor between the two, if one factor explains every direction."""
-    pairs = list(zip(claimed, measured, strict=True))
-    factor = sum(a * b for a, b in pairs) / (sum(b * b for b in measured) or 1.0)
-    is_exact = _rms([a - factor * b for a, b in pairs]) <= 0.02 * _rms(claimed)
+    pairs = list(zip(analytic, numeric, strict=True))
+    factor = sum(a * b for a, b in pairs) / (sum(b * b for b in numeric) or 1.0)
+    is_exact = _rms([a - factor * b for a, b in pairs]) <= 0.02 * _rms(analytic)
     return float(f"{factor:.3g}") if is_exact and math.isfinite(factor) and abs(factor - 1) > 0.03 else None
