@@ -38,11 +38,8 @@ def inline(graphs: PartitionedGraphs, chosen: Mapping[fx.Node, Sequence[Pair]], 
     """Returns False if the hooks change no tensor. If a first pair raises HookError, nothing is packed."""
     trips = []
     # as_strided can address a whole storage, but an unpacked view has only its own elements.
-    has_as_strided = any(
-        effects.short_name(node).startswith("as_strided")
-        for module in (graphs.forward, graphs.backward)
-        for node in module.graph.nodes
-    )
+    nodes = (*graphs.forward.graph.nodes, *graphs.backward.graph.nodes)
+    has_as_strided = any(effects.short_name(node).startswith("as_strided") for node in nodes)
     for base, views in list(graphs.by_storage().items()):
         pairs = next((chosen[view] for view in views if chosen.get(view)), ())
         if skips_lossy_hooks(pairs, base, map(graphs.saved_to_placeholder.get, views)):

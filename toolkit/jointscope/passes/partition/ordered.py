@@ -173,14 +173,10 @@ class _Splitter:
             return None
         writers = self._writers.get(fx_meta.memory_owner(source), ())
         is_recomputed = reader in self._in_forward
-        return next(
-            (
-                each
-                for each in writers
-                if partitions.is_input_mutation(each) or (reader and is_recomputed and reader < each)
-            ),
-            None,
-        )
+        for writer in writers:
+            if partitions.is_input_mutation(writer) or (reader and is_recomputed and reader < writer):
+                return writer
+        return None
 
     def _repeat_random_numbers(self, node: fx.Node, recomputed: fx.Node) -> None:
         emit, first = self._graphs.emit, self._in_forward[node]

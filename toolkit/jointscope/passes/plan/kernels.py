@@ -1,6 +1,5 @@
 """Predicts which kernels a graph compiles to, how long each takes, and how much memory is live in each."""
 
-import itertools
 from collections.abc import Collection
 
 from torch import fx
@@ -17,9 +16,8 @@ class Kernels:
         self._channels_last = fuses and fusion.uses_channels_last(module)
         self.nodes: list[list[fx.Node]] = []
         for node in module.graph.nodes:
-            if node.op in ("call_function", "output") and not (
-                effects.is_view(node) or effects.is_getitem(node)
-            ):
+            launches_nothing = effects.is_view(node) or effects.is_getitem(node)
+            if node.op in ("call_function", "output") and not launches_nothing:
                 if not (self.nodes and self.is_fused(node) and self.is_fused(self.nodes[-1][0])):
                     self.nodes.append([])
                 self.nodes[-1].append(node)
@@ -71,9 +69,7 @@ class Kernels:
         seconds, before, during, held = [], [], [], 0
         freed: list[list[int]] = [[] for _ in self.nodes]
         for at, ops in enumerate(self.nodes):
-            tensors = itertools.chain.from_iterable(
-                self.results(op) for op in ops if not effects.mutated_inputs(op)
-            )
+            tensors = (tensor for op in ops if not effects.mutated_inputs(op) for tensor in self.results(op))
             made = [tensor for tensor in tensors if self.is_stored(tensor)]
             sizes = list(map(self.nbytes, made))
             time, workspace = self.cost(set(ops), made) if ops[0].op != "output" else (0.0, 0)

@@ -71,9 +71,8 @@ class Program:
             solver.setOptionValue(name, value)
         solver.addCols(len(self.costs), self.costs, [0.0] * len(self.costs), self._uppers, 0, [], [], [])
         for terms, least, most in self._rows:
-            solver.addRow(
-                least, most, len(terms), [each for each, _ in terms], [factor for _, factor in terms]
-            )
+            row = dict(terms)
+            solver.addRow(least, most, len(row), list(row), list(row.values()))
         if (bound := _run(solver)) == _INFINITY:
             return None
         basis, enough = solver.getBasis(), max(bound * (1 + _GAP), bound + good_enough)

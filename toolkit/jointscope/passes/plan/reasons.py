@@ -35,11 +35,9 @@ def choices(builder: ProblemBuilder, solution: Solution, saved: set[str]) -> Ite
         if times := recomputed.count(at):
             sources = listed([names[source] for source in value.sources]) or "inputs"
             often = f", {times} times" * (times > 1)
-            why = (
-                f"which spares {byte_size(value.nbytes)}"
-                if value.reads
-                else f"on the way to {listed(dependents[at])}"
-            )
+            why = f"on the way to {listed(dependents[at])}"
+            if value.reads:
+                why = f"which spares {byte_size(value.nbytes)}"
             intermediates = (node.name for node in builder.recipes[at] or () if not effects.is_view(node))
             reason = f"the plan recomputes {names[at]} from {sources} in {cost}{often}, {why}"
             yield Choice("recompute", tuple(dict.fromkeys((*results, *intermediates))), value.nbytes, reason)

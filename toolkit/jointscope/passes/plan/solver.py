@@ -1,7 +1,8 @@
 """Chooses whether to keep, recompute, compress or offload each activation, to fit a limit in the least time.
 
-This is a mixed-integer program like Checkmate's: a value can be recomputed before a stage of backward and
-freed after one. To keep it small, only stages near a use count, and identical layers share variables.
+A value is an activation. A stage is backward's kernels from one that reads a value up to the next such.
+As in Checkmate's mixed-integer program, a value can be recomputed before a stage and freed after one.
+To keep the program small, only stages near a use count, and identical layers share variables.
 """
 
 import itertools

@@ -44,9 +44,8 @@ def synchronise(module: fx.GraphModule, phase: Phase) -> None:
             order.add(streams.wait_event, stream, event)
         members = [nodes[op.node] for op in run if op.node]
         if members:  # backward frees its inputs, and any stream may have made them
-            foreign = _cross_stream_tensors(
-                [each for node in members for each in node.all_input_nodes], stream, phase == "backward"
-            )
+            sources = [each for node in members for each in node.all_input_nodes]
+            foreign = _cross_stream_tensors(sources, stream, with_inputs=phase == "backward")
         else:
             foreign = _cross_stream_tensors(_results(graph, phase), None, False) if at else []
         if foreign:

@@ -80,9 +80,9 @@ class Snapshot:
 
     def _watch_slots(self, slots: list[Slot]) -> None:
         self._slots = slots
-        self._owners, self._keys, self._values = (
-            [getattr(slot, part) for slot in slots] for part in ("owner", "key", "value")
-        )
+        self._owners = [slot.owner for slot in slots]
+        self._keys = [slot.key for slot in slots]
+        self._values = [slot.value for slot in slots]
 
     def _watch_tensors(self, tensors: list[tuple[str, Tensor]]) -> None:
         self._names, self._tensors = [name for name, _ in tensors], [tensor for _, tensor in tensors]
