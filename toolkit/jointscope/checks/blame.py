@@ -33,7 +33,8 @@ _MAY_DO_NOTHING = ("to", "contiguous", "type_as", "type", "float", "half", "bflo
 
 def isolated_reference(sample: Sample, layout: Layout | None = None, keep_repeats: bool = False) -> Reference:
     """Eager results for just this call. `layout` is made inside the graph, or AOTAutograd would undo it."""
-    function, layout_op = sample.function, _LAYOUT_OPS[layout]
+    function = sample.function
+    layout_op = _LAYOUT_OPS[layout]
 
     def step(*args: Any) -> Any:
         with autocast:

@@ -31,7 +31,9 @@ class Checker(Listener):
         self.faults: list[Fault] = []
         self.unchecked: list[str] = []
         self.called: list[Function] = []
-        self._step, self._run, self._names = step, run, _argument_names(step) | input_names
+        self._step = step
+        self._run = run
+        self._names = _argument_names(step) | input_names
         self._functions = [function for region in run.regions for function in region.functions]
         if calls.is_compiled(step.fn):
             backend = run.regions[0].backend if run.regions else backend

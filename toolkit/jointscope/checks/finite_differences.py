@@ -85,7 +85,8 @@ def _recheck_in_float32(
 
 def _ignored_outputs(sample: Sample) -> tuple[int, ...]:
     """The differentiable outputs whose incoming gradient backward does nothing with, if it uses any."""
-    count, ignored = len(sample.forward().outputs), []
+    count = len(sample.forward().outputs)
+    ignored = []
     for output in range(count):
         call = sample.forward()
         alone = [each * (at == output) for at, each in enumerate(call.cotangents(0))]
@@ -99,7 +100,8 @@ class _Probe:
         self, sample: Sample, float32_forward: bool, tolerance: float, unused: tuple[int, ...] = ()
     ) -> None:
         self.tolerance = tolerance
-        self._sample, self._float32_forward = sample, float32_forward
+        self._sample = sample
+        self._float32_forward = float32_forward
         tracer = Tracer(sample.backward_name)
         self._base = self._outputs(sample.forward(float32_forward, tracer=tracer))
         self._epsilon = torch.finfo(coarsest([*tracer.dtypes, torch.float32])).eps
@@ -119,7 +121,8 @@ class _Probe:
 
     def judge(self, position: int) -> WrongGradient | str | None:
         """A fault, a sentence on why the gradient could not be confirmed, or None if it is right."""
-        sample, name = self._sample, self._sample.argument_name(position)
+        sample = self._sample
+        name = self._sample.argument_name(position)
         estimates = []
         for step in _STEPS:
             if not (estimate := self._estimate(position, step)):
@@ -148,7 +151,10 @@ class _Probe:
 
     def _estimate(self, position: int, step: float) -> _Estimate | None:
         """None if the step leaves the function's domain."""
-        analytic, numeric, sizes, uncertainties = [], [], [], []
+        analytic = []
+        numeric = []
+        sizes = []
+        uncertainties = []
         for direction, cotangents in enumerate(self._cotangents):
             delta, above, below = self._perturb(position, step, direction)
             change = torch.where(delta != 0, self._gradients[direction][position].double() * delta, 0)

@@ -11,7 +11,8 @@ from jointscope.record.step import noise_like
 
 LAYOUTS: tuple[Layout, ...] = ("sliced", "transposed", "stride-0")
 # A sliced gradient's strides are twice the dense ones, and a kernel may apply them to any tensor.
-_PADDING_FACTOR, _MARGIN = 2, 1024
+_PADDING_FACTOR = 2
+_MARGIN = 1024
 
 
 def padded_copy(tensor: Tensor, strides: tuple[int, ...] | None = None, junk: bool = False) -> Tensor:

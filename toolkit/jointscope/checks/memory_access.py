@@ -51,7 +51,8 @@ def check_layouts(sample: Sample) -> Iterator[LayoutFault]:
 
 def stride_reading_line(sample: Sample) -> Source | None:
     """The line where backward reads the strides of a gradient that it has not made contiguous, if any."""
-    call, tracer = sample.forward(tracer=Tracer("", pad=True)), Tracer("", pad=True)
+    call = sample.forward(tracer=Tracer("", pad=True))
+    tracer = Tracer("", pad=True)
     strided = [in_layout("sliced", each) for each in call.cotangents(0)]
     try:
         sample.backward(call, strided, tracer, keep_layout=True)
@@ -62,7 +63,8 @@ def stride_reading_line(sample: Sample) -> Source | None:
 
 
 def check_saved(sample: Sample) -> Iterator[SavedOverwritten]:
-    call, tracer = sample.forward(), Tracer(sample.backward_name)
+    call = sample.forward()
+    tracer = Tracer(sample.backward_name)
     if not call.outputs:
         return
     saved = {

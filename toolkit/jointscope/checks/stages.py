@@ -31,7 +31,8 @@ class Reference:
     """Eager's results, and how much rounding and other random numbers move each of them."""
 
     def __init__(self, step: Step, precision: torch.dtype) -> None:
-        self._step, self._precision = step, precision
+        self._step = step
+        self._precision = precision
         self.results = _run(step, None)
         self._reseeded = _run(step, None, seed=1)
         perturbed = [_run(step, None, perturbation=(seed, precision)) for seed in (1, 2)]

@@ -39,7 +39,8 @@ class Tracer(TorchFunctionMode):
     def __init__(self, backward_name: str, pad: bool = False) -> None:
         self.dtypes: set[torch.dtype] = set()
         self._accesses: list[Access] = []
-        self._backward_name, self._pad = backward_name, pad
+        self._backward_name = backward_name
+        self._pad = pad
 
     def watch(self, stack: ExitStack) -> None:
         function_calls.on_each_launch(
@@ -55,7 +56,8 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name.partition(".")[0] in ("stride", "sym_stride"):
             self._record("strides", args[:1])
         elif name in ("as_strided", "data_ptr") or function_calls.is_custom_op(func):

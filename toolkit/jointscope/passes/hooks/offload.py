@@ -32,7 +32,8 @@ OFFLOAD = _pack_offload, _unpack_offload
 
 def overlap_moves(graphs: PartitionedGraphs) -> None:
     """Without a memory plan: keeps each copy in flight for as long as `_WINDOW` allows."""
-    offloads, reloads = _offloads(graphs), _reloads(graphs)[::-1]
+    offloads = _offloads(graphs)
+    reloads = _reloads(graphs)[::-1]
     for node, later in zip(offloads, _beyond_window(offloads), strict=True):
         _split_offload(graphs, node, later or graphs.forward.graph.output_node())
     anchors = {node: _split(graphs, node, node.next) for node in reloads}

@@ -72,7 +72,8 @@ def _feeds_amplifying_op(placeholder: fx.Node) -> bool:
 
 def _amplifies_error(user: fx.Node, node: fx.Node) -> bool:
     """exp turns absolute error into relative error, a divisor may round to zero, and eq loses its ties."""
-    name, given = effects.short_name(user), effects.named_arguments(user)
+    name = effects.short_name(user)
+    given = effects.named_arguments(user)
     if name == "exp":
         return effects.short_name(node) != "neg"  # as in a sigmoid, which is bounded
     if name == "div":

@@ -57,7 +57,8 @@ class RoundTrip:
 
     def splice(self, graphs: PartitionedGraphs) -> list[fx.Node]:
         """Packs after forward's last use, and unpacks before backward's first. Returns pack's results."""
-        node, graph = self.node, self.module.graph
+        node = self.node
+        graph = self.module.graph
         places = {"pack": after(_last_use(node)), "unpack": graphs.first_reader(node)}
         old = graphs.saved_to_placeholder.pop(node)
         given = node
@@ -109,7 +110,8 @@ class RoundTrip:
         before: fx.Node,
         source: Callable[[fx.Node], fx.Node],
     ) -> fx.Node:
-        role, value = f"{side}_{effects.short_name(traced).strip('_')}", fx_meta.value_of(traced)
+        role = f"{side}_{effects.short_name(traced).strip('_')}"
+        value = fx_meta.value_of(traced)
         if traced.op == "get_attr":
             return graphs.constant(before, self.node, getattr(self.module, str(traced.target)), value)
         call: Any = fx.node.map_arg((traced.args, traced.kwargs), source)

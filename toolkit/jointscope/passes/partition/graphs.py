@@ -18,9 +18,11 @@ class PartitionedGraphs:
     """`saved_to_placeholder` maps each saved forward node to its input in backward. Call `finish` last."""
 
     def __init__(self, forward: fx.GraphModule, backward: fx.GraphModule, output_count: int) -> None:
-        self.forward, self.backward = forward, backward
+        self.forward = forward
+        self.backward = backward
         returned: Any = forward.graph.output_node().args[0]
-        self.outputs, saved = list(returned[:output_count]), returned[output_count:]
+        self.outputs = list(returned[:output_count])
+        saved = returned[output_count:]
         received = _scalars_first(saved)
         self.saved_to_placeholder: dict[fx.Node, fx.Node] = dict(
             zip(received, backward.graph.find_nodes(op="placeholder"), strict=False)
@@ -72,7 +74,8 @@ class PartitionedGraphs:
                 return value
             return self.receive(self.emit(following, node, "size", op, node, dimension))
 
-        tensor, aten = fx_meta.value_of(node), torch.ops.aten
+        tensor = fx_meta.value_of(node)
+        aten = torch.ops.aten
         following = after(node)
         sizes = [number(aten.sym_size.int, *each) for each in enumerate(tensor.shape)]
         strides = [number(aten.sym_stride.int, *each) for each in enumerate(tensor.stride())]
@@ -135,7 +138,8 @@ class PartitionedGraphs:
                 self.backward.graph.erase_node(self.saved_to_placeholder.pop(node))
 
     def finish(self) -> tuple[fx.GraphModule, fx.GraphModule]:
-        forward, backward = self.forward.graph, self.backward.graph
+        forward = self.forward.graph
+        backward = self.backward.graph
         self.drop_unread()
         symbols = partitions.size_symbols(backward.nodes, forward)
         for symbol in symbols:

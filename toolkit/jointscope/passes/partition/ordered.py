@@ -25,7 +25,8 @@ class PartitionError(RuntimeError):
 
 def partition(joint: fx.GraphModule, output_count: int) -> tuple[fx.GraphModule, fx.GraphModule]:
     returned: Any = joint.graph.output_node().args[0]
-    results, gradients = list(returned[:output_count]), list(returned[output_count:])
+    results = list(returned[:output_count])
+    gradients = list(returned[output_count:])
     joint.graph.eliminate_dead_code(partitions.must_run)
     return _Splitter(joint, _forward_nodes(joint.graph, results), results).build_backward(gradients)
 
@@ -53,7 +54,8 @@ def _recomputable(joint: fx.Graph, forward_nodes: set[fx.Node]) -> set[fx.Node]:
     }
     found = set()
     for node in (node for node in joint.nodes if node in forward_nodes and node.op == "call_function"):
-        sources, asked = node.all_input_nodes, partitions.checkpoint_policy(node)
+        sources = node.all_input_nodes
+        asked = partitions.checkpoint_policy(node)
         if asked == "recompute" and partitions.is_impure(effects.producer_of(node)):
             raise PartitionError(
                 f"{effects.unwrapped_op_name(node)}{line_of(node)} has a side effect, and the checkpoint "
@@ -77,7 +79,8 @@ class _Splitter:
     """Copies the joint graph's nodes into a new forward graph, and then into a new backward graph."""
 
     def __init__(self, joint: fx.GraphModule, forward_nodes: set[fx.Node], results: list[Any]) -> None:
-        self._joint, self._recomputable = joint, _recomputable(joint.graph, forward_nodes)
+        self._joint = joint
+        self._recomputable = _recomputable(joint.graph, forward_nodes)
         self._is_functional = all(
             partitions.is_input_mutation(node) for node in joint.graph.nodes if effects.mutated_inputs(node)
         )
@@ -86,7 +89,8 @@ class _Splitter:
         self._in_backward: dict[fx.Node, fx.Node] = {}
         self._copies: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._shape_only: list[tuple[fx.Node, fx.Node]] = []  # a saved tensor, and an op like zeros_like
-        forward, backward = fx.Graph(), fx.Graph()
+        forward = fx.Graph()
+        backward = fx.Graph()
         for node in joint.graph.nodes:
             if node in forward_nodes and not partitions.is_backward_only_input(node):
                 self._in_forward[node] = forward.node_copy(node, self._in_forward.__getitem__)
@@ -149,7 +153,8 @@ class _Splitter:
 
     def _read(self, source: fx.Node, reader: fx.Node | None) -> fx.Node:
         if source.op == "get_attr" and source not in self._in_backward:
-            backward, name = self._graphs.backward, str(source.target)
+            backward = self._graphs.backward
+            name = str(source.target)
             setattr(backward, name, getattr(self._joint, name))
             with backward.graph.inserting_before(self._end):
                 self._in_backward[source] = backward.graph.node_copy(source)
@@ -179,13 +184,16 @@ class _Splitter:
         return None
 
     def _repeat_random_numbers(self, node: fx.Node, recomputed: fx.Node) -> None:
-        emit, first = self._graphs.emit, self._in_forward[node]
+        emit = self._graphs.emit
+        first = self._in_forward[node]
         state_and_value = partitions.random_state_like(node), fx_meta.value_of(node)
         save = partitions.run_and_save_rng_state
         both = emit(first, node, "and_state", save, node.target, *first.args, value=state_and_value)
         both.kwargs = first.kwargs
         state = emit(first, node, "random_state", operator.getitem, both, 0, value=state_and_value[0])
-        first.target, first.args, first.kwargs = operator.getitem, (both, 1), {}
+        first.target = operator.getitem
+        first.args = (both, 1)
+        first.kwargs = {}
         op: Any = node.target
         recomputed.args = (self._graphs.receive(state), op, *recomputed.args)
         recomputed.target = partitions.run_with_rng_state

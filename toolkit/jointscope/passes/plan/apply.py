@@ -49,7 +49,8 @@ def apply(
 
 class _Rematerializer:
     def __init__(self, graphs: PartitionedGraphs, builder: ProblemBuilder) -> None:
-        self._graphs, self._builder = graphs, builder
+        self._graphs = graphs
+        self._builder = builder
         self._present: dict[fx.Node, fx.Node] = {}  # backward's copies of the values
 
     def follow(self, solution: Solution) -> None:

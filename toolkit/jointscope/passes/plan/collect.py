@@ -33,7 +33,9 @@ class ProblemBuilder:
                 "as empty, so the step can go over it. Pad or mask to a fixed size instead.",
                 stacklevel=1,
             )
-        self._graphs, self._backend, self._pairs = graphs, backend, pairs
+        self._graphs = graphs
+        self._backend = backend
+        self._pairs = pairs
         self._costs = CostModel(fx_meta.device_of(graphs.forward.graph))
         fuses = backend == "inductor"
         hoist(Kernels(graphs.backward, self._costs, fuses))
@@ -145,8 +147,11 @@ class ProblemBuilder:
         return Problem(values, stages, [copies + each for each in during], seconds)
 
     def _value(self, at: int, last_use: dict[fx.Node, int]) -> Value:
-        op, recipe, costs = self.ops[at], self.recipes[at], self._costs
-        results, made = self.results[op], self.forward.kernel_of[op]
+        op = self.ops[at]
+        recipe = self.recipes[at]
+        costs = self._costs
+        results = self.results[op]
+        made = self.forward.kernel_of[op]
         nbytes = sum(map(self.forward.nbytes, results))
         last = max(last_use.get(each, made) for each in results)
         value = Value(nbytes, max(last, made))

@@ -12,7 +12,8 @@ class Kernels:
     """`nodes[i]` has the ops of kernel i. With `fuses`, consecutive fusible ops count as one kernel."""
 
     def __init__(self, module: fx.GraphModule, costs: CostModel, fuses: bool) -> None:
-        self._costs, self._fuses = costs, fuses
+        self._costs = costs
+        self._fuses = fuses
         self._channels_last = fuses and fusion.uses_channels_last(module)
         self.nodes: list[list[fx.Node]] = []
         for node in module.graph.nodes:
@@ -66,7 +67,10 @@ class Kernels:
 
     def profile(self, last_read: dict[fx.Node, int]) -> tuple[list[float], list[int], list[int]]:
         """For each kernel: its seconds, and the bytes of the graph's own tensors before it and during it."""
-        seconds, before, during, held = [], [], [], 0
+        seconds = []
+        before = []
+        during = []
+        held = 0
         freed: list[list[int]] = [[] for _ in self.nodes]
         for at, ops in enumerate(self.nodes):
             tensors = (tensor for op in ops if not effects.mutated_inputs(op) for tensor in self.results(op))

@@ -18,11 +18,13 @@ class Prediction:
     """Copies what it needs from the graphs at once, since Inductor goes on to change them."""
 
     def __init__(self, graphs: PartitionedGraphs, builder: ProblemBuilder, solution: Solution | None) -> None:
-        problem, saved = builder.problem, {node.name for node in graphs.saved_to_placeholder}
+        problem = builder.problem
+        saved = {node.name for node in graphs.saved_to_placeholder}
         self.choices = tuple(reasons.choices(builder, solution, saved)) if solution else ()
         self.added_seconds = solution.added_seconds if solution else 0.0
         self.seconds = problem.seconds + self.added_seconds
-        forward, backward = graphs.forward.graph, graphs.backward.graph
+        forward = graphs.forward.graph
+        backward = graphs.backward.graph
         self._device = str(fx_meta.device_of(forward))
         phases: dict[Phase, fx.Graph] = {"forward": forward, "backward": backward}
         self._unfused = {phase: allocations.of_graph(graph, self._device) for phase, graph in phases.items()}

@@ -8,7 +8,8 @@ import highspy
 
 Terms = list[tuple[int, float]]  # a linear expression: variables and their coefficients
 
-_GAP, _INFINITY = 0.03, highspy.kHighsInf
+_GAP = 0.03
+_INFINITY = highspy.kHighsInf
 # Diving heuristics. Each maps a binary's relaxed value to its priority (lowest first) and its rounded value.
 Rounding = Callable[[float, bool], tuple[float, float]]
 _ROUNDINGS: tuple[Rounding, ...] = (
@@ -66,7 +67,9 @@ class Program:
 
         There is no deadline until a first solution exists, or a busy machine would report that none does.
         """
-        deadline, solver, integers = time.perf_counter() + seconds, highspy.Highs(), list(self._integers)
+        deadline = time.perf_counter() + seconds
+        solver = highspy.Highs()
+        integers = list(self._integers)
         for name, value in {"output_flag": False, "mip_rel_gap": _GAP, "mip_abs_gap": good_enough}.items():
             solver.setOptionValue(name, value)
         solver.addCols(len(self.costs), self.costs, [0.0] * len(self.costs), self._uppers, 0, [], [], [])
@@ -75,8 +78,10 @@ class Program:
             solver.addRow(least, most, len(row), list(row), list(row.values()))
         if (bound := _run(solver)) == _INFINITY:
             return None
-        basis, enough = solver.getBasis(), max(bound * (1 + _GAP), bound + good_enough)
-        best, least = None, _INFINITY
+        basis = solver.getBasis()
+        enough = max(bound * (1 + _GAP), bound + good_enough)
+        best = None
+        least = _INFINITY
         # By itself, HiGHS is slow to find a first good answer to these programs.
         for rounding in (*_ROUNDINGS, None):
             now = time.perf_counter()
@@ -94,7 +99,8 @@ class Program:
                     solver.setSolution(len(best), range(len(best)), best)
                 cost = _run(solver)
             if cost < least:
-                best, least = list(solver.getSolution().col_value), cost
+                best = list(solver.getSolution().col_value)
+                least = cost
         return best
 
     def _dive(self, solver: highspy.Highs, rounding: Rounding, good_enough: float, end: float) -> float:
@@ -115,7 +121,8 @@ class Program:
             if not undecided:
                 return cost
             _, value, variable = min(undecided)
-            before, cost = cost, fixed(variable, value)
+            before = cost
+            cost = fixed(variable, value)
             if cost > before + max(good_enough, 0.01 * before):
                 other = fixed(variable, 1 - value)
                 cost = other if other < cost else fixed(variable, value)

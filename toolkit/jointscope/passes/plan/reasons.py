@@ -12,7 +12,8 @@ from jointscope.passes.plan.problem import Solution
 
 def choices(builder: ProblemBuilder, solution: Solution, saved: set[str]) -> Iterator[Choice]:
     """`saved` names the tensors that ended up saved. The solver may "keep" a value that nothing reads."""
-    values, names = builder.problem.values, [builder.results[op][0].name for op in builder.ops]
+    values = builder.problem.values
+    names = [builder.results[op][0].name for op in builder.ops]
     recomputed = [at for stage in solution.recomputed for at in stage]
     dependents: dict[int, list[str]] = {at: [] for at in range(len(values))}
     for at in dict.fromkeys(recomputed):

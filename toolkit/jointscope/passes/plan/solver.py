@@ -56,7 +56,8 @@ class _Variables:
 
 class _Formulation:
     def __init__(self, problem: Problem, limit: int | None) -> None:
-        self._problem, self._program = problem, Program()
+        self._problem = problem
+        self._program = Program()
         self._unit = max(value.nbytes for value in problem.values)
         self._step = _US * problem.seconds
         # Without a limit, the peak is minimized: the largest tensor costs as much as 50 training steps.
@@ -71,7 +72,8 @@ class _Formulation:
         self._variables = list(map(self._add_value, problem.values, _candidate_stages(problem), groups))
         self._add_sources()
         self._add_needs()
-        self._forward_rows, self._backward_rows = self._add_forward(), self._add_backward()
+        self._forward_rows = self._add_forward()
+        self._backward_rows = self._add_backward()
         self._add_offload_stall()
 
     def solve(self) -> Solution | None:
@@ -84,7 +86,8 @@ class _Formulation:
         def nbytes(terms: Terms, base: int) -> int:
             return base + round(self._unit * sum(found[each] * factor for each, factor in terms))
 
-        variables, stages = list(enumerate(self._variables)), range(len(self._problem.stages))
+        variables = list(enumerate(self._variables))
+        stages = range(len(self._problem.stages))
         recomputed: list[list[int]] = [[] for _ in stages]
         dropped: list[list[int]] = [[] for _ in stages]
         for at, each in variables:
@@ -109,8 +112,13 @@ class _Formulation:
     def _add_value(self, value: Value, candidates: list[int], group: Hashable) -> _Variables:
         if not candidates:
             return _Variables(object(), [], [], [])
-        program, size, packed = self._program, value.nbytes / self._unit, value.packed_bytes / self._unit
-        keep, copy, pack, last = value.keep_seconds, value.copy_seconds, value.pack_seconds, candidates[-1]
+        program = self._program
+        size = value.nbytes / self._unit
+        packed = value.packed_bytes / self._unit
+        keep = value.keep_seconds
+        copy = value.copy_seconds
+        pack = value.pack_seconds
+        last = candidates[-1]
         key = group, tuple((last - stage, stage in value.reads) for stage in candidates), keep is None
 
         def choice(what: Hashable, *seconds: float | None) -> list[int]:
@@ -123,13 +131,15 @@ class _Formulation:
         variables = _Variables(key, choice("keep", keep), offload, choice("compress", keep, pack))
         program.require(ones(variables.keep + variables.offload + variables.compress), most=1)
         self._changes[0] += ones(variables.keep, size) + ones(variables.compress, packed)
-        before, unpacks = variables.keep, []
+        before = variables.keep
+        unpacks = []
         for stage in candidates:
             seconds = value.recompute_seconds
             again = choice(last - stage, seconds and seconds * (1 + _EARLINESS * min(last - stage, _WINDOW)))
             variables.recompute.update((stage, each) for each in again)
             # It is reloaded or unpacked once, no later than its first read.
-            here, may_come = (key, last - stage), not value.reads or stage <= value.reads[0]
+            here = (key, last - stage)
+            may_come = not value.reads or stage <= value.reads[0]
             fetch = variables.fetch[stage] = (
                 self._add_fetch(value, stage, here) if offload and may_come else []
             )
@@ -150,15 +160,18 @@ class _Formulation:
 
     def _add_fetch(self, value: Value, stage: int, key: Hashable) -> list[int]:
         """A reload either stalls backward, or is prefetched and uses memory and PCIe in earlier stages."""
-        stages, seconds = self._problem.stages, value.copy_seconds or 0.0
+        stages = self._problem.stages
+        seconds = value.copy_seconds or 0.0
         waited = self._program.continuous((key, "waited"), _US * seconds)
-        start, hidden = stage, 0.0
+        start = stage
+        hidden = 0.0
         while start and _LINK_SHARE * hidden < seconds:
             start -= 1
             hidden += stages[start].seconds
         if not hidden:
             return [waited]
-        early, size = self._program.continuous((key, "early")), value.nbytes / self._unit
+        early = self._program.continuous((key, "early"))
+        size = value.nbytes / self._unit
         self._prefetched[start].append((early, size))
         self._prefetched[stage].append((early, -size))
         for during in range(start, stage):
@@ -202,8 +215,10 @@ class _Formulation:
         return rows
 
     def _add_backward(self) -> list[list[tuple[Terms, int]]]:
-        program, values = self._program, self._problem.values
-        carried, prefetched = program.running_sums(self._changes), program.running_sums(self._prefetched)
+        program = self._program
+        values = self._problem.values
+        carried = program.running_sums(self._changes)
+        prefetched = program.running_sums(self._prefetched)
         involved: dict[int, list[int]] = defaultdict(list)
         for at, variables in enumerate(self._variables):
             for number in variables.have:
@@ -242,7 +257,8 @@ class _Formulation:
         starting: list[Terms] = [[] for _ in times]
         for value, variables in zip(self._problem.values, self._variables, strict=True):
             starting[-1 - value.last_forward] += ones(variables.offload, _US * (value.copy_seconds or 0.0))
-        stall, left = self._program.continuous("stall", 1.0), itertools.accumulate(times, initial=0.0)
+        stall = self._program.continuous("stall", 1.0)
+        left = itertools.accumulate(times, initial=0.0)
         for terms, total, seconds in zip(starting, self._program.running_sums(starting), left, strict=False):
             if terms:
                 self._program.require([(total, 1), (stall, -1)], most=_US * _LINK_SHARE * seconds)

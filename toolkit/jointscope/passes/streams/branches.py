@@ -65,7 +65,8 @@ def _worthwhile(
     idle = {node: costs.microseconds(node) * (1 - costs.share_of_device(node)) for node in bits}
 
     def idle_beside(branch: _Branch, other: _Branch) -> float:
-        head, tail = other.ops[0], other.ops[-1]
+        head = other.ops[0]
+        tail = other.ops[-1]
         free = (op for op in branch.ops if not ancestors[head] & bits[op] and not ancestors[op] & bits[tail])
         return sum(map(idle.__getitem__, free))
 
@@ -85,7 +86,8 @@ def _worthwhile(
 
 def _choose_lanes(branches: list[_Branch], bits: dict[fx.Node, int], ancestors: dict[fx.Node, int]) -> None:
     """A branch takes the first lane whose last op it depends on anyway, or else the least loaded."""
-    last, load = [0] * MAX_STREAMS, [0.0] * MAX_STREAMS
+    last = [0] * MAX_STREAMS
+    load = [0.0] * MAX_STREAMS
     for branch in branches:
         needs = ancestors[branch.ops[0]]
         free = (lane for lane in range(MAX_STREAMS) if last[lane] & needs == last[lane])

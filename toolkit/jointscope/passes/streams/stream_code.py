@@ -73,7 +73,8 @@ def why_single_stream(module: fx.GraphModule) -> str | None:
 
 
 def _add_sync(node: fx.Node, sync: Sync, top: fx.Graph, external: ExternalSync) -> None:
-    stream, event = sync.stream.index if sync.stream else None, sync.event.index if sync.event else None
+    stream = sync.stream.index if sync.stream else None
+    event = sync.event.index if sync.event else None
     if sync.action in (None, "query"):
         raise StreamError(
             f"js.compile cannot run {sync.op}{line_of(node)}, because it reorders work between the waits. "

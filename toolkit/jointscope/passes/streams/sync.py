@@ -76,7 +76,8 @@ def commands_of(module: fx.GraphModule, phase: Phase) -> list[Command]:
 def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
     """Gathers each stream's ops for as long as no other stream needs them, so that they can fuse."""
     waits = missing_waits(commands)
-    awaited, waiting = {wait.earlier for wait in waits}, {wait.later for wait in waits}
+    awaited = {wait.earlier for wait in waits}
+    waiting = {wait.later for wait in waits}
     closed: list[_Run] = []
     growing: dict[str | None, _Run] = defaultdict(list)
 
@@ -152,7 +153,8 @@ class _Reordering:
     """Moves nodes to the end of the graph. Nodes without a kernel land just before their first reader."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self._graph, self._end = graph, graph.output_node()
+        self._graph = graph
+        self._end = graph.output_node()
         self._waiting = {node: None for node in graph.nodes if node.op not in ("placeholder", "output")}
 
     def place(self, node: fx.Node) -> None:

@@ -37,7 +37,8 @@ class Executor:
         device: torch.device,
         bound: Mapping[Stream, torch.Stream],
     ) -> None:
-        self._device, self._bound = device, bound
+        self._device = device
+        self._bound = bound
         self._inputs = [node.name for node in module.graph.find_nodes(op="placeholder")]
         self._instructions: list[_Instruction] = []
         nodes = [
@@ -138,7 +139,8 @@ def _members_and_inputs(run: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node
 def _subgraph(
     module: fx.GraphModule, members: list[fx.Node], inputs: list[fx.Node], outputs: Any
 ) -> fx.GraphModule:
-    graph, copies = fx.Graph(), {}
+    graph = fx.Graph()
+    copies = {}
     for node in inputs:
         copies[node] = graph.placeholder(node.name)
         copies[node].meta = {"val": node.meta.get("val")}

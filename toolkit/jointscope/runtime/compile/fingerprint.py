@@ -15,7 +15,8 @@ from jointscope.internals import autograd
 
 Keys = tuple[Any, ...]
 
-_MAX_DEPTH, _MAX_ITEMS = 10, 256
+_MAX_DEPTH = 10
+_MAX_ITEMS = 256
 _ARRAYS = (numpy.ndarray, numpy.generic, array, bytearray)
 _ARITHMETIC = {name for name in {*dir(int)} - {*dir(object)} if name.startswith("__")}
 _ACCESS = {"__getattr__", "__getitem__", "__contains__", "__iter__", "__len__", "__enter__", "__exit__"}

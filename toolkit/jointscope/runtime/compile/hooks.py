@@ -32,7 +32,8 @@ class Hooks:
     """`given` is js.compile's `saved=`. It overrides any `saved_tensors_hooks` context around the call."""
 
     def __init__(self, given: Any, backend: str, module: fx.GraphModule, inputs: list[Any]) -> None:
-        self._given, self._backend = given, backend
+        self._given = given
+        self._backend = backend
         self.are_inlined = self._current() is not None
         self._names = attributes_named(self._current())
         self._before = fingerprint(self._current(), (), self._names)
@@ -58,14 +59,17 @@ class Hooks:
                 raise
             # Such a program runs under torch.compile, and so it must here.
             warnings.warn(f"{error} Until then they run around the graphs.", stacklevel=1)
-            self.are_inlined, self._cannot_be_traced = False, True
+            self.are_inlined = False
+            self._cannot_be_traced = True
         if not assign.side_streams(forward.graph):
             offload.overlap_moves(graphs)
         return graphs.finish()
 
     def guard(self, compiled: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         """Installs a Dynamo guard on the hooks, and returns the function to call instead of `compiled`."""
-        given, names, current = self._given, self._names, self._current()
+        given = self._given
+        names = self._names
+        current = self._current()
         after = fingerprint(current, (), names)
         # State that changed during tracing, such as a call counter, would fail the guard at every step.
         ignored = {path for path in self._before | after if self._before.get(path) != after.get(path)}

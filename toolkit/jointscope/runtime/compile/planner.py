@@ -49,7 +49,9 @@ class Planner:
 
     def compile(self) -> tuple[Any, bool]:
         """Returns the compiled graph, and whether it has a backward and so needed a plan."""
-        target, attempts, peaks = int((1 - _MARGIN) * self.limit), list[_Attempt](), list[int]()
+        target = int((1 - _MARGIN) * self.limit)
+        attempts = list[_Attempt]()
+        peaks = list[int]()
         while True:
             lowest = attempts[-1] if attempts and attempts[-1].is_lowest else None
             compiled, attempt, peak = self._try(target, lowest)
@@ -93,7 +95,9 @@ class Planner:
     def _plan(self, graphs: PartitionedGraphs, target: int, lowest: _Attempt | None) -> _Attempt:
         start = time.perf_counter()
         builder = ProblemBuilder(graphs, self.backend, self.pairs)
-        problem, solution, is_lowest = builder.problem, None, True
+        problem = builder.problem
+        solution = None
+        is_lowest = True
         if lowest and lowest.problem == problem:
             solution = lowest.solution
         elif problem.values:
@@ -106,7 +110,8 @@ class Planner:
         return _Attempt(problem, solution, is_lowest, prediction, time.perf_counter() - start)
 
     def _record(self, attempts: list[_Attempt], peak: int) -> Plan:
-        last, planning = attempts[-1].prediction, sum(attempt.planning_seconds for attempt in attempts)
+        last = attempts[-1].prediction
+        planning = sum(attempt.planning_seconds for attempt in attempts)
         return Plan(self.limit, peak, last.seconds, last.added_seconds, planning, len(attempts), last.choices)
 
 

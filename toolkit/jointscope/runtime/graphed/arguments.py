@@ -18,7 +18,9 @@ class Arguments:
     """Calls with equal `key`s can share a recording. `static` has the ids of tensors that are not copied."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: Container[int]) -> None:
-        self.args, self.kwargs, self._static = args, kwargs, static
+        self.args = args
+        self.kwargs = kwargs
+        self._static = static
         self.copied: dict[Path, Tensor] = {}
         self.in_place: dict[Path, Any] = {}
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
@@ -28,7 +30,9 @@ class Arguments:
 
     def differences(self, older: dict[Path, Any], step: Callable[..., Any]) -> Iterator[Difference]:
         for path in dict.fromkeys((*self.key, *older)):
-            then, now, name = older.get(path), self.key.get(path), name_of(path, step)
+            then = older.get(path)
+            now = self.key.get(path)
+            name = name_of(path, step)
             shapes = [
                 each[0] for each in (then, now) if isinstance(each, tuple) and isinstance(each[0], torch.Size)
             ]

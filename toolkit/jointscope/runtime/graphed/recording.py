@@ -40,7 +40,9 @@ class Recording:
         pool: Any,
         graphed: Graphed,
     ) -> None:
-        self.key, self.snapshot, self._graph = arguments.key, snapshot, graph
+        self.key = arguments.key
+        self.snapshot = snapshot
+        self._graph = graph
         self._buffers = [_buffer_like(tensor) for tensor in arguments.copied.values()]
         self._targets = [_unexpanded(buffer.detach()) for buffer in self._buffers]
         self._is_plain = not any(buffer.requires_grad or 0 in buffer.stride() for buffer in self._buffers)

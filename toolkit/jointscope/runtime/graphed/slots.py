@@ -39,7 +39,8 @@ class Slot:
             return _GONE
 
     def has_changed(self) -> bool:
-        now, then = self.now(), self.value
+        now = self.now()
+        then = self.value
         is_equal = type(now) is type(then) and _is_constant(now) and _is_constant(then) and now == then
         return not (now is then or is_equal)
 
@@ -72,7 +73,8 @@ class Dependencies:
 
     def _add(self, reference: Reference, is_new: bool) -> None:
         kind, key, value, holder, parent = reference
-        path, name = reference.path(), _name(reference)
+        path = reference.path()
+        name = _name(reference)
         # As in optimizer.param_groups[0]["lr"] and optimizer.state[parameter]["exp_avg"].
         in_optimizer = (
             path[-3].key if path[3:] and isinstance(path[-4].value, torch.optim.Optimizer) else None

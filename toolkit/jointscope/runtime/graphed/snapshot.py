@@ -65,7 +65,8 @@ class Snapshot:
         """
         changed = list(filter(Slot.has_changed, self._slots))
         self._watch_slots([slot for slot in self._slots if not slot.has_changed()])
-        names, numbers = [], []
+        names = []
+        numbers = []
         for slot in changed:
             if slot.is_hyperparameter or list(objects.tensors_in((slot.value, slot.now()))):
                 slot.owner[slot.key] = slot.value
@@ -85,7 +86,8 @@ class Snapshot:
         self._values = [slot.value for slot in slots]
 
     def _watch_tensors(self, tensors: list[tuple[str, Tensor]]) -> None:
-        self._names, self._tensors = [name for name, _ in tensors], [tensor for _, tensor in tensors]
+        self._names = [name for name, _ in tensors]
+        self._tensors = [tensor for _, tensor in tensors]
         # While these live, nothing else can get the memory that the graph points to.
         self._aliases = [tensor.detach() for tensor in self._tensors]
         self._placed = self._placements()

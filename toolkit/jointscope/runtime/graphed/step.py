@@ -28,7 +28,9 @@ _MISSES_TO_WARN_AT = 20
 class Graphed:
     def __init__(self, step: Callable[..., Any], static: list[Any], max_graphs: int) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._step, self._static, self._max_graphs = step, static, max_graphs
+        self._step = step
+        self._static = static
+        self._max_graphs = max_graphs
         self._name, self._source = describe_callable(step)
         self._graphed = graph_calls.Graphed("step", name=self._name)
         # Both are ordered most recently used first.
@@ -50,7 +52,8 @@ class Graphed:
         else:
             recording, call = used = self._recordings.pop(at)
             self._recordings.insert(0, used)
-            output, self._misses = recording.replay(arguments), 0
+            output = recording.replay(arguments)
+            self._misses = 0
         for listener in listeners:
             listener.on_cudagraph_call(
                 graph_calls.Served(call, at_root=True, is_marked=True), perf_counter() - start
