@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from jointscope.analysis.findings.streams import with_stream_findings
-from jointscope.fx.commands import Commands
+from jointscope.fx.commands import CommandBuilder
 from jointscope.internals.streams import Stream, record_event, set_stream, wait_event
 from jointscope.model.records import Graph, Node, Region, Run, Schedule, Source
 
@@ -39,7 +39,7 @@ if __name__ == "__main__":
     )
     graph = Graph("graph", tuple(nodes), "")
     start = time.perf_counter()
-    commands = tuple(Commands(with_host=True).as_compiled(module, "forward"))
+    commands = tuple(CommandBuilder(with_host=True).as_compiled(module, "forward"))
     read = time.perf_counter()
     schedule = Schedule(compiled=commands, honoured=True)
     region = Region("0/0", "fn", Source("fn.py", 1), "inductor", 1, graph, graph, graph, schedule=schedule)

@@ -1,4 +1,4 @@
-"""Which stream each node of backward belongs on: by our rules, and in eager autograd."""
+"""Works out the CUDA stream of each backward node: the one that js.compile picks, and eager autograd's."""
 
 from collections.abc import Mapping
 
@@ -10,12 +10,17 @@ from jointscope.internals.patches import accumulation
 from jointscope.internals.streams import Stream, stream_of
 from jointscope.model.records import StreamRule
 
-RULE = "jointscope_rule"
+RULE = "jointscope_rule"  # the key in `node.meta` for the rule that picked the stream
 
 
 def decide(joint: fx.Graph) -> dict[fx.Node, tuple[Stream | None, StreamRule]]:
-    """Reads the streams of forward, and of Functions' backward bodies, which no forward op stands for."""
-    forward, phases = _forward_streams(joint), joint_phases(joint)
+    """Each backward node's stream, and the rule that picked it.
+
+    A node gets the stream of its forward op. In a custom Function's backward, it keeps its own.
+    A gradient accumulation has no forward op, and gets the stream of a user or else of an argument.
+    """
+    forward = _streams_by_seq_nr(joint)
+    phases = joint_phases(joint)
     backward = [node for node in joint.nodes if node.op == "call_function" and phases[node] == "backward"]
     sums = [node for node in backward if fx_meta.is_accumulation(node)]
     chosen = {node: stream_of(node) for node in joint.nodes} | dict.fromkeys(sums)
@@ -23,7 +28,7 @@ def decide(joint: fx.Graph) -> dict[fx.Node, tuple[Stream | None, StreamRule]]:
     for node in backward:
         if (number := fx_meta.sequence_number(node)) in forward:
             chosen[node] = forward[number]
-    # Last to first, so that a sum which feeds another finds that one's stream.
+    # Last to first, so that an accumulation which feeds another finds that one's stream set.
     for node in reversed(sums):
         of_user = next(filter(None, map(chosen.get, node.users)), None)
         of_argument = next(filter(None, map(chosen.get, node.all_input_nodes)), None)
@@ -32,17 +37,14 @@ def decide(joint: fx.Graph) -> dict[fx.Node, tuple[Stream | None, StreamRule]]:
     return {node: (chosen[node], rule) for node, rule in rules.items()}
 
 
-def note_rules(joint: fx.Graph) -> None:
-    for node, (_, rule) in decide(joint).items():
-        node.meta[RULE] = rule
-
-
 def in_eager(joint: fx.Graph, leaves: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, Stream | None]:
-    """Eager adds gradients on the stream of the op that made the tensor, or that first read a leaf.
+    """The stream of each gradient accumulation in eager autograd.
 
-    `leaves` has the input that each returned gradient is for, where that is a leaf.
+    That is the stream of the op that made the tensor or, for a leaf, of the op that first read it.
+    `leaves` maps each returned gradient of a leaf tensor to the leaf's placeholder.
     """
-    forward, sums = _forward_streams(joint), {}
+    forward = _streams_by_seq_nr(joint)
+    sums = {}
     for node in filter(fx_meta.is_accumulation, reversed(joint.nodes)):
         number = accumulation.consumer_sequence_number(node)
         if number is not None:
@@ -55,8 +57,8 @@ def in_eager(joint: fx.Graph, leaves: Mapping[fx.Node, fx.Node]) -> dict[fx.Node
     return sums
 
 
-def _forward_streams(joint: fx.Graph) -> dict[int | None, Stream | None]:
-    # Ops that need no gradient repeat the last number, so the first holder is the owner.
+def _streams_by_seq_nr(joint: fx.Graph) -> dict[int | None, Stream | None]:
+    # An op that needs no gradient repeats the previous op's seq_nr, so the first op with each one wins.
     numbered = (node for node in reversed(joint.nodes) if fx_meta.tagged_phase(node) == "forward")
     return {
         number: stream_of(node) for node in numbered if (number := fx_meta.sequence_number(node)) is not None

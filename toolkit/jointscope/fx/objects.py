@@ -1,4 +1,4 @@
-"""The one walker of Python objects: what a step or a hook refers to, and the tensors in containers."""
+"""Traverses Python objects: everything that a step or a hook refers to, and the tensors in containers."""
 
 import copy
 import dataclasses
@@ -31,7 +31,7 @@ SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch
 SEQUENCES = (list, tuple, set, frozenset, deque, UserList)
 MAPPINGS = (dict, MappingProxyType, UserDict, ChainMap)
 _STANDARD_LIBRARY = sys.stdlib_module_names - {"builtins", "collections", "functools", "types"}
-# These lead to the whole process or a whole dataset, and to nothing that a step trains.
+# Objects of these packages refer to the whole process or a whole dataset, and hold no training state.
 _DEAD_ENDS = ("IPython", "ipykernel", "numpy", "triton", "pytest", "_pytest", "torch._", "torch.utils.data")
 
 
@@ -53,7 +53,7 @@ class Reference(NamedTuple):
 
 
 class Names(NamedTuple):
-    """What some code mentions: globals, attributes that it reads, and attributes that it only calls."""
+    """The names in some bytecode: its globals, the attributes that it reads, and the methods it calls."""
 
     variables: frozenset[str] = frozenset()
     attributes: frozenset[str] = frozenset()
@@ -67,7 +67,7 @@ Expand = Callable[[Reference], Iterable[Reference]]
 
 
 def walk(roots: Iterable[Reference], expand: Expand) -> Iterator[tuple[Reference, Reference]]:
-    """Yields each reference from `roots` on, breadth first, with the first one to the same object.
+    """Yields each reference, breadth first from `roots`, paired with the first one to the same object.
 
     `expand` chooses which of an object's references to follow. It is asked once for each object.
     """
@@ -86,9 +86,8 @@ def references(value: Any, names: Names) -> Iterator[Reference]:
         code, scope = value.__code__, value.__globals__
         yield from (Reference("part", key, getattr(value, key)) for key in ("__defaults__", "__kwdefaults__"))
         for key, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-            yield from (
-                Reference("closure", key, each, cell) for each in gc.get_referents(cell)
-            )  # if it is set
+            # `cell.cell_contents` would raise for an empty cell.
+            yield from (Reference("closure", key, each, cell) for each in gc.get_referents(cell))
         for key in () if is_library(value) else sorted(names_in(code).variables & scope.keys()):
             yield Reference("global", key, scope[key], scope)
     elif isinstance(value, MethodType | staticmethod | classmethod | property | functools.partial):
@@ -105,11 +104,12 @@ def references(value: Any, names: Names) -> Iterator[Reference]:
 
 
 def _attributes(value: Any, names: Names) -> Iterator[Reference]:
-    is_class, mentioned = isinstance(value, type), names.attributes | names.methods
+    is_class = isinstance(value, type)
+    mentioned = names.attributes | names.methods
     own = autograd.state_tables(value) if isinstance(value, nn.Module) else [getattr(value, "__dict__", {})]
     for table in () if is_class else own:
         for key, member in table.items():
-            # So `optimizer.step()` in the code does not make every counter called `step` count.
+            # A method's name matches only callables, so `optimizer.step()` does not match a counter `step`.
             if key in names.attributes or (key in names.methods and callable(member)):
                 yield Reference("attribute", key, member, table)
     # Every base, since `super()` reaches what a subclass overrides.
@@ -127,8 +127,8 @@ def names_reached(
     names: Names,
     counts: Callable[[FunctionType], bool],
 ) -> Names:
-    """`names`, and all that is mentioned by the functions that `roots` lead to, if `counts` accepts them."""
-    while True:  # a function that is met late may read an attribute of an object that was met early
+    """`names`, plus those in each function that is reachable from `roots` and that `counts` accepts."""
+    while True:  # to a fixed point: a function found later may read an attribute of an earlier object
         values = (each.value for each, _ in walk(roots, functools.partial(expand, names)))
         functions = (each for each in values if isinstance(each, FunctionType) and counts(each))
         more = names.union(names_in(each.__code__) for each in functions)
@@ -155,6 +155,7 @@ def reachable(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def is_dead_end(value: Any) -> bool:
+    """Whether a traversal should stop at this object, since it holds no training state."""
     package = str(type(value).__module__)
     return not issubclass(type(value), nn.Module) and (
         issubclass(type(value), type | ModuleType | FrameType | BuiltinFunctionType)
@@ -175,7 +176,9 @@ def is_library(function: FunctionType) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    variables, attributes, methods = set(), set[str](), set[str]()
+    variables = set[str]()
+    attributes = set[str]()
+    methods = set[str]()
     for each in dis.get_instructions(code):
         if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             variables.add(each.argval)

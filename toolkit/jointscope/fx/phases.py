@@ -9,7 +9,7 @@ from jointscope.model.records import Phase
 
 
 def joint_phases(graph: fx.Graph) -> dict[fx.Node, Phase]:
-    """Each node's tag. Without one: backward if it reads backward, or is only there to serve it."""
+    """By `partitioner_tag`. An untagged node is backward if it reads a backward node, or only feeds such."""
     phases: dict[fx.Node, Phase] = {}
     for node in graph.nodes:
         tagged = fx_meta.tagged_phase(node)
@@ -19,13 +19,16 @@ def joint_phases(graph: fx.Graph) -> dict[fx.Node, Phase]:
             phases[node] = tagged or "backward"
     output: Any = graph.output_node()
     returned = zip(fx_meta.gradient_positions(output), fx_meta.leaves(output.args), strict=False)
-    past_forward, gradients = True, {node for position, node in returned if position is not None}
+    gradients = {node for position, node in returned if position is not None}
+    is_after_forward = True
     for node in reversed(graph.nodes):
-        # Inputs are written back at the very end, whichever phase changed them.
+        # The `copy_` of an input mutation is at the very end, so it does not show where forward ends.
         if phases.get(node) == "forward" and "copy_" not in fx_meta.op_name(node):
-            past_forward = False
+            is_after_forward = False
         if node not in phases:
             users = [phases[user] for user in node.users if user.op != "output"]
-            serves = users or node in gradients or effects.mutated_inputs(node)
-            phases[node] = "backward" if past_forward and serves and "forward" not in users else "forward"
-    return phases
+            is_needed = users or node in gradients or effects.mutated_inputs(node)
+            phases[node] = (
+                "backward" if is_after_forward and is_needed and "forward" not in users else "forward"
+            )
+    return {node: phases[node] for node in graph.nodes}

@@ -1,4 +1,4 @@
-"""Picks the user's line out of a stack."""
+"""Finds the user's source lines: in a stack trace, and for a function, a module or a hook."""
 
 import contextlib
 import functools
@@ -23,14 +23,14 @@ from jointscope.internals import fx_meta
 from jointscope.model.records import Source
 
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_PARTLY_EAGER = {
+_BREAKS_BY_DESIGN = {
     os.path.join("torch", "optim", ""): "the optimizer",
     os.path.join("torch", "nn", "parallel", ""): "DistributedDataParallel",
     os.path.join("torch", "distributed", "fsdp", ""): "FSDP",
     os.path.join("torch", "amp", "grad_scaler"): "GradScaler",
 }
 _NEAREST_FRAMES = 3
-_MOVES = re.compile(r"(?<!self)\.data\s*=(?!=)|\.set_\(")
+_SETS_STORAGE = re.compile(r"(?<!self)\.data\s*=(?!=)|\.set_\(")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -40,20 +40,25 @@ def user_source(stack: Sequence[FrameSummary]) -> Source | None:
     return source_at(frame.filename, frame.lineno or 0, frame.name) if frame is not None else None
 
 
+def source_in_trace(stack_trace: str) -> Source | None:
+    """`user_source` for a formatted stack trace, such as an FX node's."""
+    return user_source(fx_meta.parse_stack(stack_trace))
+
+
 def line_of(node: fx.Node) -> str:
     """The words " at model.py:12", for an error message."""
-    source = user_source(fx_meta.parse_stack(fx_meta.stack_text(node)))
+    source = source_in_trace(fx_meta.stack_text(node))
     return f" at {source}" if source else ""
 
 
 def breaks_on_purpose(stack: Sequence[FrameSummary], explanation: str) -> str | None:
-    """The part of torch, below the user's line, that runs some of itself eagerly by design."""
-    if "`Optimizer." in explanation:  # Dynamo stops at the door of zero_grad, so no frame shows it
+    """If a graph break is inside a part of torch that breaks by design, such as DDP, that part's name."""
+    if "`Optimizer." in explanation:  # Dynamo breaks before it enters zero_grad, so the stack lacks it
         return "the optimizer"
     below = itertools.takewhile(lambda frame: not is_users(frame.filename), reversed(stack))
     files = [explanation, *(frame.filename for frame in below)]
     return next(
-        (name for folder, name in _PARTLY_EAGER.items() if any(folder in file for file in files)), None
+        (name for folder, name in _BREAKS_BY_DESIGN.items() if any(folder in file for file in files)), None
     )
 
 
@@ -109,20 +114,16 @@ def last_return(function: Any) -> Source | None:
 
 
 def lines_that_move_tensors(stack: Sequence[FrameSummary]) -> tuple[Source, ...]:
-    """Lines of the user's running functions that give a tensor new storage."""
+    """Lines of the user's running functions that change a tensor's address: `.data =` or `.set_()`."""
     found: dict[Source, None] = {}
     for frame in [frame for frame in stack if is_users(frame.filename)][-_NEAREST_FRAMES:]:
         lines = linecache.getlines(frame.filename)
         at = frame.lineno or 0
-        # From the call, out to the top-level statement that holds it.
+        # Search the whole top-level statement, such as a `def`, that contains the call.
         starts = [number for number, line in enumerate(lines, 1) if line[:1].isalpha()]
-        first, last = (
-            max((n for n in starts if n <= at), default=1),
-            min((n for n in starts if n > at), default=len(lines) + 1),
-        )
-        moving = (
-            number for number in range(first, last) if _MOVES.search(lines[number - 1].partition("#")[0])
-        )
+        first = max((start for start in starts if start <= at), default=1)
+        last = min((start for start in starts if start > at), default=len(lines) + 1)
+        moving = (n for n in range(first, last) if _SETS_STORAGE.search(lines[n - 1].partition("#")[0]))
         found |= dict.fromkeys(source_at(frame.filename, number, frame.name) for number in moving)
     return tuple(found)
 

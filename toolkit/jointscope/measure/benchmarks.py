@@ -19,7 +19,8 @@ from jointscope.internals import fx_meta
 from jointscope.measure import timer
 from jointscope.model import runfile
 
-_ROUNDS, _SAMPLE_BYTES = 5, 64 * 2**20
+_ROUNDS = 5
+_SAMPLE_BYTES = 64 * 2**20
 
 
 def cache_folder() -> Path:
@@ -31,8 +32,8 @@ class Benchmarks:
         self._device = device
         is_gpu = device.type == "cuda"
         name = torch.cuda.get_device_name(device) if is_gpu else (platform.node(), torch.get_num_threads())
-        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-        precision = cuda.matmul.fp32_precision, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        cudnn = torch.backends.cudnn
+        precision = torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
         self._cache_key = (
             name,
             torch.__version__,
@@ -60,7 +61,8 @@ class Benchmarks:
             value = fx_meta.value_of(source)
             if not isinstance(value, Tensor):
                 return fx_meta.size_hint(value) if isinstance(value, torch.SymInt) else value
-            sizes, strides = (tuple(map(fx_meta.size_hint, each)) for each in (value.shape, value.stride()))
+            sizes = tuple(map(fx_meta.size_hint, value.shape))
+            strides = tuple(map(fx_meta.size_hint, value.stride()))
             if channels_last and len(sizes) == 4 and "convolution" in fx_meta.op_name(node):
                 strides = sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]
             return _Layout(sizes, strides, value.dtype, value.device)
@@ -76,7 +78,7 @@ class Benchmarks:
             try:
                 self._results[what] = json.loads(file.read_bytes())
             except (OSError, ValueError):
-                # Another thread has none of the compiler's modes, nor the user's autocast or profiler.
+                # Fake tensor mode, autocast and the profiler are thread-local, so a new thread has none.
                 with ThreadPoolExecutor(1) as pool:
                     found = self._results[what] = pool.submit(self._on_device, measure).result()
                 with contextlib.suppress(OSError):  # without the cache, it is measured again
@@ -93,9 +95,8 @@ class Benchmarks:
     def _copy_rate(self, to: torch.device) -> float:
         source = torch.zeros(_SAMPLE_BYTES, dtype=torch.uint8, device=self._device)
         target = torch.empty(_SAMPLE_BYTES, dtype=torch.uint8, device=to, pin_memory=to != self._device)
-        return _SAMPLE_BYTES / min(
-            timer.seconds(lambda: target.copy_(source, non_blocking=True), self._device, _ROUNDS)
-        )
+        times = timer.seconds(lambda: target.copy_(source, non_blocking=True), self._device, _ROUNDS)
+        return _SAMPLE_BYTES / min(times)
 
     def _run(self, op: Any, call: Any) -> tuple[float, int] | None:
         try:

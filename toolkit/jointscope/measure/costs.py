@@ -11,7 +11,8 @@ from jointscope.measure.benchmarks import Benchmarks
 
 _LAUNCH_SECONDS = 2e-6
 # Rates of a recent datacentre GPU, for what is not benchmarked.
-_BYTES_PER_SECOND, _MULTIPROCESSORS = 2e12, 128
+_BYTES_PER_SECOND = 2e12
+_MULTIPROCESSORS = 128
 
 
 class Cost(NamedTuple):
@@ -23,7 +24,8 @@ class CostModel:
     """Benchmarks matmuls and bandwidths on `device`. Without one, it estimates them and runs nothing."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self.device, self._benchmarks = device, Benchmarks(device) if device else None
+        self.device = device
+        self._benchmarks = Benchmarks(device) if device else None
         self.bytes_per_second = self._benchmarks.memory_bandwidth() if self._benchmarks else _BYTES_PER_SECOND
 
     def kernel(self, nbytes: int, op: fx.Node | None = None, channels_last: bool = False) -> Cost:

@@ -1,4 +1,4 @@
-"""The timer, for anything from one kernel to a whole step."""
+"""Times anything from one kernel to a whole step: with CUDA events on a GPU, else by the wall clock."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,8 @@ def seconds(
 
     Launch overhead is left out on a GPU: it is kept busy until the host has queued all of `work`.
     """
-    times, launch_seconds = [], 0.0
+    times = []
+    launch_seconds = 0.0
     for _ in range(rounds + 1):
         prepare()
         if device.type == "cuda":

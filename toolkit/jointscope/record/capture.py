@@ -1,4 +1,4 @@
-"""Compiles a step from scratch, runs it, and leaves no trace of either."""
+"""Implements js.capture: compiles a step from scratch, runs it, then restores the caller's state."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +15,7 @@ from jointscope.record.recorder import Recorder
 from jointscope.record.session import Observed, Session, stream_labels
 from jointscope.record.step import Step
 
-# Warm-up, recording and replay take three. A tree that has not settled by this many never does.
+# CUDA graphs need three steps: warm-up, record and replay. The limit is for steps that keep re-recording.
 _MAX_STEPS = 5
 
 
@@ -37,9 +37,9 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
             if not errors.involves_compiler(error):
                 raise
             failure = error
-        recorder.autograd.is_closed = True  # the steps from here on may be eager ones of our own
+        recorder.autograd.is_closed = True  # the extra steps below are not the user's
         if failure:
-            # Outside the handler, so that the user's own error comes without the compiler's in tow.
+            # If the step also fails eagerly, raise that. Outside `except`, it is not chained to `failure`.
             with ExitStack() as eager, isolation.eagerly():
                 step.run(step.keep_state(eager))
             session.blame_compiler(failure)
@@ -56,17 +56,15 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
 
 
 def _time_kernels(step: Step, recorder: Recorder) -> None:
-    """In one more step, an eager one, where each launch passes through Triton with its real arguments."""
-    drafts = [draft for draft in recorder.drafts if draft.device.startswith("cuda") and draft.kernel_names]
-    if not drafts:
+    """Benchmarks the user's Triton kernels in one eager step, where they launch with real arguments."""
+    logs = [log for log in recorder.frame_logs if log.device.startswith("cuda") and log.kernel_names]
+    if not logs:
         return
     with ExitStack() as stack, isolation.eagerly():
         state = step.keep_state(stack)
-        timings = triton_launches.time_launches(
-            stack, {name for draft in drafts for name in draft.kernel_names}
-        )
-        for draft in drafts:
-            draft.timings = timings
+        timings = triton_launches.time_launches(stack, {name for log in logs for name in log.kernel_names})
+        for log in logs:
+            log.timings = timings
         try:
             step.run(state)
         except Exception as error:
@@ -74,13 +72,13 @@ def _time_kernels(step: Step, recorder: Recorder) -> None:
 
 
 def _with_measured_streams(run: Run, step: Step, recorder: Recorder) -> Run:
-    """In two more steps, the second under the profiler."""
+    """Profiles which kernels run on which stream, in two more steps."""
     if not run.device.startswith("cuda") or not any(region.schedule for region in run.regions):
         return run
     if profiling.is_running():
-        gap = "The kernels on each stream were not measured, because a profiler was running already."
-        return replace(run, unchecked=(*run.unchecked, gap))
-    labels = stream_labels(recorder.drafts)
+        limitation = "The kernels on each stream were not measured, because a profiler was running already."
+        return replace(run, unchecked=(*run.unchecked, limitation))
+    labels = stream_labels(recorder.frame_logs)
     named = {label: streams.from_key(key) for key, label in labels.items() if key.startswith("cuda")}
     named[CALLER] = torch.accelerator.current_stream()
     with ExitStack() as stack:
@@ -89,7 +87,7 @@ def _with_measured_streams(run: Run, step: Step, recorder: Recorder) -> Run:
 
 
 def _with_measured_plans(run: Run, step: Step) -> Run:
-    """In warm steps, which no longer allocate the libraries' workspaces."""
+    """Adds the measured peak and time to each memory plan. Warm steps leave out one-off allocations."""
     if not any(region.plan for region in run.regions):
         return run
     nbytes, seconds = step.measure()
@@ -103,6 +101,7 @@ def _with_measured_plans(run: Run, step: Step) -> Run:
 
 
 def _run(step: Step, steps: int | None, recorder: Recorder) -> tuple[memory.Peak, str]:
+    """Runs `steps` times, or else until CUDA graphs only replay. Returns the peak and its device."""
     with ExitStack() as stack:
         state = step.keep_state(stack)
         stack.callback(setattr, recorder, "on_graph_input", recorder.on_graph_input)
@@ -110,12 +109,11 @@ def _run(step: Step, steps: int | None, recorder: Recorder) -> tuple[memory.Peak
         device = state.device
         peak = stack.enter_context(memory.peak_on(device))
         for _ in range(steps or _MAX_STEPS):
-            before = recorder.tree.preparations
+            before = recorder.tree.warmups_and_recordings
             differentiated = step.run(state).differentiated
-            if steps is None and recorder.tree.preparations == before:
+            if steps is None and recorder.tree.warmups_and_recordings == before:
                 break
-    if not differentiated and not any(
-        draft.lowerings and draft.lowerings[0].joint for draft in recorder.drafts
-    ):
+    has_joint = any(log.lowerings and log.lowerings[0].joint for log in recorder.frame_logs)
+    if not differentiated and not has_joint:
         recorder.note("No output needs a gradient, so the step was captured as inference, without backward.")
     return peak, str(device)

@@ -1,4 +1,7 @@
-"""Builds the cudagraph tree from the calls that were served, and notes what keeps it from settling."""
+"""Rebuilds the CUDA graph tree from warm-ups, recordings and replays, and logs why it re-records.
+
+"Churn" is a cause of re-recording, such as an input whose address or size keeps changing.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -6,8 +9,7 @@ from dataclasses import replace
 from traceback import FrameSummary
 from weakref import WeakKeyDictionary
 
-from jointscope.fx.sources import lines_that_move_tensors, user_source
-from jointscope.internals import fx_meta
+from jointscope.fx.sources import lines_that_move_tensors, source_in_trace, user_source
 from jointscope.internals.graph_calls import (
     Difference,
     GraphCall,
@@ -20,7 +22,7 @@ from jointscope.internals.graph_calls import (
 from jointscope.model import cudagraphs as model
 from jointscope.model.cudagraphs import CudaGraphEvent, CudaGraphs, EventKind, Mismatch, Recording
 from jointscope.model.records import Source
-from jointscope.record.graph_steps import Call, Steps
+from jointscope.record.graph_steps import CountedCall, StepLog
 
 _MAX_SIZES = 1_000
 
@@ -30,42 +32,37 @@ class TreeLog:
 
     def __init__(self, name_of: Callable[[Graphed, str], str]) -> None:
         self._name_of = name_of
-        self._calls: dict[CudaGraphEvent, Call] = {}
-        self._repeated: dict[GraphCall, Call] = {}
+        self._calls: dict[CudaGraphEvent, CountedCall] = {}
+        self._repeated: dict[GraphCall, CountedCall] = {}
         self._ids: WeakKeyDictionary[Recorded, int] = WeakKeyDictionary()
         self._recordings: list[Recording] = []
         self._churn: dict[tuple[str, str, int | None], model.Churn] = {}
         self._skips: dict[model.Skip, None] = {}
         self._overwrites: dict[model.Overwrite, None] = {}
-        self.steps = Steps(lambda served: self._repeated.get(served) or self._learn(served))
+        self.steps = StepLog(lambda served: self._repeated.get(served) or self._add_call(served))
         self.queue = Queue()
 
     @property
-    def preparations(self) -> int:
-        """Stops growing once the tree has settled."""
+    def warmups_and_recordings(self) -> int:
+        """How many warm-ups and recordings there were. It stops growing once every call is a replay."""
         return sum(call.count for call in self._calls.values() if call.event.kind in ("warm-up", "record"))
 
     def add(self, served: Served, seconds: float) -> None:
         self.queue.calls.append(served)
         self.queue.seconds.append(seconds)
-        self.steps.take(self.queue)
+        self.steps.drain(self.queue)
 
-    def overwrote(self, found: Overwrite) -> None:
-        if found.kind == "gradient":
-            overwrite = model.Overwrite(
-                "gradient", found.graphed.compile_id, self._name_of(found.graphed, found.what), None
-            )
-        else:
-            overwrite = model.Overwrite(
-                "kept", found.graphed.compile_id, _output(found.what), user_source(found.stack)
-            )
-        self._overwrites[overwrite] = None
+    def add_overwrite(self, found: Overwrite) -> None:
+        is_gradient = found.kind == "gradient"
+        name = self._name_of(found.graphed, found.what) if is_gradient else _describe_output(found.what)
+        source = None if is_gradient else user_source(found.stack)
+        self._overwrites[model.Overwrite(found.kind, found.graphed.compile_id, name, source)] = None
 
     def read_overwritten(self, made_by: str, stack: Sequence[FrameSummary]) -> None:
-        self._overwrites[model.Overwrite("read", "", _output(made_by), user_source(stack))] = None
+        self._overwrites[model.Overwrite("read", "", _describe_output(made_by), user_source(stack))] = None
 
     def tree(self) -> CudaGraphs:
-        self.steps.take(self.queue)
+        self.steps.drain(self.queue)
         counts: Counter[EventKind] = Counter()
         replays: Counter[int | None] = Counter()
         for event, call in self._calls.items():
@@ -81,10 +78,11 @@ class TreeLog:
             overwrites=tuple(self._overwrites),
         )
 
-    def _learn(self, served: GraphCall) -> Call:
-        graphed, reason = served.graphed, served.reason
+    def _add_call(self, served: GraphCall) -> CountedCall:
+        graphed = served.graphed
+        reason = served.reason
         mismatches = tuple(self._mismatches(served))
-        recording = self._number(served.recorded) if served.recorded else None
+        recording = self._recording_id(served.recorded) if served.recorded else None
         if served.kind == "record" and recording is not None:
             reason = model.explain(mismatches) or "nothing was recorded at this point of the tree yet"
             self._recordings[recording] = replace(
@@ -99,7 +97,7 @@ class TreeLog:
         event = CudaGraphEvent(
             0, served.kind, reason, recording, graphed.phase, graphed.compile_id or graphed.name, graphed.part
         )
-        call = self._calls.setdefault(event, Call(event))
+        call = self._calls.setdefault(event, CountedCall(event))
         if served.kind in ("replay", "fallback"):
             self._repeated[served] = call
         return call
@@ -107,30 +105,32 @@ class TreeLog:
     def _mismatches(self, served: GraphCall) -> Iterator[Mismatch]:
         for difference, siblings in served.differences.items():
             name = (
-                _output(difference.what)
+                _describe_output(difference.what)
                 if difference.cause == "alive"
                 else self._name_of(served.graphed, difference.what)
             )
-            self._note_churn(served, difference, name)
+            self._count_churn(served, difference, name)
             yield Mismatch(difference.cause, name, difference.dimension, siblings)
 
-    def _note_churn(self, served: GraphCall, difference: Difference, name: str) -> None:
-        # Under js.graphed, a warm-up has come first, for the same reason.
+    def _count_churn(self, served: GraphCall, difference: Difference, name: str) -> None:
+        # Under js.graphed, the warm-up before this recording has counted the same difference already.
         if difference.cause == "graph" or (served.graphed.phase, served.kind) == ("step", "record"):
             return
-        step, key = self.steps.current, (difference.cause, name, difference.dimension)
+        step = self.steps.current
+        key = (difference.cause, name, difference.dimension)
         graph = served.graphed.compile_id or served.graphed.name
         churn = self._churn.get(key) or model.Churn(difference.cause, name, difference.dimension, graph)
         suspects: tuple[Source, ...] = churn.suspects
         if difference.cause == "moved" and not churn.steps:
             suspects = lines_that_move_tensors(served.stack)
-        sizes = (
-            tuple(sorted({*churn.sizes, *difference.sizes})) if len(churn.sizes) < _MAX_SIZES else churn.sizes
-        )
+        sizes = churn.sizes
+        if len(sizes) < _MAX_SIZES:
+            sizes = tuple(sorted({*sizes, *difference.sizes}))
         steps = churn.steps + (step != churn.last_step)
         self._churn[key] = replace(churn, steps=steps, last_step=step, sizes=sizes, suspects=suspects)
 
-    def _number(self, recorded: Recorded) -> int:
+    def _recording_id(self, recorded: Recorded) -> int:
+        """Adds the recording and its ancestors to the tree, if they are new."""
         unknown: list[Recorded] = []
         each: Recorded | None = recorded
         while each and each not in self._ids:
@@ -156,6 +156,6 @@ class TreeLog:
         return self._ids[recorded]
 
 
-def _output(stack: str) -> str:
-    source = user_source(fx_meta.parse_stack(stack))
+def _describe_output(stack: str) -> str:
+    source = source_in_trace(stack)
     return f"the output of {source} (`{source.text}`)" if source else "an output"

@@ -1,4 +1,7 @@
-"""Keeps what eager autograd did around the compiled graphs, once for all the steps that went alike."""
+"""Logs what eager autograd did around compiled graphs: activation checkpointing, hooks, partial backward.
+
+Identical events are stored once, so the log does not grow with the number of steps.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +15,7 @@ _MAX_OPEN = 1_000
 
 
 class AutogradLog:
-    """`compile_id` is of a graph by AOTAutograd's number for it."""
+    """`compile_id` maps AOTAutograd's id of a graph to Dynamo's id of its frame."""
 
     def __init__(self, compile_id: Callable[[int], str]) -> None:
         self.facts: dict[object, None] = {}
@@ -27,6 +30,7 @@ class AutogradLog:
             return
         self._open.append(region)
         if len(self._open) > self._limit:
+            # Once its autograd graph is freed, a checkpoint gets no more backward calls and can be counted.
             regions, self._open = self._open, []
             for each in regions:
                 if each.owner() is None:

@@ -1,4 +1,4 @@
-"""Sorts the calls of CUDA graphs into steps, and run-length encodes those."""
+"""Groups CUDA graph calls into training steps, and run-length encodes identical consecutive steps."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,66 +10,60 @@ MAX_EVENTS = 10_000
 
 
 @dataclass(eq=False, slots=True)
-class Call:
-    """One kind of call. Its `event` lacks what differs between steps."""
+class CountedCall:
+    """All calls that were alike. `event` has no step number or time, since those differ."""
 
     event: CudaGraphEvent
     count: int = 0
 
 
 @dataclass(slots=True)
-class _Stretch:
+class _RepeatedSteps:
     """Steps in a row that made the same calls."""
 
     first_step: int
-    calls: list[Call]
+    calls: list[CountedCall]
     seconds: list[float]
     repeats: int = 1
 
-    def is_continued_by(self, other: "_Stretch") -> bool:
-        return self.calls == other.calls and self.first_step + self.repeats == other.first_step
 
-    def joined(self, other: "_Stretch") -> "_Stretch":
-        seconds = [one + more for one, more in zip(self.seconds, other.seconds, strict=True)]
-        return _Stretch(self.first_step, self.calls, seconds, self.repeats + other.repeats)
-
-
-class Steps:
-    def __init__(self, describe: Callable[[GraphCall], Call]) -> None:
+class StepLog:
+    def __init__(self, describe: Callable[[GraphCall], CountedCall]) -> None:
         self._describe = describe
-        self._done: list[_Stretch] = []
-        self._now = _Stretch(-1, [], [])
-        self._room, self._had_backward = MAX_EVENTS, False
+        self._done: list[_RepeatedSteps] = []
+        self._now = _RepeatedSteps(-1, [], [])
+        self._events_left = MAX_EVENTS
+        self._had_backward = False
         self.is_cut_short = False
 
     @property
     def current(self) -> int:
         return self._now.first_step
 
-    def take(self, queue: Queue) -> None:
-        """Empties the queue."""
-        calls, seconds = queue.calls, queue.seconds
-        at, last_start = 0, None
-        while at < len(calls):
-            if self._starts_step(calls[at]):
-                self._next_step()
+    def drain(self, queue: Queue) -> None:
+        at = 0
+        last_start = None
+        while at < len(queue.calls):
+            if self._starts_step(queue.calls[at]):
+                self._close(self._now)
+                self._had_backward = False
                 at = last_start = at if last_start is None else self._skip_repeats(queue, last_start, at)
-            self._add(calls[at].call, seconds[at])
+            self._add(queue.calls[at].call, queue.seconds[at])
             at += 1
-        calls.clear()
-        seconds.clear()
+        queue.calls.clear()
+        queue.seconds.clear()
 
     def events(self) -> Iterator[CudaGraphEvent]:
-        for stretch in self._done[:-1] + _appended(self._done[-1:], self._now):
-            for call, seconds in zip(stretch.calls, stretch.seconds, strict=True):
-                yield replace(call.event, step=stretch.first_step, repeats=stretch.repeats, seconds=seconds)
+        for steps in self._done[:-1] + _appended(self._done[-1:], self._now):
+            for call, seconds in zip(steps.calls, steps.seconds, strict=True):
+                yield replace(call.event, step=steps.first_step, repeats=steps.repeats, seconds=seconds)
 
     def _starts_step(self, served: Served) -> bool:
         graphed = served.call.graphed
         if graphed.phase == "backward" or self.current < 0:
             return self.current < 0
         if graphed.phase == "inference" and self._had_backward and not served.is_marked:
-            # A compiled optimizer belongs to the step, unless it comes again.
+            # An inference graph after backward is a compiled optimizer. Only its second call starts a step.
             seen = ((call.event.compile_id, call.event.part) for call in self._now.calls)
             return served.at_root and (graphed.compile_id, graphed.part) in seen
         return served.is_marked or served.at_root or self._had_backward
@@ -78,27 +72,25 @@ class Steps:
         call = self._describe(served)
         call.count += 1
         self._had_backward |= served.graphed.phase == "backward"
-        if len(self._now.calls) < self._room:
+        if len(self._now.calls) < self._events_left:
             self._now.calls.append(call)
             self._now.seconds.append(seconds)
         else:
             self.is_cut_short = True
 
-    def _next_step(self) -> None:
-        self._close(self._now)
-        self._had_backward = False
-
-    def _close(self, stretch: _Stretch) -> None:
-        if stretch.calls:
+    def _close(self, steps: _RepeatedSteps) -> None:
+        if steps.calls:
             before = len(self._done)
-            self._done[-1:] = _appended(self._done[-1:], stretch)
-            self._room -= len(stretch.calls) * (len(self._done) - before)
-        self._now = _Stretch(stretch.first_step + stretch.repeats, [], [])
+            self._done[-1:] = _appended(self._done[-1:], steps)
+            self._events_left -= len(steps.calls) * (len(self._done) - before)
+        self._now = _RepeatedSteps(steps.first_step + steps.repeats, [], [])
 
     def _skip_repeats(self, queue: Queue, start: int, end: int) -> int:
-        """Takes the next steps at once, if they are like the one from `start`. Returns where they end."""
-        step, period, stop = queue.calls[start:end], end - start, end
-        # Each must be followed by the same first call, or it might go on.
+        """Adds all following repeats of the step `start:end` at once, and returns the index after them."""
+        step = queue.calls[start:end]
+        period = len(step)
+        stop = end
+        # A repeat counts only if the next step's first call follows it. Otherwise it may be a longer step.
         while queue.calls[stop : stop + period + 1] == [*step, step[0]] and not self.is_cut_short:
             stop += period
         if repeats := (stop - end) // period:
@@ -106,9 +98,13 @@ class Steps:
             for call in calls:
                 call.count += repeats
             seconds = [sum(queue.seconds[end + offset : stop : period]) for offset in range(period)]
-            self._close(_Stretch(self.current, calls, seconds, repeats))
+            self._close(_RepeatedSteps(self.current, calls, seconds, repeats))
         return stop
 
 
-def _appended(last: list[_Stretch], stretch: _Stretch) -> list[_Stretch]:
-    return [last[0].joined(stretch)] if last and last[0].is_continued_by(stretch) else [*last, stretch]
+def _appended(last: list[_RepeatedSteps], steps: _RepeatedSteps) -> list[_RepeatedSteps]:
+    """`last`, which has at most one item, followed by `steps`. They merge if `steps` repeats that item."""
+    if not last or last[0].calls != steps.calls or last[0].first_step + last[0].repeats != steps.first_step:
+        return [*last, steps]
+    seconds = [before + now for before, now in zip(last[0].seconds, steps.seconds, strict=True)]
+    return [replace(last[0], seconds=seconds, repeats=last[0].repeats + steps.repeats)]

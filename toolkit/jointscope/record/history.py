@@ -1,4 +1,4 @@
-"""Remembers what was recorded, so that code which is still compiled shows up in a later run."""
+"""Keeps frame logs between runs, so that a run can show code that an earlier run compiled."""
 
 from dataclasses import dataclass, field
 from types import CodeType
@@ -6,20 +6,20 @@ from types import CodeType
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jointscope.model.records import Source
-from jointscope.record.draft import Draft
+from jointscope.record.frame_log import FrameLog
 
 # Keyed by code objects, so an entry goes when Dynamo drops its code or the user their function.
-by_rewritten_code = WeakIdKeyDictionary()  # -> (its draft, the drafts of that call, id of the entry's code)
-by_entry_code = WeakIdKeyDictionary()  # -> the drafts of the last call that compiled any
-wrapped_before = WeakIdKeyDictionary()  # the modules that were compiled through torch's shared frame
+by_rewritten_code = WeakIdKeyDictionary()  # -> (its log, all logs of that call, id of the entry point's code)
+by_entry_code = WeakIdKeyDictionary()  # -> the logs of the last call that compiled anything
+wrapped_before = WeakIdKeyDictionary()  # the modules that were compiled through Dynamo's `wrap_inline`
 
 
 @dataclass
-class Entry:
+class EntryPoint:
     """A function or module that was given to `torch.compile`."""
 
     name: str
     source: Source | None
     code: CodeType | None
     reached_compiler: bool = False
-    drafts_of_this_call: list[Draft] = field(default_factory=list)
+    logs_of_this_call: list[FrameLog] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The user's names for their modules, parameters and buffers, the same in every frame."""
+"""Gives modules, parameters and buffers their qualified names, the same in every Dynamo frame."""
 
 import weakref
 from dataclasses import dataclass
@@ -16,22 +16,22 @@ class Name:
     kind: Literal["module", "parameter", "buffer", "input"]
 
 
-class Names:
+class QualifiedNames:
     def __init__(self) -> None:
         self._roots: list[tuple[weakref.ref[nn.Module], str]] = []
 
-    def learn(self, value: Any, prefix: str = "") -> None:
-        """A module keeps the name that it was first seen under."""
+    def add(self, value: Any, prefix: str = "") -> None:
+        """Adds `value` if it is a module. A module keeps the name that it was first seen under."""
         if issubclass(type(value), nn.Module):
             module = uncompiled(value)
             if all(root() is not module for root, _ in self._roots):
                 self._roots.append((weakref.ref(module), prefix))
 
-    def learn_frame(self, frame: FrameStart, target: Any = None) -> None:
+    def add_frame(self, frame: FrameStart, target: Any = None) -> None:
         for module in (*frame.calling_modules, target):
-            self.learn(module)
+            self.add(module)
         for name, value in frame.variables.items():
-            self.learn(value, "" if name == "self" else name)
+            self.add(value, "" if name == "self" else name)
 
     def by_id(self) -> dict[int, Name]:
         names: dict[int, Name] = {}
@@ -40,13 +40,13 @@ class Names:
             if root is None or id(root) in names:
                 continue
             for path, module in root.named_modules(prefix=prefix):
-                names.setdefault(id(module), Name(_plain(path) or type(root).__name__, "module"))
+                names.setdefault(id(module), Name(_without_orig_mod(path) or type(root).__name__, "module"))
             for path, parameter in root.named_parameters(prefix):
-                names.setdefault(id(parameter), Name(_plain(path), "parameter"))
+                names.setdefault(id(parameter), Name(_without_orig_mod(path), "parameter"))
             for path, buffer in root.named_buffers(prefix):
-                names.setdefault(id(buffer), Name(_plain(path), "buffer"))
+                names.setdefault(id(buffer), Name(_without_orig_mod(path), "buffer"))
         return names
 
 
-def _plain(path: str) -> str:
+def _without_orig_mod(path: str) -> str:
     return ".".join(part for part in path.split(".") if part != "_orig_mod")

@@ -1,4 +1,4 @@
-"""Says what a long capture is busy with."""
+"""Shows a progress line with the compiler's current stage during a long capture."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,8 @@
-"""Listens to the compiler and keeps a draft of each frame."""
+"""Receives the compiler's events, and files each in the log of the Dynamo frame that it is about.
+
+An "entry point" is a function or module that was given to `torch.compile`. A "lowering" is one AOTAutograd
+compile of a frame's graph.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -10,7 +14,7 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jointscope.fx import backward_streams
-from jointscope.fx.commands import Commands
+from jointscope.fx.commands import CommandBuilder
 from jointscope.fx.sources import (
     breaks_on_purpose,
     class_text,
@@ -21,7 +25,7 @@ from jointscope.fx.sources import (
     hook_source,
     user_source,
 )
-from jointscope.internals import allocations, backends, errors, fx_meta
+from jointscope.internals import backends, errors, fx_meta
 from jointscope.internals.graph_calls import Graphed, Overwrite, Queue, Served
 from jointscope.internals.listener import (
     CallCounter,
@@ -43,213 +47,209 @@ from jointscope.model.plan import Plan
 from jointscope.model.records import Phase, Schedule, Source
 from jointscope.record import history
 from jointscope.record.cudagraphs import TreeLog
-from jointscope.record.draft import Draft
 from jointscope.record.eager_autograd import AutogradLog
+from jointscope.record.frame_log import FrameLog
 from jointscope.record.functions import record_functions
-from jointscope.record.graphs import Copier
-from jointscope.record.lowering import Lowering
-from jointscope.record.names import Names
+from jointscope.record.graphs import GraphConverter
+from jointscope.record.lowering import Lowering, phase_of
+from jointscope.record.names import QualifiedNames
 
 
 class Recorder(Listener):
     def __init__(self) -> None:
-        self.drafts: list[Draft] = []
-        self.recalled: set[Draft] = set()
-        self.tallies: dict[Draft, list[CallCounter]] = {}
-        self.entries: dict[int, history.Entry] = {}
-        self.compiled_unseen: dict[str, Source] = {}
+        self.frame_logs: list[FrameLog] = []
+        self.from_earlier_runs: set[FrameLog] = set()
+        self.call_counters: dict[FrameLog, list[CallCounter]] = {}
+        self.entries: dict[int, history.EntryPoint] = {}
+        self.compiled_unseen: dict[str, Source] = {}  # entry points that were compiled outside any run
         self.tree = TreeLog(self._input_name)
         self.autograd = AutogradLog(self._compile_id)
         self.input_names: dict[int, str] = {}
         self.notes: dict[str, None] = {}
         self.on_graph_input: Callable[[Any], None] = lambda value: None
-        self._by_id: dict[str, Draft] = {}
-        self._compiling: dict[str, Draft] = {}  # torch.export also traces, but with no frame of its own
-        self._by_code = WeakIdKeyDictionary()  # a nested run overwrites the history with its own drafts
-        self._entered: list[tuple[CallCounter, history.Entry, Callable[[], Any]]] = []
+        self._by_id: dict[str, FrameLog] = {}
+        self._compiling: dict[str, FrameLog] = {}  # torch.export also traces, but with no frame of its own
+        self._by_code = WeakIdKeyDictionary()  # a nested run overwrites the history with its own logs
+        self._entered: list[tuple[CallCounter, history.EntryPoint, Callable[[], Any]]] = []
         self._latest = 0
-        self._names = Names()
-        self._entry = history.Entry("", None, None)
+        self._names = QualifiedNames()
+        self._entry = history.EntryPoint("", None, None)
         self._target: Callable[[], Any] = lambda: None
 
-    def on_entry_call(self, target: Any, tally: CallCounter) -> None:
+    def on_entry_call(self, target: Any, counter: CallCounter) -> None:
         code = getattr(function_of(target), "__code__", None)
         if id(code) not in self.entries:
-            self.entries[id(code)] = history.Entry(*describe_callable(target), code)
-        self._entered.append(
-            (tally, self.entries[id(code)], weakref.ref(getattr(target, "__self__", None) or target))
-        )
+            self.entries[id(code)] = history.EntryPoint(*describe_callable(target), code)
+        owner = weakref.ref(getattr(target, "__self__", None) or target)
+        self._entered.append((counter, self.entries[id(code)], owner))
 
     def activity(self) -> str:
-        return f"{self.drafts[-1].frame.name}: {self.drafts[-1].activity}" if self.drafts else "starting"
+        return next((f"{log.frame.name}: {log.activity}" for log in reversed(self.frame_logs)), "starting")
 
-    def calls(self, draft: Draft) -> int:
-        return sum(tally.count for tally in self.tallies.get(draft, ()))
-
-    def on_graph_call(self, code: CodeType, tally: CallCounter) -> None:
-        self._catch_up()
+    def on_graph_call(self, code: CodeType, counter: CallCounter) -> None:
+        self._update_entry_point()
         self._entry.reached_compiler = True
         known = self._by_code.get(code) or history.by_rewritten_code.get(code)
         if known is None:
             self.compiled_unseen.setdefault(self._entry.name, self._entry.source or definition(code))
             return
-        draft, siblings, entry_id = known
-        if draft not in self.tallies and draft not in self.drafts:
-            # Frames without a graph never report in, but they ran beside this one.
+        log, siblings, entry_id = known
+        if log not in self.call_counters and log not in self.frame_logs:
+            # A frame without a graph sends no event when it runs, so add those of the same call too.
             same_entry = entry_id == id(self._entry.code)
-            self.recall([other for other in siblings if other is draft or (same_entry and not other.dynamo)])
-        self.tallies.setdefault(draft, []).append(tally)
+            ran = [other for other in siblings if other is log or (same_entry and not other.dynamo)]
+            self.add_earlier_logs(ran)
+        self.call_counters.setdefault(log, []).append(counter)
 
-    def _catch_up(self) -> None:
-        """Finds which compiled function was called last."""
+    def _update_entry_point(self) -> None:
+        """Sets `_entry` to the entry point that was called last. Warm calls only update their counters."""
         if self._entered:
-            tally, self._entry, self._target = max(self._entered, key=lambda each: each[0].latest)
-            if tally.latest != self._latest:
-                self._latest, self._entry.drafts_of_this_call = tally.latest, []
+            counter, self._entry, self._target = max(self._entered, key=lambda each: each[0].latest)
+            if counter.latest != self._latest:
+                self._latest = counter.latest
+                self._entry.logs_of_this_call = []
 
-    def recall(self, drafts: list[Draft]) -> None:
-        for draft in drafts:
-            if draft not in self.drafts:
-                self.drafts.append(draft)
-                self.recalled.add(draft)
-                self._by_id.setdefault(draft.compile_id, draft)
+    def add_earlier_logs(self, logs: list[FrameLog]) -> None:
+        for log in logs:
+            if log not in self.frame_logs:
+                self.frame_logs.append(log)
+                self.from_earlier_runs.add(log)
+                self._by_id.setdefault(log.compile_id, log)
 
     def on_frame_start(self, frame: FrameStart) -> None:
-        self._catch_up()
-        entry, target = self._entry, self._target()
-        self._names.learn_frame(frame, target)
+        self._update_entry_point()
+        entry = self._entry
+        target = self._target()
+        self._names.add_frame(frame, target)
         is_wrapper = calls.is_shared_wrapper(frame.code)
         if entry.source and (is_wrapper or frame.code is entry.code):
             described = Frame(entry.name, entry.source)
         else:
             described = Frame(frame.name, definition(frame.code))
-        draft = self._by_id[frame.compile_id] = Draft(frame.compile_id, described, id(frame.module))
-        draft.shares_frame = is_wrapper and target not in history.wrapped_before
+        log = self._by_id[frame.compile_id] = FrameLog(frame.compile_id, described, id(frame.module))
+        # Dynamo reports the first compile of each further built-in module as a recompile of `wrap_inline`,
+        # whose code object they share (pytorch/pytorch#163503).
+        log.shares_frame = is_wrapper and target not in history.wrapped_before
         if is_wrapper and target is not None:
             history.wrapped_before[target] = None
-        self._compiling[frame.compile_id] = draft
-        self.drafts.append(draft)
+        self._compiling[frame.compile_id] = log
+        self.frame_logs.append(log)
         entry.reached_compiler = True
-        entry.drafts_of_this_call.append(draft)
+        entry.logs_of_this_call.append(log)
         if entry.code:
-            history.by_entry_code[entry.code] = entry.drafts_of_this_call
+            history.by_entry_code[entry.code] = entry.logs_of_this_call
 
     def on_frame_end(self, compile_id: str, rewritten: CodeType | None) -> None:
-        draft = self._compiling.pop(compile_id)
+        log = self._compiling.pop(compile_id)
         if rewritten:
-            self._by_code[rewritten] = history.by_rewritten_code[rewritten] = (
-                draft,
-                self._entry.drafts_of_this_call,
-                id(self._entry.code),
-            )
-        elif not draft.frame.failure:
-            draft.dynamo, draft.lowerings = None, []
-            draft.frame = replace(draft.frame, runs_eagerly=True)
+            known = log, self._entry.logs_of_this_call, id(self._entry.code)
+            self._by_code[rewritten] = history.by_rewritten_code[rewritten] = known
+        elif not log.frame.failure:
+            log.dynamo = None
+            log.lowerings = []
+            log.frame = replace(log.frame, runs_eagerly=True)
 
     def on_frame_error(self, compile_id: str, error: Exception, fullgraph: bool) -> None:
-        draft = self._compiling[compile_id]
+        log = self._compiling[compile_id]
         if errors.is_recompile_limit(error):
-            draft.frame = replace(draft.frame, hit_recompile_limit=True)
+            log.frame = replace(log.frame, hit_recompile_limit=True)
         elif errors.is_graph_break(error):
-            draft.frame = _with_break(draft.frame, error)
+            log.frame = _with_break(log.frame, error)
         if fullgraph or not errors.is_graph_break(error):
-            draft.frame = with_failure(draft.frame, error, while_compiling=True)
+            log.frame = with_failure(log.frame, error, while_compiling=True)
 
     def on_recompile(self, guard_failure: str) -> None:
         condition, stack = errors.describe_guard(guard_failure)
-        if (draft := self._current()) and not (draft.shares_frame and "fn" in condition):
-            draft.frame = replace(draft.frame, failed_guard=condition, guard_source=user_source(stack))
+        if (log := self._current()) and not (log.shares_frame and "fn" in condition):
+            log.frame = replace(log.frame, failed_guard=condition, guard_source=user_source(stack))
 
     def on_graph_break(self, error: Exception) -> None:
-        if draft := self._current():
-            draft.frame = _with_break(draft.frame, error)
+        if log := self._current():
+            log.frame = _with_break(log.frame, error)
 
     def on_dynamo_graph(self, graph: DynamoGraph) -> None:
-        if not (draft := self._current()):
+        if not (log := self._current()):
             return
         for given in graph.inputs.values():
             # The other inputs are arguments, or the step's own results from before a break.
             if isinstance(given.value, nn.Parameter) or given.expression.startswith("G["):
                 self.on_graph_input(given.value)
-        draft.copier = Copier(graph, self._names, draft.module_id, draft.frame.source)
-        draft.backend, draft.lowerings = graph.backend, []
-        draft.device = str(fx_meta.device_of(graph.module.graph))
-        draft.dynamo = draft.copier.dynamo(graph.module)
-        draft.functions = record_functions(graph, draft.copier, draft.dynamo)
-        self.input_names |= draft.copier.input_names
-        if draft.copier.uses_streams:
-            places = draft.copier.places
-            written = Commands(draft.device == "cpu").as_written(
-                graph.module, lambda node: places.of_dynamo([node])[node].source
-            )
-            draft.schedule = Schedule(tuple(written), honoured=backends.honours_streams(graph.backend))
+        log.converter = GraphConverter(graph, self._names, log.module_id, log.frame.source)
+        log.backend = graph.backend
+        log.lowerings = []
+        log.device = str(fx_meta.device_of(graph.module.graph))
+        log.dynamo = log.converter.dynamo(graph)
+        log.functions = record_functions(graph, log.converter, log.dynamo)
+        self.input_names |= log.converter.input_names
+        if log.converter.uses_streams:
+            provenance = log.converter.provenance
+            builder = CommandBuilder(with_host=log.device == "cpu")
+            written = builder.as_written(graph.module, lambda node: provenance.of_dynamo(node).source)
+            log.schedule = Schedule(tuple(written), honoured=backends.honours_streams(graph.backend))
 
     def on_own_streams(self, honours_streams: bool) -> None:
-        if draft := self._current():
-            draft.schedule = replace(
-                draft.schedule or Schedule(), by_jointscope=True, honoured=honours_streams
-            )
+        if log := self._current():
+            schedule = log.schedule or Schedule()
+            log.schedule = replace(schedule, by_jointscope=True, honoured=honours_streams)
 
     def on_plan(self, plan: Plan | None) -> None:
-        if (draft := self._current()) and draft.lowerings:
+        if (log := self._current()) and log.lowerings:
             if plan:
-                draft.lowerings[-1].follow(plan)
+                log.lowerings[-1].apply_plan(plan)
             else:
-                draft.lowerings.pop()
+                log.lowerings.pop()
 
     def on_joint_traced(self, joint: fx.GraphModule) -> None:
-        if (draft := self._current()) and draft.copier and draft.copier.uses_streams:
-            backward_streams.note_rules(joint.graph)
+        if (log := self._current()) and log.converter and log.converter.uses_streams:
+            for node, (_, rule) in backward_streams.decide(joint.graph).items():
+                node.meta[backward_streams.RULE] = rule
 
     def on_joint_passes(self, joint: fx.GraphModule) -> None:
-        if (draft := self._current()) and draft.copier:
-            draft.copier.places.learn_joint(joint.graph)
+        if (log := self._current()) and log.converter:
+            log.converter.provenance.add_joint_graph(joint.graph)
 
     def on_joint_graph(self, joint: fx.GraphModule, expressions: list[str | None]) -> None:
-        if (draft := self._current()) and draft.copier:
-            # The partitioner sees the bodies of nested regions first.
-            draft.lowerings = [lowering for lowering in draft.lowerings if lowering.forward]
-            draft.lowerings.append(
-                Lowering(expressions, draft.copier.aot("joint graph", joint, expressions, None))
-            )
+        if (log := self._current()) and log.converter:
+            # Drop the joint graphs of `nested_compile_region` bodies, which reach the partitioner first.
+            log.lowerings = [lowering for lowering in log.lowerings if lowering.forward]
+            graph = log.converter.aot("joint graph", joint, expressions, None)
+            log.lowerings.append(Lowering(expressions, joint=graph))
             for op in fx_meta.ops_with_bodies(joint):
                 self.note(f"The ops inside {op} are not listed as nodes. They are in the graph's code.")
 
     def on_partition(
         self, aot_id: int, forward: fx.GraphModule, backward: fx.GraphModule, saved: int
     ) -> None:
-        if (draft := self._current()) and draft.copier:
-            lowering = draft.lowerings[-1]
-            lowering.partition(draft.copier, forward, backward, saved)
-            lowering.number = aot_id
-            lowering.allocations["forward"] = allocations.of_graph(forward.graph, draft.device)
-            lowering.allocations["backward"] = allocations.of_graph(backward.graph, draft.device)
-            draft.schedule_as_torch_does({"forward": forward, "backward": backward})
+        if (log := self._current()) and log.converter:
+            lowering = log.lowerings[-1]
+            lowering.partition(log.converter, forward, backward, saved)
+            lowering.aot_id = aot_id
+            log.add_final_graph(forward, "forward")
+            log.add_final_graph(backward, "backward")
 
     def on_inference_graph(self, forward: fx.GraphModule, expressions: list[str | None]) -> None:
-        if (draft := self._current()) and draft.copier:
-            graph = draft.copier.aot("inference graph", forward, expressions, "forward")
-            draft.lowerings.append(Lowering(expressions, forward=graph))
-            draft.lowerings[-1].allocations["forward"] = allocations.of_graph(forward.graph, draft.device)
-            draft.schedule_as_torch_does({"forward": forward})
+        if (log := self._current()) and log.converter:
+            graph = log.converter.aot("inference graph", forward, expressions, "forward")
+            log.lowerings.append(Lowering(expressions, forward=graph))
+            log.add_final_graph(forward, "forward")
 
     def on_stream_schedule(self, module: fx.GraphModule, phase: Phase) -> None:
-        if (draft := self._by_id.get(current_compile_id())) and draft.copier and draft.lowerings:
-            lowering = max(reversed(draft.lowerings), key=lambda lowering: phase not in lowering.commands)
-            lowering.reorder(draft.copier, module, phase)
-            lowering.schedule(module, phase, draft.device)
+        if (log := self._by_id.get(current_compile_id())) and log.converter and log.lowerings:
+            lowering = max(reversed(log.lowerings), key=lambda lowering: phase not in lowering.commands)
+            lowering.reorder(log.converter, module, phase)
+            lowering.add_commands(module, phase, log.device)
 
     def on_inductor_code(self, code: GeneratedCode, read: Callable[[str], Allocations | None]) -> None:
-        if (draft := self._by_id.get(current_compile_id())) and draft.lowerings:
-            # Backward compiles the parts of a split frame last to first.
-            lowering = max(reversed(draft.lowerings), key=lambda lowering: lowering.likeness(code))
+        if (log := self._by_id.get(current_compile_id())) and log.lowerings:
+            # If the frame was split, as under DDP, the backward graphs are compiled last to first.
+            lowering = max(reversed(log.lowerings), key=lambda lowering: lowering.match_score(code))
             lowering.add_code(code)
-            if not lowering.in_pieces and (ledger := read(draft.device)):
-                lowering.allocations["backward" if code.is_backward else "forward"] = ledger
+            if not lowering.in_pieces and (allocations := read(log.device)):
+                lowering.allocations[phase_of(code)] = allocations
 
     def on_kernel_access(self, launch: tuple[int, int], access: KernelAccess) -> None:
-        if draft := self._by_id.get(current_compile_id()):
-            draft.access[launch] = access
+        if log := self._by_id.get(current_compile_id()):
+            log.access[launch] = access
 
     def on_cudagraph_call(self, served: Served, seconds: float) -> None:
         self.tree.add(served, seconds)
@@ -258,11 +258,11 @@ class Recorder(Listener):
         self.tree.queue = queue
 
     def on_cudagraph_overwrite(self, overwrite: Overwrite) -> None:
-        self.tree.overwrote(overwrite)
+        self.tree.add_overwrite(overwrite)
 
     def on_cudagraph_skip(self, reason: str, stack: Stack, wholly: bool) -> None:
-        if draft := self._by_id.get(current_compile_id()):
-            draft.cudagraph_skips[Skip(draft.compile_id, reason, user_source(stack), wholly)] = None
+        if log := self._by_id.get(current_compile_id()):
+            log.cudagraph_skips[Skip(log.compile_id, reason, user_source(stack), wholly)] = None
 
     def on_checkpoint(self, region: Checkpointed) -> None:
         self.autograd.add(region)
@@ -283,16 +283,16 @@ class Recorder(Listener):
         fact = Restrided(hook_name(pack), source, self._compile_id(aot_id), position, *strides)
         self.autograd.facts[fact] = None
 
-    def _current(self) -> Draft | None:
+    def _current(self) -> FrameLog | None:
         return self._compiling.get(current_compile_id())
 
     def _compile_id(self, aot_id: int | None) -> str:
-        drafts = (draft for draft in self.drafts if any(each.number == aot_id for each in draft.lowerings))
-        return next((draft.compile_id for draft in drafts), f"graph {aot_id}, compiled before the block")
+        logs = (log for log in self.frame_logs if any(each.aot_id == aot_id for each in log.lowerings))
+        return next((log.compile_id for log in logs), f"graph {aot_id}, compiled before the block")
 
     def _input_name(self, graphed: Graphed, placeholder: str) -> str:
-        draft = self._by_id.get(graphed.compile_id)
-        names = (lowering.users_name(placeholder) for lowering in (draft.lowerings if draft else ()))
+        log = self._by_id.get(graphed.compile_id)
+        names = (lowering.input_names.get(placeholder) for lowering in (log.lowerings if log else ()))
         return next(filter(None, names), placeholder)
 
     def note(self, text: str) -> None:

@@ -1,5 +1,6 @@
-"""Lists what crosses from forward to backward, and what backward computes again."""
+"""Lists the tensors that forward saves for backward and those that backward recomputes, with reasons."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,16 +12,17 @@ from jointscope.internals import effects, fx_meta, partitions
 from jointscope.model.records import Graph, Node, Saved, SavedKind
 from jointscope.record.graphs import dtype_name
 
-_HELD_ANYWAY: dict[str, SavedKind] = {kind: kind for kind in ("parameter", "buffer", "input", "constant")}
+_INPUT_KINDS: dict[str, SavedKind] = {kind: kind for kind in ("parameter", "buffer", "input", "constant")}
 
 
 def saved_by_partition(
     module: fx.GraphModule, count: int, forward: Graph, backward: Graph, joint: Graph
 ) -> tuple[Saved, ...]:
+    """The last `count` outputs of `module`, which is the forward graph."""
     returned: Any = module.graph.output_node().args[0]
     readers = {name: node for node in reversed(backward.nodes) for name in node.inputs}
-
-    asked, records = by_name(joint), by_name(forward)
+    in_joint = by_name(joint)
+    records = by_name(forward)
 
     def reason(node: fx.Node) -> str:
         reader = readers.get(node.name)
@@ -28,11 +30,12 @@ def saved_by_partition(
             reader = readers[reader.name]
         if reader is None or not reader.computes:
             return "backward returns it" if reader else "kept for backward"
-        verb = "recomputes" if reader.fate == "recomputed" else "reads it in"
-        use = f"backward {verb} {reader.name}" + (" from it" if reader.fate == "recomputed" else "")
+        use = f"backward reads it in {reader.name}"
+        if reader.fate == "recomputed":
+            use = f"backward recomputes {reader.name} from it"
         if hook := records[node.name].hook:
             return f"{hook.name} made it from {hook.tensor}; {use}"
-        return "; ".join(filter(None, (use, _why_not_recomputed(node, asked, reader))))
+        return "; ".join(filter(None, (use, _why_not_recomputed(node, in_joint, reader))))
 
     split = len(returned) - count
     outputs = {effects.base_of(node) for node in returned[:split] if isinstance(node, fx.Node)}
@@ -45,20 +48,22 @@ def saved_by_partition(
 
 def _why_not_recomputed(node: fx.Node, joint: dict[str, Node], reader: Node) -> str | None:
     base = effects.base_of(node)
-    maker, asked = effects.producer_of(base), joint.get(base.name)
-    if maker.op != "call_function":
+    producer = effects.producer_of(base)
+    in_joint = joint.get(base.name)
+    if producer.op != "call_function":
         return None
-    if asked and asked.checkpoint_asks == "save":
+    if in_joint and in_joint.checkpoint_asks == "save":
         return "the checkpoint's policy saves it"
-    if reader.fate == "recomputed" and reader.checkpoint not in (None, asked and asked.checkpoint):
+    if reader.fate == "recomputed" and reader.checkpoint not in (None, in_joint and in_joint.checkpoint):
         return "it is the input of a checkpoint"
-    if partitions.draws_random_numbers(maker):
+    if partitions.draws_random_numbers(producer):
         return "it is random"
-    if effects.is_compute_intensive(maker):
-        return f"it comes from {effects.short_name(maker)}, which is costly to repeat"
-    if not effects.is_builtin(maker):
-        return f"it comes from {fx_meta.op_name(maker)}, which the compiler cannot look into"
-    return "it is a part of backward that was computed early" if asked and asked.phase == "backward" else None
+    if effects.is_compute_intensive(producer):
+        return f"it comes from {effects.short_name(producer)}, which is costly to repeat"
+    if not effects.is_builtin(producer):
+        return f"it comes from {fx_meta.op_name(producer)}, which the compiler cannot look into"
+    is_hoisted = in_joint and in_joint.phase == "backward"
+    return "it is a part of backward that was computed early" if is_hoisted else None
 
 
 def with_inductors_copies(saved: tuple[Saved, ...], forward: Graph, computed: set[str]) -> tuple[Saved, ...]:
@@ -80,17 +85,16 @@ def with_inductors_copies(saved: tuple[Saved, ...], forward: Graph, computed: se
 
 
 def recomputed_by_partition(module: fx.GraphModule, backward: Graph, joint: Graph) -> tuple[Saved, ...]:
-    records, asked = by_name(backward), by_name(joint)
+    records = by_name(backward)
+    in_joint = by_name(joint)
 
     def reason(node: fx.Node) -> str:
-        if asked[node.name].checkpoint_asks == "recompute":
+        if in_joint[node.name].checkpoint_asks == "recompute":
             return "it is inside a checkpoint"
         return "the partitioner saves fewer bytes, or no more, by computing it again"
 
-    nodes = [
-        node for node in module.graph.nodes if records[node.name].fate == "recomputed" and not _is_view(node)
-    ]
-    found = describe(nodes, records, reason)
+    nodes = (node for node in module.graph.nodes if records[node.name].fate == "recomputed")
+    found = describe(itertools.filterfalse(_is_view, nodes), records, reason)
     return tuple(replace(saved, kind="activation") for saved in found)
 
 
@@ -98,32 +102,33 @@ def describe(
     nodes: Iterable[Any], records: dict[str, Node], reason: Callable[[fx.Node], str]
 ) -> tuple[Saved, ...]:
     """A view of a graph input is described as that input, since that is the memory it holds."""
-    holders: dict[object, str] = {}
+    first_by_storage: dict[object, str] = {}
     described = []
     for node in nodes:
         tensor = fx_meta.value_of(node) if isinstance(node, fx.Node) else None
         if not isinstance(tensor, Tensor):
             continue
         storage = fx_meta.memory_owner(node)
-        record, owner = records[node.name], records[storage[0].name]
-        base = owner if owner.kind in _HELD_ANYWAY else None
+        record = records[node.name]
+        owner = records[storage[0].name]
+        base = owner if owner.kind in _INPUT_KINDS else None
         described.append(
             Saved(
                 name=(base and base.label) or node.name,
                 node=node.name,
-                kind=_HELD_ANYWAY[base.kind] if base else "activation",
+                kind=_INPUT_KINDS[base.kind] if base else "activation",
                 shape=fx_meta.plain_sizes(tensor.shape),
                 dtype=dtype_name(tensor),
                 stride=fx_meta.plain_sizes(tensor.stride()) if tensor.layout == torch.strided else (),
-                nbytes=0 if storage in holders else fx_meta.storage_bytes(tensor),
+                nbytes=0 if storage in first_by_storage else fx_meta.storage_bytes(tensor),
                 module=(base and base.module) or record.module,
                 source=record.source,
                 reason=reason(node),
-                shares=holders.get(storage),
+                shares=first_by_storage.get(storage),
                 packs=record.hook.tensor if record.hook else None,
             )
         )
-        holders.setdefault(storage, node.name)
+        first_by_storage.setdefault(storage, node.name)
     return tuple(described)
 
 

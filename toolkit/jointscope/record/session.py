@@ -1,11 +1,13 @@
-"""Observes the compiler for a while, and sums up what it did."""
+"""Records the compiler's events until an `ExitStack` closes, and builds a `Run` from them.
+
+js.watch and js.capture are both built on it. An "entry point" is what was given to `torch.compile`.
+"""
 
 import functools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import cast
 
 import torch
 
@@ -14,18 +16,18 @@ from jointscope.internals.listener import Listener, forgive
 from jointscope.internals.patches import observers, table
 from jointscope.model.autograd import Restrided
 from jointscope.model.frames import Frame
-from jointscope.model.records import Run, Source
+from jointscope.model.records import Region, Run, Source
 from jointscope.record import history
-from jointscope.record.draft import Draft
+from jointscope.record.frame_log import FrameLog
 from jointscope.record.graph_steps import MAX_EVENTS
 from jointscope.record.recorder import Recorder, with_failure
 
-_TO_SEE_IT = "Call torch.compiler.reset() before the block so that it recompiles, or use js.capture."
+_RECOMPILE_HINT = "Call torch.compiler.reset() before the block so that it recompiles, or use js.capture."
 
 
 @dataclass(frozen=True)
 class Observed:
-    """A run without its findings, and what they are drawn from."""
+    """A run that has no findings yet, and the other facts that are needed to derive them."""
 
     run: Run
     frames: tuple[Frame, ...]
@@ -38,11 +40,15 @@ class Observed:
 class Session:
     def __init__(self, stack: ExitStack) -> None:
         self.recorder = Recorder()
-        self._escaped: tuple[Frame, ...] = ()
-        observers.observe(stack, cast(Listener, _Forgiving(self.recorder)))
-        # Without one of these, the absence of a call or a graph means nothing.
+        self._failed_at_run_time: tuple[Frame, ...] = ()
+        # A bug in the recorder must not fail the user's compile.
+        listener = Listener()
+        for event in (name for name in vars(Listener) if not name.startswith("_")):
+            setattr(listener, event, functools.partial(forgive, getattr(self.recorder, event)))
+        observers.observe(stack, listener)
+        # If one of these patches does not fit this torch, a call or a graph may happen without being seen.
         needed = table.CALLS, table.FRAMES, table.AOT_GRAPHS, table.CACHE_MISSES, table.INDUCTOR_CODE
-        self._is_blind = not all(feature.is_available() for feature in needed)
+        self._lacks_patches = not all(feature.is_available() for feature in needed)
 
     def blame_compiler(self, error: BaseException) -> None:
         """Records an exception that escaped the step, if it is the compiler's and was not reported yet."""
@@ -53,61 +59,69 @@ class Session:
             return
         if isinstance(error, AssertionError) and Restrided in map(type, self.recorder.autograd.facts):
             return
-        if frames := [draft.frame for draft in self.recorder.drafts]:
+        if frames := [log.frame for log in self.recorder.frame_logs]:
             failed = with_failure(Frame(frames[-1].name, frames[-1].source), error)
             reported = {frame.failure.exception for frame in frames if frame.failure}
-            self._escaped = (failed,) if failed.failure and failed.failure.exception not in reported else ()
+            self._failed_at_run_time = (
+                (failed,) if failed.failure and failed.failure.exception not in reported else ()
+            )
 
     def observed(self) -> Observed:
         recorder = self.recorder
         for entry in recorder.entries.values():
             earlier = history.by_entry_code.get(entry.code, []) if entry.code else []
-            if not entry.reached_compiler and earlier and not any(draft.dynamo for draft in earlier):
+            if not entry.reached_compiler and earlier and not any(log.dynamo for log in earlier):
                 entry.reached_compiler = True
-                recorder.recall(earlier)
-        labels = stream_labels(recorder.drafts)
-        regions = tuple(
-            region for draft in recorder.drafts for region in draft.regions(recorder.calls(draft), labels)
-        )
-        tree, skips = (
-            recorder.tree.tree(),
-            (skip for draft in recorder.drafts for skip in draft.cudagraph_skips),
-        )
+                recorder.add_earlier_logs(earlier)
+        labels = stream_labels(recorder.frame_logs)
+        regions: list[Region] = []
+        for log in recorder.frame_logs:
+            calls = sum(counter.count for counter in recorder.call_counters.get(log, ()))
+            regions += log.regions(calls, labels)
+        tree = recorder.tree.tree()
+        skips = (skip for log in recorder.frame_logs for skip in log.cudagraph_skips)
         run = Run(
             torch_version=str(torch.__version__),
-            device=_device(recorder.drafts),
-            regions=regions,
+            device=_device(recorder.frame_logs),
+            regions=tuple(regions),
             cudagraphs=replace(tree, skips=(*skips, *tree.skips)),
             checkpoints=recorder.autograd.checkpoints(),
-            unchecked=tuple(dict.fromkeys(self._gaps())),
+            unchecked=tuple(dict.fromkeys(self._limitations())),
         )
         frames = tuple(
-            # A recompile belongs to the run that paid for it.
-            replace(draft.frame, failed_guard=None) if draft in recorder.recalled else draft.frame
-            for draft in recorder.drafts
+            # Only the run during which a recompile happened reports it.
+            replace(log.frame, failed_guard=None) if log in recorder.from_earlier_runs else log.frame
+            for log in recorder.frame_logs
         )
         first = next(iter(recorder.entries.values()), None)
-        ran = bool(regions or recorder.tallies or recorder.compiled_unseen or tree.counts or self._is_blind)
+        ran = bool(
+            regions
+            or recorder.call_counters
+            or recorder.compiled_unseen
+            or tree.counts
+            or self._lacks_patches
+        )
         return Observed(
             run,
-            frames + self._escaped,
+            frames + self._failed_at_run_time,
             ran,
             (first.name, first.source) if first else None,
             recorder.input_names,
             tuple(recorder.autograd.facts),
         )
 
-    def _gaps(self) -> Iterator[str]:
+    def _limitations(self) -> Iterator[str]:
+        """The lines of `run.unchecked`."""
         recorder = self.recorder
         yield from recorder.notes
         if support.is_untested_torch():
             yield f"jointscope is untested on torch {torch.__version__}, and may have missed something."
-        if not self._is_blind:
+        if not self._lacks_patches:
             yield from self._unseen_code()
-        planned = [draft for draft in recorder.drafts for each in draft.lowerings if each.plan]
+        planned = [log for log in recorder.frame_logs for each in log.lowerings if each.plan]
         if len(planned) > 1:
             yield "peak= limits each region by itself. What several hold together was not checked."
-        nodes = (node for draft in planned if draft.dynamo for node in draft.dynamo.nodes)
+        nodes = (node for log in planned if log.dynamo for node in log.dynamo.nodes)
         if any(isinstance(size, str) for node in nodes for size in node.shape or ()):
             yield (
                 "peak= holds for the sizes that a region was compiled with. Larger ones go over it, and "
@@ -121,44 +135,34 @@ class Session:
         for name, source in recorder.compiled_unseen.items():
             yield (
                 f"{name} ({source}) ran code that was compiled before the block, so those graphs and "
-                f"their breaks were not seen. {_TO_SEE_IT}"
+                f"their breaks were not seen. {_RECOMPILE_HINT}"
             )
         for entry in recorder.entries.values():
             if not entry.reached_compiler:
                 yield (
                     f"{entry.name} ran eagerly, and Dynamo traced none of it: it has no tensor work, "
-                    f"compiling is turned off, or Dynamo gave up on it earlier. {_TO_SEE_IT}"
+                    f"compiling is turned off, or Dynamo gave up on it earlier. {_RECOMPILE_HINT}"
                 )
-        for draft in recorder.drafts:
-            if draft.dynamo and not draft.frame.failure:
-                yield from _missing_stages(draft)
+        for log in recorder.frame_logs:
+            if log.dynamo and not log.frame.failure:
+                yield from _missing_stages(log)
 
 
-class _Forgiving:
-    """Passes each event on to the recorder, and keeps a bug there from failing the user's compile."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-
-    def __getattr__(self, event: str) -> Callable[..., None]:
-        setattr(self, event, handler := functools.partial(forgive, getattr(self._recorder, event)))
-        return handler
-
-
-def _missing_stages(draft: Draft) -> Iterator[str]:
-    if not draft.lowerings:
-        yield f"The {draft.backend} backend did not use AOTAutograd, so its regions have a Dynamo graph only."
-    if any(low.backward and False in low.code and True not in low.code for low in draft.lowerings):
+def _missing_stages(log: FrameLog) -> Iterator[str]:
+    if not log.lowerings:
+        yield f"The {log.backend} backend did not use AOTAutograd, so its regions have a Dynamo graph only."
+    if any(each.backward and each.code.keys() == {"forward"} for each in log.lowerings):
         yield (
-            f"Inductor's backward code for {draft.frame.name} [{draft.compile_id}] was not seen: it is "
+            f"Inductor's backward code for {log.frame.name} [{log.compile_id}] was not seen: it is "
             "generated by the first backward(), which must run while jointscope is recording."
         )
 
 
-def stream_labels(drafts: list[Draft]) -> dict[str, str]:
+def stream_labels(logs: list[FrameLog]) -> dict[str, str]:
+    """A unique display name for each stream's key."""
     labels: dict[str, str] = {}
-    for draft in drafts:
-        for key, name in draft.copier.stream_names.items() if draft.copier else ():
+    for log in logs:
+        for key, name in log.converter.stream_names.items() if log.converter else ():
             if key not in labels:
                 number = len(labels) + 1
                 label = name or f"stream {number}"
@@ -166,6 +170,6 @@ def stream_labels(drafts: list[Draft]) -> dict[str, str]:
     return labels
 
 
-def _device(drafts: list[Draft]) -> str:
-    device = next((draft.device for draft in drafts if draft.device != "cpu"), "cpu")
+def _device(logs: list[FrameLog]) -> str:
+    device = next((log.device for log in logs if log.device != "cpu"), "cpu")
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.startswith("cuda") else device

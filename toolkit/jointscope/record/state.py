@@ -1,4 +1,7 @@
-"""Keeps the caller's state, and puts it back after a step."""
+"""Snapshots the caller's training state, and restores it after jointscope has run their step.
+
+That is tensors' values, gradients and version counters, RNG states, and objects' attributes and containers.
+"""
 
 import dataclasses
 import random
@@ -19,7 +22,7 @@ _CONTAINERS = (dict, list, deque)
 
 
 class State:
-    """Everything that it keeps is restored when `stack` closes."""
+    """To `keep` something is to snapshot it now, and restore it when `stack` closes."""
 
     def __init__(self, stack: ExitStack, arguments: Iterable[Any], callables: Iterable[Any]) -> None:
         self._stack = stack
@@ -51,7 +54,7 @@ class State:
         }
 
     def forget_gradients(self) -> None:
-        """Steps then start from none, and not from the caller's."""
+        """Makes each step start with `.grad` as None, and not with the caller's gradients."""
         self._tensors = {identity: (tensor, None) for identity, (tensor, _) in self._tensors.items()}
 
     def __contains__(self, tensor: Tensor) -> bool:
@@ -83,7 +86,7 @@ class State:
             self._stack.callback(_restore_requires_grad, tensor, tensor.requires_grad)
         if gradient is not None:
             self._keep_tensor(gradient)
-        # The values will be the old ones, so graphs that the caller has yet to run stay valid.
+        # The values get restored, so restore the version too: a pending backward of the caller checks it.
         if (version := autograd.version_of(tensor)) is not None:
             self._stack.callback(autograd.set_version, tensor, version)
         if (inner := autograd.wrapped_tensors(tensor)) is not None:
@@ -109,7 +112,7 @@ def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
 
 def _restore_bytes(storage: torch.UntypedStorage, kept: Tensor) -> None:
     current = _as_bytes(storage)[: len(kept)]
-    # Host memory may be a read-only map of a file.
+    # Write to host memory only if it changed, since it may be a read-only mmap.
     if not current.is_cpu or not torch.equal(current, kept):
         current.copy_(kept)
 
@@ -127,7 +130,7 @@ def _restore_view(tensor: Tensor, kept: Tensor) -> None:
 
 
 def _keep_attributes(stack: ExitStack, value: Any, is_argument: bool) -> None:
-    """Arguments and torch's own objects are kept whole. Of any other, only its tensors are."""
+    """Keeps all of an argument, a module's state or an optimizer, but only the tensors of other objects."""
     # A lazy module changes its class when it first runs, and cannot go back.
     if isinstance(value, Tensor | type | nn.modules.lazy.LazyModuleMixin):
         return

@@ -1,4 +1,4 @@
-"""One training step: forward, the loss, and a backward that stops at the caller's tensors."""
+"""Runs one training step: forward, the loss, and a backward that stays out of the caller's own graph."""
 
 import functools
 import statistics
@@ -20,7 +20,7 @@ _TIMED_ROUNDS = 5
 
 @dataclass(frozen=True)
 class Result:
-    """`gradients` are by the id of the caller's tensor. Drop it before the next step."""
+    """`gradients` is keyed by the id of the caller's tensor. It holds memory, so drop it between steps."""
 
     output: Any
     differentiated: bool
@@ -29,7 +29,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Step:
-    """With `weighted`, the loss weighs outputs at random: a sum cancels in softmax and the norms."""
+    """With `weighted`, outputs get random weights: a plain sum has no gradient through softmax or a norm."""
 
     fn: Callable[..., Any]
     args: tuple[Any, ...]
@@ -42,8 +42,8 @@ class Step:
 
     def run(self, state: State) -> Result:
         state.reset_gradients()
-        torch.clear_autocast_cache()  # its casts belong to an earlier graph
-        first_number = autograd.next_sequence_number()
+        torch.clear_autocast_cache()  # cached weight casts belong to the previous step's autograd graph
+        first_seq_nr = autograd.next_sequence_number()
         originals: dict[int, int] = {}
 
         @functools.cache
@@ -52,14 +52,14 @@ class Step:
                 return tensor
             leaf = tensor.detach().requires_grad_()
             originals[id(leaf)] = id(tensor)
-            return _stand_in(leaf, tensor)
+            return _non_leaf_copy(leaf, tensor)
 
         args, kwargs = map_tensors((self.args, self.kwargs), without_history)
         output = self.fn(*args, **kwargs)
         loss = self._loss(output)
         if loss is None or not loss.requires_grad:
             return Result(output, False, state.gradients())
-        found = self._backward(loss, first_number, state)
+        found = self._backward(loss, first_seq_nr, state)
         known = {
             originals.get(id(leaf), id(leaf)): each
             for leaf, each in found
@@ -78,27 +78,27 @@ class Step:
             times = timer.seconds(lambda: self.run(state), state.device, _TIMED_ROUNDS)
         return peak.nbytes, statistics.median(times)
 
-    def _backward(self, loss: Tensor, first_number: int, state: State) -> list[tuple[Tensor, Tensor]]:
-        leaves, older = autograd.graph_ends(loss, first_number)
-        # Not through `state`, which would hold on to those that the step itself made.
-        set_aside = [(leaf, leaf.grad) for leaf in leaves if leaf not in state]
-        for leaf, _ in set_aside:
+    def _backward(self, loss: Tensor, first_seq_nr: int, state: State) -> list[tuple[Tensor, Tensor]]:
+        leaves, older = autograd.graph_ends(loss, first_seq_nr)
+        # `state.keep` would do this too, but would keep alive the leaves that the step itself created.
+        earlier_gradients = [(leaf, leaf.grad) for leaf in leaves if leaf not in state]
+        for leaf, _ in earlier_gradients:
             leaf.grad = None
         try:
             gradients: Any
-            if older:  # running into the caller's graph would free it
+            if older:  # backward() would go on into the caller's own autograd graph, and free it
                 gradients = torch.autograd.grad(loss, [*leaves, *older], allow_unused=True)  # type: ignore[arg-type]
             else:
                 loss.backward()
                 gradients = [leaf.grad for leaf in leaves]
             return [(leaf, each) for leaf, each in zip(leaves, gradients, strict=False) if each is not None]
         except RuntimeError as error:
-            # A whole training step returns a loss whose backward it has run itself.
+            # If `fn` is a whole training step, it has called backward() on the loss that it returns.
             if self.loss or "backward through the graph a second time" not in str(error):
                 raise
             return []
         finally:
-            for leaf, gradient in set_aside:
+            for leaf, gradient in earlier_gradients:
                 leaf.grad = gradient
 
     def _loss(self, output: Any) -> Tensor | None:
@@ -112,7 +112,7 @@ class Step:
 
 
 def noise_like(tensor: Tensor, seed: int, dtype: torch.dtype | None = None) -> Tensor:
-    """The same numbers whatever `tensor`'s layout, and no global generator is touched."""
+    """Like `randn_like`, but independent of `tensor`'s strides and of the global RNG."""
     # Far from the seeds that people use, or the noise would repeat their own random inputs.
     generator = torch.Generator(tensor.device).manual_seed(0x5EED_0000 + seed)
     return torch.randn(tensor.shape, generator=generator, device=tensor.device).to(dtype or tensor.dtype)
@@ -120,25 +120,21 @@ def noise_like(tensor: Tensor, seed: int, dtype: torch.dtype | None = None) -> T
 
 def _default_loss(output: Any, weighted: bool) -> Tensor | None:
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    tensors = (
-        [named]
-        if isinstance(named, Tensor)
-        else [*tensors_in(output)] or tensors_in(getattr(output, "__dict__", ()))
-    )
-    terms = [
-        (tensor * noise_like(tensor, at) if weighted and tensor.dim() and not tensor.is_nested else tensor)
-        .sum()
-        .real
-        for at, tensor in enumerate(tensors)
-        if tensor.requires_grad
-    ]
+    if isinstance(named, Tensor):
+        output = named
+    tensors = list(tensors_in(output)) or tensors_in(getattr(output, "__dict__", ()))
+    terms = []
+    for at, tensor in enumerate(tensors):
+        if tensor.requires_grad:
+            is_weighted = weighted and tensor.dim() and not tensor.is_nested
+            terms.append((tensor * noise_like(tensor, at) if is_weighted else tensor).sum().real)
     return functools.reduce(torch.add, terms) if terms else None
 
 
-def _stand_in(leaf: Tensor, tensor: Tensor) -> Tensor:
-    """Stands for an argument that is part of the caller's autograd graph."""
-    stand_in = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
+def _non_leaf_copy(leaf: Tensor, tensor: Tensor) -> Tensor:
+    """A replacement for the non-leaf argument `tensor`, whose gradient flows to `leaf` and no further."""
+    copy = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
     # Not a leaf, so that the step may still change it in place.
-    stand_in = leaf.view_as(leaf) if 0 in leaf.stride() else stand_in.copy_(leaf)
-    vars(stand_in).update(vars(tensor))  # mark_dynamic leaves its marks here
-    return stand_in
+    copy = leaf.view_as(leaf) if 0 in leaf.stride() else copy.copy_(leaf)
+    vars(copy).update(vars(tensor))  # mark_dynamic leaves its marks here
+    return copy

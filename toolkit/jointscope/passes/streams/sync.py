@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from jointscope.analysis.happens_before import missing_waits
-from jointscope.fx.commands import Commands
+from jointscope.fx.commands import CommandBuilder
 from jointscope.internals import effects, fx_meta, streams
 from jointscope.internals.streams import Stream, set_stream, side_stream, stream_of
 from jointscope.model.records import Access, Command, Phase
@@ -69,7 +69,7 @@ def commands_of(module: fx.GraphModule, phase: Phase) -> list[Command]:
         replace(command, accesses=(*command.accesses, fork_join[command.action]))
         if command.action in fork_join
         else command
-        for command in Commands(with_host=True).as_compiled(module, phase)
+        for command in CommandBuilder(with_host=True).as_compiled(module, phase)
     ]
 
 

@@ -1,4 +1,7 @@
-"""One frame's records while the compiler is still adding to them."""
+"""Collects what the compiler reports about one Dynamo frame, and builds `Region` records from it.
+
+A "lowering" is one AOTAutograd compile of the frame's graph.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -6,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx
 
+from jointscope.internals import allocations
 from jointscope.internals.listener import KernelAccess
 from jointscope.measure.triton_launches import Timings
 from jointscope.model.cudagraphs import Skip
@@ -17,7 +21,6 @@ from jointscope.model.records import (
     Function,
     Graph,
     Kernel,
-    Node,
     Phase,
     Region,
     Schedule,
@@ -25,21 +28,21 @@ from jointscope.model.records import (
 )
 from jointscope.record import saved
 from jointscope.record.functions import with_bodies_from
-from jointscope.record.graphs import Copier
-from jointscope.record.lowering import Lowering, mapped
+from jointscope.record.graphs import GraphConverter
+from jointscope.record.lowering import Lowering
 
 
 @dataclass(eq=False)
-class Draft:
-    """Holds no tensors and no FX objects, so it can outlive its run and serve the next."""
+class FrameLog:
+    """Holds no tensors or FX objects, so it can be kept for later runs that call the same compiled code."""
 
     compile_id: str
     frame: Frame
     module_id: int | None
-    shares_frame: bool = False  # with other modules, whose compiles torch counts as this one's
+    shares_frame: bool = False  # torch compiles other modules through the same code object
     backend: str = ""
     device: str = "cpu"
-    copier: Copier | None = None
+    converter: GraphConverter | None = None
     dynamo: Graph | None = None
     functions: tuple[Function, ...] = ()
     lowerings: list[Lowering] = field(default_factory=list)
@@ -56,7 +59,7 @@ class Draft:
 
     @property
     def activity(self) -> str:
-        """What comes after the last stage that was seen."""
+        """What the compiler must be doing now, for the progress line."""
         last = self.lowerings[-1] if self.lowerings else None
         if self.dynamo is None:
             return "tracing your code"
@@ -66,13 +69,15 @@ class Draft:
             return "running the step"
         return f"generating kernels for {'backward' if last.code else 'forward'}"
 
-    def schedule_as_torch_does(self, modules: dict[Phase, fx.GraphModule]) -> None:
-        """js.compile reports its graphs later, once they have their waits."""
-        if self.schedule and not self.schedule.by_jointscope:
-            for phase, module in modules.items():
-                # Torch gives CPU tensors no events, so this backward is not the one that a GPU would get.
-                if phase == "forward" or self.device != "cpu":
-                    self.lowerings[-1].schedule(module, phase, self.device)
+    def add_final_graph(self, module: fx.GraphModule, phase: Phase) -> None:
+        """Adds the allocations and stream commands of a graph that AOTAutograd hands to the backend."""
+        lowering = self.lowerings[-1]
+        lowering.allocations[phase] = allocations.of_graph(module.graph, self.device)
+        # js.compile reports its commands later, once it has inserted the waits.
+        is_scheduled_by_torch = self.schedule and not self.schedule.by_jointscope
+        # Torch inserts no events for CPU tensors, so a CPU backward is not the one that a GPU would run.
+        if is_scheduled_by_torch and (phase == "forward" or self.device != "cpu"):
+            lowering.add_commands(module, phase, self.device)
 
     def regions(self, calls: int, stream_labels: dict[str, str]) -> list[Region]:
         if self.dynamo is None:
@@ -85,9 +90,18 @@ class Draft:
         kernels = lowering.kernels()
 
         def finished(graph: Graph, stage: Stage | None = None) -> Graph:
-            return mapped(
-                graph, lambda node: self._finished(node, lowering, kernels[stage] if stage else {}, labels)
+            by_node = kernels[stage] if stage else {}
+            nodes = (
+                replace(
+                    node,
+                    stream=labels.get(node.stream or ""),
+                    eager_stream=labels.get(node.eager_stream or ""),
+                    kernels=tuple(dict.fromkeys(by_node.get(node.name, ()))) if node.computes else (),
+                    launch=node.launch and self._with_timing(self._with_access(node.launch, lowering)),
+                )
+                for node in graph.nodes
             )
+            return replace(graph, nodes=tuple(nodes))
 
         joint = lowering.joint and finished(lowering.joint, "joint")
         forward = lowering.forward and finished(lowering.forward, "forward")
@@ -100,10 +114,11 @@ class Draft:
             )
             for call in (self.functions if is_first else ())
         )
-        forward_code, backward_code = lowering.code.get(False), lowering.code.get(True)
-        kept = lowering.saved
+        forward_code = lowering.code.get("forward")
+        backward_code = lowering.code.get("backward")
+        saved_tensors = lowering.saved
         if forward and forward_code:
-            kept = saved.with_inductors_copies(kept, forward, forward_code.computed_outputs)
+            saved_tensors = saved.with_inductors_copies(saved_tensors, forward, forward_code.computed_outputs)
         return Region(
             compile_id=self.compile_id,
             name=self.frame.name,
@@ -117,22 +132,11 @@ class Draft:
             forward_code=(forward_code and forward_code.text) or None,
             backward_code=(backward_code and backward_code.text) or None,
             functions=tuple(with_bodies_from(call, at, joint or forward) for at, call in enumerate(bodies)),
-            saved=kept,
+            saved=saved_tensors,
             recomputed=lowering.recomputed,
             schedule=self._schedule(lowering, labels),
             allocations=dict(lowering.allocations),
             plan=lowering.plan,
-        )
-
-    def _finished(
-        self, node: Node, lowering: Lowering, kernels: dict[str, list[str]], labels: dict[str, str]
-    ) -> Node:
-        return replace(
-            node,
-            stream=labels.get(node.stream or ""),
-            eager_stream=labels.get(node.eager_stream or ""),
-            kernels=tuple(dict.fromkeys(kernels.get(node.name, ()))) if node.computes else (),
-            launch=node.launch and self._with_timing(self._with_access(node.launch, lowering)),
         )
 
     def _schedule(self, lowering: Lowering, labels: dict[str, str]) -> Schedule | None:
@@ -146,8 +150,8 @@ class Draft:
 
     def _with_access(self, kernel: Kernel, lowering: Lowering) -> Kernel:
         """Adds which arguments the kernel reads and writes, and which of those the compiler copies."""
-        assert self.copier
-        key = self.copier.launch_keys[id(kernel)]
+        assert self.converter
+        key = self.converter.launch_keys[id(kernel)]
         access = self.access.get(key)
         if access is None:
             return kernel
