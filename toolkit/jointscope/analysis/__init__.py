@@ -1,1 +1,1 @@
-"""Pure functions from records to findings and links."""
+"""Pure functions of a run's records: findings, races, timelines, diffs and graph folding."""

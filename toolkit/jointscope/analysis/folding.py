@@ -1,4 +1,7 @@
-"""Nests a graph's nodes into boxes. No path leaves a box and comes back, so each is laid out alone."""
+"""Groups a graph's nodes into nested, collapsible boxes ("folds") for the explorer.
+
+No path leaves a fold and re-enters it, so each can be laid out alone. A "side" is forward or backward.
+"""
 
 import heapq
 import itertools
@@ -7,17 +10,21 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from typing import Literal
 
 from jointscope.model.records import Graph, Node, Phase
 
-SMALL = 40  # so many nodes need no folding, and no box has more parts
-_RANGES, _LONGEST_PERIOD, _FEW_INPUTS, _FEW_OWN_OPS = 12, 24, 6, 8
+SMALL = 40  # a graph of up to this many nodes is not folded, and no fold has more parts
+_RANGES = 12
+_LONGEST_PERIOD = 24
+_FEW_INPUTS = 6
+_FEW_OWN_OPS = 8
 
 
 @dataclass(eq=False)
 class Fold:
-    """`parts` are folds and positions in the graph's nodes, sources first. Those of a "repeat" are alike."""
+    """`parts` are folds and indices of nodes, in topological order. Those of a "repeat" are identical."""
 
     kind: Literal["side", "module", "function", "range", "repeat"]
     label: str
@@ -35,13 +42,13 @@ def nodes_of(part: Part) -> list[int]:
     return part.nodes if isinstance(part, Fold) else [part]
 
 
-def like_modules(module: str) -> str:
-    """One name for all the blocks of a list: h.*.mlp."""
+def wildcard_indices(module: str) -> str:
+    """One name for all the layers of a ModuleList: h.3.mlp becomes h.*.mlp."""
     return re.sub(r"(?<=\.)\d+\b", "*", module)
 
 
-def worth_drawing(graph: Graph) -> list[Node]:
-    """Unread inputs and the bodies of higher-order ops tell nothing. keep_alive would double the edges."""
+def drawn_nodes(graph: Graph) -> list[Node]:
+    """Leaves out unused inputs, subgraph attributes, and keep_alive ops, which would double the edges."""
     ops = [node for node in graph.nodes if node.op != "keep_alive"]
     read = {name for node in ops for name in node.inputs}
     return [
@@ -65,21 +72,18 @@ def sides_of(nodes: Sequence[Node]) -> dict[str, Phase]:
 
 def fold(graph: Graph) -> list[Fold]:
     """A fold for forward and one for backward, of those that the graph has."""
-    drawn, positions = worth_drawing(graph), {node.name: at for at, node in enumerate(graph.nodes)}
+    drawn = drawn_nodes(graph)
+    positions = {node.name: at for at, node in enumerate(graph.nodes)}
     sides = sides_of(drawn)
-    members = {
-        side: [positions[node.name] for node in drawn if sides[node.name] == side]
-        for side in ("forward", "backward")
-    }
-    return [
-        Fold("side", side, _Folder(graph.nodes, each, len(drawn) > SMALL).parts())
-        for side, each in members.items()
-        if each
-    ]
+    folds = []
+    for side in ("forward", "backward"):
+        if members := [positions[node.name] for node in drawn if sides[node.name] == side]:
+            folds.append(Fold("side", side, _FoldBuilder(graph.nodes, members, len(drawn) > SMALL).parts))
+    return folds
 
 
-def open_at_first(sides: Sequence[Fold]) -> Iterator[Fold]:
-    """All of a small graph. Of a large one, each box that is most of the one around it."""
+def initially_open(sides: Sequence[Fold]) -> Iterator[Fold]:
+    """Every fold of a small graph. In a large one, each module that holds over half of its parent."""
     is_small = sum(len(side.nodes) for side in sides) <= SMALL
     pending = list(sides)
     for outer in pending:
@@ -92,9 +96,10 @@ def open_at_first(sides: Sequence[Fold]) -> Iterator[Fold]:
         )
 
 
-class _Folder:
+class _FoldBuilder:
     def __init__(self, nodes: Sequence[Node], members: list[int], finds_repeats: bool) -> None:
-        self._nodes, self._finds_repeats = nodes, finds_repeats
+        self._nodes = nodes
+        self._finds_repeats = finds_repeats
         positions = {nodes[at].name: at for at in members}
         self._sources = {
             at: [
@@ -104,16 +109,11 @@ class _Folder:
             ]
             for at in members
         }
-        split = {
-            module: module.split(".") if module else [] for module in {nodes[at].module for at in members}
-        }
-        self._paths = {at: split[nodes[at].module] for at in members}
-        self._order = self._with_inputs_beside_readers(members)
-        self._marks = {at: self._mark(nodes[at]) for at in members}
-        self._op_marks = {at: mark * nodes[at].computes for at, mark in self._marks.items()}
-
-    def parts(self) -> list[Part]:
-        return self._by_module(self._order, 0)
+        self._paths = {at: module.split(".") if (module := nodes[at].module) else [] for at in members}
+        order = self._with_inputs_beside_readers(members)
+        self._hashes = {at: self._hash_node(nodes[at]) for at in members}
+        self._op_hashes = {at: node_hash * nodes[at].computes for at, node_hash in self._hashes.items()}
+        self.parts = self._by_module(order, 0)
 
     def _with_inputs_beside_readers(self, members: list[int]) -> list[int]:
         readers: dict[int, list[int]] = {at: [] for at in members if not self._nodes[at].computes}
@@ -121,21 +121,22 @@ class _Folder:
             for source in self._sources[at]:
                 if source in readers:
                     readers[source].append(at)
-        given = [
+        arguments = [
             at for at in readers if self._nodes[at].kind in ("input", "tangent") and self._nodes[at].dtype
         ]
-        for at, its in readers.items():
-            if its:
-                self._paths[at] = _common_start([self._paths[reader] for reader in its])
-        self._read_inputs = {at for at, its in readers.items() if its}
-        if len(given) <= _FEW_INPUTS:
-            self._paths |= {at: [] for at in given}
+        for at, users in readers.items():
+            if users:
+                paths = [self._paths[user] for user in users]
+                self._paths[at] = list(commonprefix(paths))  # noqa: RUF071 (it compares whole names here)
+        self._read_inputs = {at for at, users in readers.items() if users}
+        if len(arguments) <= _FEW_INPUTS:
+            self._paths |= {at: [] for at in arguments}
         return sorted(members, key=lambda at: ((readers.get(at) or [at])[0], at))
 
     def _by_module(self, members: list[int], depth: int) -> list[Part]:
         keys = {at: self._paths[at][depth] for at in members if len(self._paths[at]) > depth}
         if not keys:
-            return self._shortened(self._by_function([*members]))
+            return self._condense(self._by_function([*members]))
         own = [at for at in members if at not in keys and self._nodes[at].computes]
         if len(own) > _FEW_OWN_OPS and self._finds_repeats:
             keys |= dict.fromkeys(own, "")
@@ -150,13 +151,14 @@ class _Folder:
                 ".".join(path[: depth + 1]) + ": own ops" * (len(path) == depth) if path else "in no module"
             )
             parts.append(Fold("module", label, inner) if inner[1:] else inner[0])
-        return self._shortened(self._by_function(parts))
+        return self._condense(self._by_function(parts))
 
     def _by_function(self, parts: list[Part]) -> list[Part]:
         if len(parts) <= SMALL:
             return parts
-        # An input has no line, and stands just before its reader.
-        names, name = [], None
+        # An input has no source line. It comes just before its first user, and takes that one's function.
+        names = []
+        name = None
         for part in reversed(parts):
             if isinstance(part, Fold):
                 name = None
@@ -168,19 +170,19 @@ class _Folder:
         for name, pairs in runs:
             run = [part for _, part in pairs]
             is_a_call = name and 2 < len(run) < len(parts)
-            found += [Fold("function", f"{name}()", self._shortened(run))] if is_a_call else run
+            found += [Fold("function", f"{name}()", self._condense(run))] if is_a_call else run
         return found
 
-    def _shortened(self, parts: list[Part]) -> list[Part]:
+    def _condense(self, parts: list[Part]) -> list[Part]:
         may_repeat = self._finds_repeats and (len(parts) > SMALL or Fold in map(type, parts))
         return self._in_ranges(self._with_repeats(parts) if may_repeat else parts)
 
     def _with_repeats(self, parts: list[Part]) -> list[Part]:
-        marks = list(map(self._mark_of_part, parts))
+        hashes = list(map(self._hash_part, parts))
         found: list[Part] = []
         at = 0
         while at < len(parts):
-            period, times = _repetition(marks, at)
+            period, times = _repetition(hashes, at)
             has_a_box = any(isinstance(part, Fold) for part in parts[at : at + period])
             if times < 2 or not (has_a_box or (len(parts) > SMALL and times > 2 and period > 1)):
                 skipped = max(1, period * (times - 1))  # a long run must be scanned once only
@@ -189,7 +191,7 @@ class _Folder:
                 continue
             rounds = [parts[start : start + period] for start in range(at, at + period * times, period)]
             copies = [each[0] if period == 1 else self._range(each) for each in rounds]
-            found.append(Fold("repeat", self._span(copies), copies))
+            found.append(Fold("repeat", self._range_label(copies), copies))
             at += period * times
         return found
 
@@ -201,9 +203,9 @@ class _Folder:
         return [self._range(self._in_ranges(piece)) if piece[1:] else piece[0] for piece in pieces]
 
     def _range(self, parts: list[Part]) -> Fold:
-        return Fold("range", self._span(parts), parts)
+        return Fold("range", self._range_label(parts), parts)
 
-    def _span(self, parts: list[Part]) -> str:
+    def _range_label(self, parts: list[Part]) -> str:
         named = [part for part in parts if isinstance(part, Fold) or self._nodes[part].computes] or parts
         first, last = (
             (part.label if isinstance(part, Fold) else self._nodes[part].name).split(" … ")[end]
@@ -211,34 +213,24 @@ class _Folder:
         )
         return first if first == last else f"{first} … {last}"
 
-    def _mark_of_part(self, part: Part) -> int:
-        """Equal for parts with the same ops on the same shapes and streams, of which the same are saved."""
+    def _hash_part(self, part: Part) -> int:
+        """Equal for parts with the same ops, shapes, streams and saved tensors."""
         if not isinstance(part, Fold):
-            return self._marks[part]
-        return hash(
-            (
-                re.sub(r"\d+", "", part.label),
-                sum(map(self._op_marks.__getitem__, part.nodes)),
-            )
-        )
+            return self._hashes[part]
+        return hash((re.sub(r"\d+", "", part.label), sum(map(self._op_hashes.__getitem__, part.nodes))))
 
     @staticmethod
-    def _mark(node: Node) -> int:
+    def _hash_node(node: Node) -> int:
         what = node.op if node.computes else node.kind
         return hash((what, node.shape, node.dtype, node.fate == "saved", node.stream, bool(node.races_with)))
 
 
-def _common_start(paths: list[list[str]]) -> list[str]:
-    levels = zip(*paths, strict=False)
-    return [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels)]
-
-
-def _repetition(marks: list[int], start: int) -> tuple[int, int]:
-    """The period that covers the most from `start` on, and how often it occurs."""
+def _repetition(hashes: list[int], start: int) -> tuple[int, int]:
+    """The period of the longest repeating run that begins at `start`, and its number of repetitions."""
     best = 1, 1
-    for period in range(1, min(_LONGEST_PERIOD, (len(marks) - start) // 2) + 1):
+    for period in range(1, min(_LONGEST_PERIOD, (len(hashes) - start) // 2) + 1):
         end = start + period
-        while end < len(marks) and marks[end] == marks[end - period]:
+        while end < len(hashes) and hashes[end] == hashes[end - period]:
             end += 1
         times = (end - start) // period
         if times > 1 and period * times > best[0] * best[1]:
@@ -251,20 +243,20 @@ def _acyclic_groups(
 ) -> list[list[int]]:
     """Nodes of one key share a group, unless that closes a cycle, as for a module that is called twice."""
     runs = [list(run) for _, run in itertools.groupby(members, lambda at: keys.get(at, at))]
-    if len(runs) == len(members) - len(keys) + len(set(keys.values())):  # no key comes back
+    if len(runs) == len(members) - len(keys) + len(set(keys.values())):  # each key is one contiguous run
         return runs
     groups: list[list[int]] = []
     group_of: dict[int, int] = {}
     latest: dict[str | None, int] = {}
-    followers: dict[int, set[int]] = defaultdict(set)
+    successors: dict[int, set[int]] = defaultdict(set)
     waiting: list[int] = []  # inputs go where their first reader does
     for at in members:
         if at in inputs and at in keys:
             waiting.append(at)
             continue
-        feeders = {group_of[source] for source in sources[at] if source in group_of}
+        predecessors = {group_of[source] for source in sources[at] if source in group_of}
         group = latest.get(keys[at]) if at in keys else None
-        if group is None or (feeders != {group} and _reaches(followers, group, feeders)):
+        if group is None or (predecessors != {group} and _reaches(successors, group, predecessors)):
             group = latest[keys.get(at)] = len(groups)
             groups.append([])
         if waiting and at in keys:
@@ -273,31 +265,32 @@ def _acyclic_groups(
             waiting = []
         groups[group].append(at)
         group_of[at] = group
-        for feeder in feeders - {group}:
-            followers[feeder].add(group)
-    return [groups[each] for each in _sources_first(followers, len(groups))]
+        for predecessor in predecessors - {group}:
+            successors[predecessor].add(group)
+    return [groups[each] for each in _topological_order(successors, len(groups))]
 
 
-def _reaches(followers: dict[int, set[int]], start: int, goals: set[int]) -> bool:
-    goals = {goal for goal in goals if goal != start and start not in followers[goal]}
-    seen, pending = {start}, [start]
+def _reaches(successors: dict[int, set[int]], start: int, goals: set[int]) -> bool:
+    goals = {goal for goal in goals if goal != start and start not in successors[goal]}
+    seen = {start}
+    pending = [start]
     for group in pending if goals else ():
         if group in goals:
             return True
-        pending += followers[group] - seen
-        seen |= followers[group]
+        pending += successors[group] - seen
+        seen |= successors[group]
     return False
 
 
-def _sources_first(followers: dict[int, set[int]], count: int) -> Iterator[int]:
-    """Otherwise in the order in which they began, which graphlib does not keep."""
+def _topological_order(successors: dict[int, set[int]], count: int) -> Iterator[int]:
+    """A topological sort that breaks ties by the lowest group number, which graphlib cannot do."""
     missing = [0] * count
-    for follower in itertools.chain.from_iterable(followers.values()):
-        missing[follower] += 1
+    for successor in itertools.chain.from_iterable(successors.values()):
+        missing[successor] += 1
     ready = [group for group in range(count) if not missing[group]]
     while ready:
         yield (group := heapq.heappop(ready))
-        for follower in followers[group]:
-            missing[follower] -= 1
-            if not missing[follower]:
-                heapq.heappush(ready, follower)
+        for successor in successors[group]:
+            missing[successor] -= 1
+            if not missing[successor]:
+                heapq.heappush(ready, successor)

@@ -1,4 +1,4 @@
-"""Which commands touch the same memory, and whether anything makes one follow the other."""
+"""Finds data races between CUDA streams: conflicting accesses that no event or wait orders."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from typing import Literal
 
 from jointscope.model.records import Access, Command
 
+Hazard = Literal["read after write", "write after read", "write after write", "reuse"]
 # For each stream, the position of its last command that is known to have finished.
 Clock = dict[str | None, int]
 # The last use of one allocation, by stream and span.
@@ -20,7 +21,7 @@ class Conflict:
     earlier: int
     later: int
     tensor: str
-    hazard: Literal["read after write", "write after read", "write after write", "reuse"]
+    hazard: Hazard
 
 
 class Order:
@@ -36,9 +37,9 @@ class Order:
             self.issue(command)
 
     def issue(self, command: Command) -> None:
-        clock = _joined(self._streams.get(command.stream, {}), self._host)
+        clock = _merge(self._streams.get(command.stream, {}), self._host)
         if command.action == "wait":
-            clock = _joined(clock, self._events.get(command.event, {}))
+            clock = _merge(clock, self._events.get(command.event, {}))
         clock[command.stream] = len(self._clocks)
         self._clocks.append(clock)
         self._stream_at.append(command.stream)
@@ -47,7 +48,7 @@ class Order:
             self._events[command.event] = clock
         elif command.action == "synchronize":
             awaited = [self._events.get(command.event, {})] if command.event else self._streams.values()
-            self._host = _joined(self._host, *awaited)
+            self._host = _merge(self._host, *awaited)
 
     def follows(self, later: int, earlier: int) -> bool:
         return self._clocks[later].get(self._stream_at[earlier], -1) >= earlier
@@ -55,7 +56,7 @@ class Order:
     def wait_for(self, earlier: int, whole_stream: bool) -> None:
         """As if the newest command had waited for `earlier`, or for all that its stream has had so far."""
         awaited = self._streams[self._stream_at[earlier]] if whole_stream else self._clocks[earlier]
-        self._clocks[-1].update(_joined(self._clocks[-1], awaited))
+        self._clocks[-1].update(_merge(self._clocks[-1], awaited))
 
 
 def races(commands: Sequence[Command]) -> list[Conflict]:
@@ -66,26 +67,26 @@ def races(commands: Sequence[Command]) -> list[Conflict]:
 
 
 def missing_waits(commands: Sequence[Command]) -> list[Conflict]:
-    """The races that each need an event of their own: those waits mend all, and none implies another."""
-    return _mend(commands, conflicts(commands), whole_stream=False)
+    """The races that each need an event of their own: those waits fix all, and none implies another."""
+    return _insert_waits(commands, conflicts(commands), whole_stream=False)
 
 
 def races_to_report(commands: Sequence[Command], whole_stream: bool) -> list[Conflict]:
     """One race for each missing wait, which is a `wait_stream` if `whole_stream`.
 
-    A wait that would guard freed memory hides no race on data, since record_stream is the usual mend.
+    Reuse of freed memory is usually fixed by record_stream, not by a wait, so it must not mask data races.
     """
     batches = list(conflicts(commands))
-    on_data = _mend(
-        commands, ([each for each in batch if each.hazard != "reuse"] for batch in batches), whole_stream
-    )
-    return on_data + [each for each in _mend(commands, batches, whole_stream) if each.hazard == "reuse"]
+    without_reuse = ([each for each in batch if each.hazard != "reuse"] for batch in batches)
+    reuses = [each for each in _insert_waits(commands, batches, whole_stream) if each.hazard == "reuse"]
+    return _insert_waits(commands, without_reuse, whole_stream) + reuses
 
 
-def _mend(
+def _insert_waits(
     commands: Sequence[Command], batches: Iterable[list[Conflict]], whole_stream: bool
 ) -> list[Conflict]:
-    order, missing = Order(), []
+    order = Order()
+    missing = []
     for command, batch in zip(commands, batches, strict=True):
         order.issue(command)
         # Newest first, since a wait for a command can imply only waits for older ones.
@@ -97,47 +98,50 @@ def _mend(
 
 
 def conflicts(commands: Sequence[Command]) -> Iterator[list[Conflict]]:
-    """For each command, the last ones of other streams that it must follow."""
+    """For each command, its conflicts with the latest accesses from other streams."""
     reads: dict[int, _Uses] = defaultdict(dict)
     writes: dict[int, _Uses] = defaultdict(dict)
-    homes: dict[int, str | None] = {}
-    kept: set[tuple[int, str | None]] = set()
-    # Freed memory goes back to the stream that made it, whose next allocation may get it.
+    allocated_on: dict[int, str | None] = {}
+    record_streamed: set[tuple[int, str | None]] = set()
+    # The allocator returns a freed block to the stream that allocated it, which may reuse it at once.
     reusable: dict[str | None, list[tuple[int, str]]] = defaultdict(list)
     for at, command in enumerate(commands):
         found: list[Conflict] = []
         for access in command.accesses:
             memory = access.memory
             if command.action == "keep":
-                kept.add((memory, command.stream))
+                record_streamed.add((memory, command.stream))
             elif command.action == "free":
                 for (stream, _), use in (*reads[memory].items(), *writes[memory].items()):
-                    if memory in homes and stream != homes[memory] and (memory, stream) not in kept:
-                        reusable[homes[memory]].append((use, access.tensor))
+                    if (
+                        memory in allocated_on
+                        and stream != allocated_on[memory]
+                        and (memory, stream) not in record_streamed
+                    ):
+                        reusable[allocated_on[memory]].append((use, access.tensor))
             elif access.mode == "make":
-                homes[memory] = command.stream
+                allocated_on[memory] = command.stream
                 found += (Conflict(use, at, name, "reuse") for use, name in reusable.pop(command.stream, ()))
                 writes[memory][command.stream, access.span] = at
             else:
-                found += _clashes(at, command, access, reads[memory], writes[memory])
+                found += _hazards(at, command, access, reads[memory], writes[memory])
                 (reads if access.mode == "read" else writes)[memory][command.stream, access.span] = at
         yield list(dict.fromkeys(found))
 
 
-def _clashes(at: int, command: Command, access: Access, reads: _Uses, writes: _Uses) -> Iterator[Conflict]:
-    def among(uses: _Uses) -> Iterator[int]:
-        elsewhere = ((span, use) for (stream, span), use in uses.items() if stream != command.stream)
-        return (use for span, use in elsewhere if may_overlap(span, access.span))
+def _hazards(at: int, command: Command, access: Access, reads: _Uses, writes: _Uses) -> list[Conflict]:
+    def among(uses: _Uses, hazard: Hazard) -> Iterator[Conflict]:
+        for (stream, span), use in uses.items():
+            if stream != command.stream and may_overlap(span, access.span):
+                yield Conflict(use, at, access.tensor, hazard)
 
     if access.mode == "read":
-        yield from (Conflict(use, at, access.tensor, "read after write") for use in among(writes))
-    else:
-        yield from (Conflict(use, at, access.tensor, "write after write") for use in among(writes))
-        yield from (Conflict(use, at, access.tensor, "write after read") for use in among(reads))
+        return [*among(writes, "read after write")]
+    return [*among(writes, "write after write"), *among(reads, "write after read")]
 
 
 def may_overlap(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """False if two spans lie apart outright, or within each step of some stride, as columns do."""
+    """False if two spans are disjoint, either outright or modulo some stride, as two columns are."""
     if 0 in first[1::2] or 0 in second[1::2]:
         return False
     if not first or not second or first == second:
@@ -155,7 +159,7 @@ def may_overlap(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     return True
 
 
-def _joined(clock: Clock, *others: Clock) -> Clock:
+def _merge(clock: Clock, *others: Clock) -> Clock:
     joined = dict(clock)
     for other in others:
         for stream, at in other.items():

@@ -1,4 +1,4 @@
-"""When each command would run if the host were never late, and how much measured kernels overlap."""
+"""Simulates each stream's timeline (its "lane") with no launch overhead, and measures kernel overlap."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from jointscope.model.records import Command, MeasuredKernel
 
 @dataclass(frozen=True)
 class Slot:
-    """An op in time. `awaits` has the positions of the ops on other streams that it waits for."""
+    """A scheduled op. `awaits`, `should_await` (missing waits) and `held_up_by` are indices of slots."""
 
     command: Command
     start: float
@@ -24,27 +24,29 @@ class Slot:
 
 
 def plan(commands: Sequence[Command]) -> list[Slot]:
-    """As if no wait were missing. The call's start and end are ops too, which take no time."""
+    """Schedules as if no wait were missing. Entering and leaving the call are ops that take no time."""
     missing: dict[int, list[int]] = defaultdict(list)
     for race in happens_before.races_to_report(commands, whole_stream=False):
-        if race.hazard != "reuse":  # record_stream mends that with no wait
+        if race.hazard != "reuse":  # record_stream fixes that without a wait
             missing[race.later].append(race.earlier)
     slot_of: dict[int, int] = {}
     slots: list[Slot] = []
     # The ops that the next one on each stream must follow, and those that each event stands for.
-    behind: dict[str | None, set[int]] = {}
+    dependencies: dict[str | None, set[int]] = {}
     events: dict[str | None, set[int]] = {}
     host: set[int] = set()
     entry = 0
     for position, command in enumerate(commands):
-        here = behind.setdefault(command.stream, set())
+        here = dependencies.setdefault(command.stream, set())
         if command.action == "record":
             events[command.event] = set(here)
         elif command.action == "wait":
             here |= events.get(command.event, set())
         elif command.action == "synchronize":
-            host = host.union(*([events.get(command.event, set())] if command.event else behind.values()))
-            for waiting in behind.values():
+            host = host.union(
+                *([events.get(command.event, set())] if command.event else dependencies.values())
+            )
+            for waiting in dependencies.values():
                 waiting |= host
         elif command.action in ("enter", "run", "leave"):
             if command.action == "enter":
@@ -55,7 +57,7 @@ def plan(commands: Sequence[Command]) -> list[Slot]:
             latest = max(sorted(earlier), key=lambda at: slots[at].end, default=None)
             awaits = tuple(sorted(at for at in here or host if slots[at].command.stream != command.stream))
             slot_of[position] = len(slots)
-            behind[command.stream] = {len(slots)}
+            dependencies[command.stream] = {len(slots)}
             slots.append(Slot(command, 0.0 if latest is None else slots[latest].end, awaits, needs, latest))
     return slots
 
@@ -72,7 +74,7 @@ def critical_path(slots: Sequence[Slot]) -> list[int]:
 
 def overlap(kernels: Sequence[MeasuredKernel]) -> float | None:
     """How many kernels run at once, on average, while any does."""
-    busy, until = 0.0, 0.0
+    busy = until = 0.0
     for kernel in sorted(kernels, key=lambda kernel: kernel.start):
         end = kernel.start + kernel.microseconds
         busy += max(0.0, end - max(until, kernel.start))

@@ -1,7 +1,7 @@
-"""Follows one op through the stages of a region, and cuts a graph down to a part."""
+"""Maps nodes between a region's stages, and extracts the subgraph of a module or a Function call."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from jointscope.model.records import (
     Node,
     Output,
     Region,
+    Saved,
     Source,
     Stage,
     fullest_graph,
@@ -21,7 +22,7 @@ AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
 
 def same_op(region: Region, node: Node) -> dict[Stage, tuple[Node, ...]]:
-    """A Dynamo node leads to all that it became. Any other leads to itself, and to its Dynamo node."""
+    """For a Dynamo node, all that it was lowered to. For any other, itself and its Dynamo node."""
     is_dynamo = node in region.dynamo.nodes
 
     def matches(stage: Stage, other: Node) -> bool:
@@ -41,34 +42,31 @@ def same_op(region: Region, node: Node) -> dict[Stage, tuple[Node, ...]]:
 
 
 def node_of(finding: Finding, regions: Sequence[Region]) -> tuple[int, Node] | None:
-    """The region, and the node of its fullest graph, that a finding is about. Or the last of its frame."""
-    words, line = set(re.findall(r"\w+", finding.message)), finding.source or Source("", 0)
+    """The index of a finding's region, and the node that matches it best, or else that frame's last."""
+    words = set(re.findall(r"\w+", finding.message))
+    line = finding.source or Source("", 0)
 
-    def fit(node: Node, calls: set[int]) -> tuple[bool, ...]:
-        its = node.source or Source("none", 0)
-        is_on_line = (its.file, its.line) == (line.file, line.line)
+    def evidence(node: Node, calls: set[int]) -> tuple[bool, ...]:
+        source = node.source or Source("none", 0)
+        is_on_line = (source.file, source.line) == (line.file, line.line)
         return (
             is_on_line,
             not calls.isdisjoint(node.functions),
             is_on_line and finding.code == "stream-race" and bool(node.races_with),
             is_on_line and (node.name == finding.node if finding.node else node.name in words),
-            bool(finding.function) and f"{finding.function}.apply" in its.text,
+            bool(finding.function) and f"{finding.function}.apply" in source.text,
         )
 
-    def candidates() -> Iterator[tuple[tuple[int, ...], int, Node]]:
-        for number, region in enumerate(regions):
-            calls = {at for at, each in enumerate(region.functions) if each.name == finding.function}
-            is_named = finding.message.startswith(
-                (f"The graph of {region.name} breaks", f"{region.name} was")
-            )
-            turn = number if finding.code == "recompile" else -number
-            for at, node in enumerate(fullest_graph(region).nodes):
-                if node.computes and (any(score := fit(node, calls)) or is_named):
-                    order = node.phase == "forward", not node.is_view, -at if any(score) else at
-                    yield (*score, is_named, turn, *order), number, node
-
-    best = max(candidates(), key=lambda each: each[0], default=None)
-    return best and best[1:]
+    candidates: list[tuple[tuple[int, ...], int, Node]] = []
+    for number, region in enumerate(regions):
+        calls = {at for at, each in enumerate(region.functions) if each.name == finding.function}
+        is_named = finding.message.startswith((f"The graph of {region.name} breaks", f"{region.name} was"))
+        region_rank = number if finding.code == "recompile" else -number
+        for at, node in enumerate(fullest_graph(region).nodes):
+            if node.computes and (any(score := evidence(node, calls)) or is_named):
+                node_rank = node.phase == "forward", not node.is_view, -at if any(score) else at
+                candidates.append(((*score, is_named, region_rank, *node_rank), number, node))
+    return max(candidates, key=lambda each: each[0])[1:] if candidates else None
 
 
 def within_module(graph: AnyGraph, module: str) -> AnyGraph:
@@ -79,11 +77,11 @@ def within_module(graph: AnyGraph, module: str) -> AnyGraph:
         raise ValueError(
             f"No node of this graph is in module {module!r}. Its modules include: {known or 'none'}."
         )
-    return replace(part_of(graph, inside), title=f"{graph.title}: {module}")
+    return replace(_subgraph(graph, inside), title=f"{graph.title}: {module}")
 
 
-def part_of(graph: AnyGraph, inside: set[str]) -> AnyGraph:
-    """The nodes named in `inside`, with inputs and outputs for what comes and goes."""
+def _subgraph(graph: AnyGraph, inside: set[str]) -> AnyGraph:
+    """The nodes named in `inside`, with an input or output for each edge that crosses the boundary."""
     read = {name for node in graph.nodes if node.name in inside for name in node.inputs}
     nodes = tuple(
         node if node.name in inside or not node.computes else _as_input(node)
@@ -105,3 +103,35 @@ def part_of(graph: AnyGraph, inside: set[str]) -> AnyGraph:
 
 def _as_input(node: Node) -> Node:
     return replace(node, kind="input", inputs=(), waits_for=(), label=f"from {node.module or node.name}")
+
+
+def lowered_nodes(region: Region, number: int) -> Graph | None:
+    """The part of the joint or inference graph that comes from `region.functions[number]`."""
+    graph = region.joint or region.forward
+    if graph is None:
+        return None
+    inside = {node.name for node in graph.nodes if number in node.functions and node.computes}
+    return replace(_subgraph(graph, inside), title=f"{region.functions[number].name} in the {graph.title}")
+
+
+def needed_by_backward(region: Region, number: int) -> tuple[list[Saved], list[Saved]]:
+    """What is saved, and what is recomputed, for the call's backward."""
+    nodes = region.backward.nodes if region.backward else ()
+    needed: set[str] = set()
+    for node in reversed(nodes):
+        is_recomputed = node.fate == "recomputed"
+        if node.name in needed if is_recomputed else node.computes and number in node.functions:
+            needed.update(node.inputs)
+    saved = [each for each in region.saved if each.node in needed]
+    return saved, [each for each in region.recomputed if each.node in needed]
+
+
+def launch_lines(graph: Graph | None, code: str | None, number: int) -> list[str]:
+    """The lines of Inductor's `code` that launch the kernels of Function call `number`."""
+    nodes = (node for node in graph.nodes if number in node.functions) if graph else ()
+    kernels = {kernel for node in nodes if node.fate != "recomputed" for kernel in node.kernels}
+    if not kernels or not code:
+        return []
+    call = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, kernels))})(\.run)?\(")
+    lines = (line.strip() for line in code.splitlines())
+    return [line for line in lines if call.search(line) and not line.startswith(("#", "def ", "extern "))]

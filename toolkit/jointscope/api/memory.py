@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from jointscope.analysis.timeline import Held, timeline
+from jointscope.analysis.timeline import LiveBlock, timeline
 from jointscope.model import records
 from jointscope.model.text import byte_size
 from jointscope.view.picture import Picture
@@ -32,7 +32,7 @@ class Memory:
         return self._timeline.peak_bytes
 
     @property
-    def at_peak(self) -> tuple[Held, ...]:
+    def at_peak(self) -> tuple[LiveBlock, ...]:
         """The allocations alive at the peak, largest first. Each has a `node`, a `role` and `nbytes`."""
         return self._timeline.at_peak
 

@@ -11,8 +11,7 @@ from jointscope.analysis.findings import frames
 from jointscope.analysis.findings.autograd import autograd_findings
 from jointscope.analysis.findings.cudagraphs import cudagraph_findings
 from jointscope.analysis.findings.gradients import gradient_findings
-from jointscope.analysis.findings.hooks import hook_findings
-from jointscope.analysis.findings.saved import with_requests
+from jointscope.analysis.findings.saved import with_saved_findings
 from jointscope.analysis.findings.streams import with_stream_findings
 from jointscope.api.run import Run
 from jointscope.model import records
@@ -144,9 +143,9 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
     ):
         findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
     run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))
-    eager_side = (*autograd_findings(run, observed.autograd), *hook_findings(run, observed.autograd))
-    run = replace(run, findings=(*run.findings, *cudagraph_findings(run), *eager_side))
-    run = with_requests(run)
+    findings += cudagraph_findings(run) + autograd_findings(run, observed.autograd)
+    run = replace(run, findings=findings)
+    run = with_saved_findings(run)
     return with_stream_findings(run, is_whole=not any(frame.breaks for frame in observed.frames))
 
 

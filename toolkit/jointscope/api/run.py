@@ -96,7 +96,7 @@ class Run:
         """Writes the explorer as one file, which needs no kernel and no network."""
         from jointscope.view.explorer import page
 
-        runfile.write_whole(page.as_html(self._current()).encode(), path)
+        runfile.write_atomically(page.as_html(self._current()).encode(), path)
 
     def __repr__(self) -> str:
         return summary.as_text(self._current())

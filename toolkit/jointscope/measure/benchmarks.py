@@ -84,7 +84,7 @@ class Benchmarks:
                 with contextlib.suppress(OSError):  # without the cache, it is measured again
                     if found is not None:
                         file.parent.mkdir(parents=True, exist_ok=True)
-                        runfile.write_whole(json.dumps(found).encode(), file)
+                        runfile.write_atomically(json.dumps(found).encode(), file)
         return self._results[what]
 
     def _on_device(self, measure: Callable[[], Any]) -> Any:

@@ -1,1 +1,1 @@
-"""Frozen records and the file format. Standard library only."""
+"""The frozen dataclasses (records) that describe a run, and their file format. Standard library only."""

@@ -1,4 +1,4 @@
-"""What eager autograd did around the compiled graphs."""
+"""What eager autograd did around the compiled graphs: checkpointing, partial backwards and hooks."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,9 +8,9 @@ from jointscope.model.source import Source
 
 @dataclass(frozen=True)
 class BackwardCall:
-    """A call of `backward()` or `grad()` that needed a checkpointed region, and how often it ran that.
+    """A `backward()` or `grad()` call that recomputed a checkpointed function, `runs` times.
 
-    `overlaps` is whether it wanted a tensor that an earlier call had taken.
+    `in_group` means inside a GraphExecGroup. `overlaps` means that an earlier call unpacked the same tensor.
     """
 
     source: Source | None
@@ -23,7 +23,7 @@ class BackwardCall:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A region of eager code under `checkpoint`, which went this way `times` times.
+    """An activation checkpoint in eager code. `times` counts the identical occurrences.
 
     `variants` are the compile ids of the compiled code that its forward called.
     """
@@ -37,7 +37,7 @@ class Checkpoint:
 
     @property
     def runs(self) -> int:
-        """Once in forward, and then in its backward calls."""
+        """How often the function ran: once in forward, plus its recomputations."""
         return 1 + sum(call.runs for call in self.backward_calls)
 
 
@@ -54,7 +54,7 @@ class PartialBackward:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Torch raised: for a retained graph whose buffers are donated, or for a group within a group."""
+    """Autograd raised: for retain_graph=True with donated buffers, or for nested GraphExecGroups."""
 
     kind: Literal["donated", "nested"]
     region: str
@@ -63,7 +63,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class HooksAround:
-    """Python hooks were set when a compiled region saved its tensors. Backward tells whether they matter."""
+    """Saved tensor hooks ran outside a compiled region. `changes_tensors` is None until backward."""
 
     hook: str
     source: Source | None
@@ -73,7 +73,7 @@ class HooksAround:
 
 @dataclass(frozen=True)
 class Restrided:
-    """Hooks gave the saved tensor at `position` back with other strides."""
+    """An unpack hook returned the saved tensor at `position` with different strides."""
 
     hook: str
     source: Source | None

@@ -1,18 +1,17 @@
-"""The records of CUDA graphs. docs/cudagraphs.md explains each field."""
+"""Records of cudagraph trees and of `js.graphed`. docs/cudagraphs.md explains each field."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from jointscope.model.source import Source
+from jointscope.model.text import listed
 
 EventKind = Literal["warm-up", "record", "replay", "fallback"]
 GraphPhase = Literal["forward", "backward", "inference", "step"]
 # What differs between a call and a recording: an address, a size, a Python value, an output that has
 # not been freed, or a place in the pool. "graph" is another compiled graph altogether.
 Cause = Literal["moved", "size", "value", "alive", "pool", "graph"]
-
-_MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class GraphInput:
 
 @dataclass(frozen=True)
 class Mismatch:
-    """Why a number of older `siblings` did not fit a call."""
+    """Why earlier recordings with the same parent, `siblings` in number, could not be replayed."""
 
     cause: Cause
     name: str
@@ -52,13 +51,13 @@ class Recording:
 
     @property
     def copied_bytes(self) -> int:
-        """What each replay copies in."""
+        """The bytes that each replay copies into the graph's static input buffers."""
         return sum(each.nbytes for each in self.inputs if each.role == "copied")
 
 
 @dataclass(frozen=True)
 class CudaGraphEvent:
-    """What was done with one call, in each of `repeats` steps from `step` on. `seconds` is their total."""
+    """How one call ran, in each of `repeats` steps from `step` on. `seconds` is their total."""
 
     step: int
     kind: EventKind
@@ -73,7 +72,7 @@ class CudaGraphEvent:
 
 @dataclass(frozen=True)
 class Churn:
-    """One thing that made a number of `steps` warm up or record. `suspects` are lines that move tensors."""
+    """A cause of re-recording, seen in `steps` steps. `suspects` are lines that reallocate tensors."""
 
     cause: Cause
     name: str
@@ -98,7 +97,7 @@ class Skip:
 
 @dataclass(frozen=True)
 class Overwrite:
-    """An output that was still a `.grad`, was still kept, or was read, when its memory had been reused."""
+    """An output whose memory a replay reused while it was a `.grad`, was referenced, or was read."""
 
     kind: Literal["gradient", "kept", "read"]
     compile_id: str
@@ -119,11 +118,6 @@ class CudaGraphs:
 
 def subject(each: Mismatch | Churn) -> str:
     return each.name if each.dimension is None else f"dimension {each.dimension} of {each.name}"
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
-    return ", ".join(names[:_MAX_NAMED]) + more
 
 
 def explain(mismatches: Sequence[Mismatch]) -> str:

@@ -25,7 +25,7 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class WrongGradient:
-    """A gradient disagrees with finite differences. `ratio` is set if it is the true one times that."""
+    """A gradient disagrees with finite differences. `ratio` is set if it is off by a constant factor."""
 
     function: str
     argument: str
@@ -33,12 +33,12 @@ class WrongGradient:
     source: Source | None
     ratio: float | None = None
     locally_constant: bool = False
-    ignored_outputs: tuple[int, ...] = ()  # it is right but for these
+    ignored_outputs: tuple[int, ...] = ()  # outputs whose contribution to the gradient is missing
 
 
 @dataclass(frozen=True)
 class LayoutFault:
-    """A backward's result depends on how its incoming gradient lies in memory, or it raises."""
+    """A backward's result depends on the strides of its incoming gradient, or it raises for some."""
 
     function: str
     layouts: tuple[Layout, ...]

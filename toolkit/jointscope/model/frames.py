@@ -1,4 +1,4 @@
-"""What happened to each frame that Dynamo was offered. Findings are drawn from these."""
+"""What happened to each Python frame that Dynamo tried to compile: graph breaks, recompiles, errors."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from jointscope.model.records import Phase, Source
 
 @dataclass(frozen=True)
 class Break:
-    """A graph break, with torch's name and words for it."""
+    """A graph break, with Dynamo's `gb_type` and explanation."""
 
     kind: str
     explanation: str

@@ -1,11 +1,11 @@
-"""What one graph allocates and frees. Time is the number of blocks that it has made so far."""
+"""What one graph allocates and frees. A point in time is the number of allocations made so far."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Block:
-    """`freed` is None for one that outlives the graph, as the values named in `returned_as`."""
+    """One allocation. `freed` is None if it outlives the graph, as the outputs named in `returned_as`."""
 
     node: str
     nbytes: int
@@ -15,7 +15,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Allocations:
-    """With `fused`, they are those of Inductor's code. Otherwise each op of the graph has its own."""
+    """With `fused`, they are read from Inductor's code. Otherwise each op allocates its own result."""
 
     blocks: tuple[Block, ...]
     inputs_freed: dict[str, int] = field(hash=False)

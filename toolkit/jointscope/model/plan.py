@@ -1,4 +1,4 @@
-"""How a region was fitted under a peak. docs/memory-plan.md explains each field."""
+"""How `js.compile(peak=...)` fitted a region under its limit. docs/reducing-memory.md has the fields."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +8,7 @@ Action = Literal["keep", "recompute", "offload", "compress"]
 
 @dataclass(frozen=True)
 class Choice:
-    """`nodes` are those of forward that stand for one tensor, or that are run again to get it."""
+    """What the plan does with one activation. `nodes` are the forward nodes that hold or recompute it."""
 
     action: Action
     nodes: tuple[str, ...]
@@ -31,7 +31,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Point:
-    """One step of a sweep."""
+    """One measurement of `js.sweep`."""
 
     kind: Literal["budget", "peak"]
     label: str

@@ -1,4 +1,4 @@
-"""What a run consists of. Every field is saved, so a new one needs a default (docs/run-files.md)."""
+"""The records of a run. Every field is saved, so a new one needs a default (docs/reference.md)."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -138,10 +138,10 @@ class Graph:
 
 @dataclass(frozen=True)
 class Access:
-    """What a command does to one allocation. `memory` numbers it, and `tensor` is its first name.
+    """A command's use of one storage. `memory` is the storage's id, and `tensor` names its first tensor.
 
     `span` is the part that it touches, in bytes: an offset, then a size and a stride for each dimension.
-    Without one it is the whole.
+    An empty span means the whole storage. The mode "make" allocates it.
     """
 
     memory: int
@@ -152,7 +152,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Command:
-    """One thing that the host asks of a stream. docs/streams.md explains each action."""
+    """An op, event or wait that the host enqueues on a stream. docs/streams.md explains each action."""
 
     action: Action
     node: str
@@ -172,7 +172,7 @@ class Schedule:
     written: tuple[Command, ...] = ()
     compiled: tuple[Command, ...] = ()
     by_jointscope: bool = False
-    honoured: bool | None = None  # None for a backend that we do not know
+    honoured: bool | None = None  # whether the backend uses the streams; None if that is unknown
 
 
 @dataclass(frozen=True)
@@ -274,7 +274,7 @@ class Finding:
     source: Source | None
     fix: str
     function: str | None = None
-    node: str | None = field(default=None, compare=False)  # where its line does not tell which
+    node: str | None = field(default=None, compare=False)  # picks among the nodes of one source line
 
     def __str__(self) -> str:
         lines = [f"{self.severity} [{self.code}] {self.message}"]
@@ -298,17 +298,20 @@ class Run:
 
 
 def fullest_stage(region: Region) -> Stage:
-    """The one that shows the most of the step."""
+    """The stage to show by default: the joint graph, or else the last one that the region reached."""
     return "joint" if region.joint else "forward" if region.forward else "dynamo"
 
 
 def fullest_graph(region: Region) -> Graph:
-    graph: Graph = getattr(region, fullest_stage(region))
-    return graph
+    return region.joint or region.forward or region.dynamo
+
+
+def find_region(run: Run, compile_id: str) -> Region | None:
+    return next((region for region in run.regions if region.compile_id == compile_id), None)
 
 
 def op_counts(region: Region) -> tuple[int | None, ...]:
-    """Of forward and of backward, which it may lack."""
+    """The number of ops in forward, and in backward (None if there is no backward)."""
     graphs = region.forward or region.dynamo, region.backward
     return tuple(sum(node.computes for node in graph.nodes) if graph else None for graph in graphs)
 

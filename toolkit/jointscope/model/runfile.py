@@ -1,4 +1,4 @@
-"""The run file: one gzipped JSON object (docs/run-files.md)."""
+"""Reads and writes run files, which are gzipped JSON objects (docs/reference.md)."""
 
 import dataclasses
 import gzip
@@ -23,8 +23,8 @@ class RunFileError(ValueError):
 
 def write(run: Run, path: str | os.PathLike[str]) -> None:
     document = {"format": FORMAT, "version": VERSION, "run": run}
-    text = json.dumps(document, default=_fields_unlike_defaults, separators=(",", ":"))
-    write_whole(gzip.compress(text.encode(), compresslevel=6, mtime=0), path)
+    text = json.dumps(document, default=_non_default_fields, separators=(",", ":"))
+    write_atomically(gzip.compress(text.encode(), compresslevel=6, mtime=0), path)
 
 
 def target_of(path: str | os.PathLike[str]) -> Path:
@@ -34,8 +34,8 @@ def target_of(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def write_whole(data: bytes, path: str | os.PathLike[str]) -> None:
-    """If that fails, the old file stays."""
+def write_atomically(data: bytes, path: str | os.PathLike[str]) -> None:
+    """Writes to a temporary file and renames it, so that a failure leaves the old file intact."""
     target = target_of(path)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -49,7 +49,6 @@ def write_whole(data: bytes, path: str | os.PathLike[str]) -> None:
 
 
 def read(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> Run:
-    foreign = f"{path} is not a jointscope run file. Open a file that run.save(path) wrote."
     try:
         with gzip.open(path) as file:
             text = file.read(max_bytes + 1)
@@ -66,9 +65,9 @@ def read(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> Run:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
-        raise RunFileError(foreign) from None
+        document = None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise RunFileError(foreign)
+        raise RunFileError(f"{path} is not a jointscope run file. Open a file that run.save(path) wrote.")
     version = document.get("version")
     if isinstance(version, int) and version > VERSION:
         raise RunFileError(
@@ -84,7 +83,7 @@ def read(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> Run:
     return run
 
 
-def _fields_unlike_defaults(record: Any) -> dict[str, Any]:
+def _non_default_fields(record: Any) -> dict[str, Any]:
     values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
     return {field.name: value for field, value in values if value != _default(field)}
 

@@ -1,4 +1,4 @@
-"""Where in the user's code something is."""
+"""A location in the user's code."""
 
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
@@ -14,5 +14,5 @@ class Source:
     text: str = ""
 
     def __str__(self) -> str:
-        # This flavour splits at both separators, wherever the run was recorded.
+        # PureWindowsPath splits at both / and \, so this works for a run from any OS.
         return f"{PureWindowsPath(self.file).name}:{self.line}"

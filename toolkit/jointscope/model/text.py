@@ -1,8 +1,9 @@
-"""Short forms of sizes, tensors and ops."""
+"""Formats byte sizes, durations, tensor types and lists for messages."""
 
-from jointscope.model.records import Sizes
+import re
+from collections.abc import Sequence
 
-_DTYPES = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"))
+_DTYPE_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 
 
 def byte_size(nbytes: float) -> str:
@@ -19,14 +20,23 @@ def duration(seconds: float) -> str:
     return f"{1e3 * seconds:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
-def tensor_type(dtype: str | None, shape: Sizes | None) -> str:
+def tensor_type(dtype: str | None, shape: Sequence[int | str] | None) -> str:
     if dtype is None or shape is None:
         return ""
-    short = next(
-        (short + dtype.removeprefix(long) for long, short in _DTYPES if dtype.startswith(long)), dtype
-    )
-    return f"{short}[{', '.join(map(str, shape))}]"
+    for prefix, short in _DTYPE_PREFIXES.items():
+        dtype = re.sub(f"^{prefix}", short, dtype)
+    return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], limit: int = 3) -> str:
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def graph_name(compile_id: str) -> str:
+    """For a step of `js.graphed`, `compile_id` is a function's name instead of a number such as "0/1"."""
+    return f"region {compile_id}" if compile_id[:1].isdigit() else compile_id

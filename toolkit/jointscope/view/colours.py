@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from jointscope.analysis.folding import like_modules
+from jointscope.analysis.folding import wildcard_indices
 from jointscope.model.records import CALLER, Command, MeasuredKernel, Node
 from jointscope.model.text import byte_size
 
@@ -86,7 +86,7 @@ def _by_module(nodes: Sequence[Node]) -> Colours:
     groups = {module: module for module in modules}
     depth = max((module.count(".") + 1 for module in modules), default=1)
     while len(set(groups.values())) > len(CATEGORIES) and depth:
-        groups = {module: like_modules(".".join(module.split(".")[:depth])) for module in modules}
+        groups = {module: wildcard_indices(".".join(module.split(".")[:depth])) for module in modules}
         depth -= 1
     return _categories(nodes, lambda node: groups.get(node.module or ""), "in no module", "modules")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jointscope.analysis import function_trail
+from jointscope.analysis import links
 from jointscope.model.records import Function, Graph, Region, Saved, listing
 from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import layout, markup
@@ -87,7 +87,7 @@ def _call(function: Function) -> str:
 
 
 def _lowered(region: Region, number: int, draws: bool) -> str:
-    graph = function_trail.lowered_nodes(region, number)
+    graph = links.lowered_nodes(region, number)
     if graph is None:
         return markup.paragraph("This region did not get through AOTAutograd.")
     text = "AOTAutograd dissolves the call into these ops. A kernel now writes to a copy, and returns it."
@@ -102,7 +102,7 @@ def _lowered(region: Region, number: int, draws: bool) -> str:
 
 
 def _kept(region: Region, number: int) -> str:
-    saved, recomputed = function_trail.needed_by_backward(region, number)
+    saved, recomputed = links.needed_by_backward(region, number)
     if not saved and not recomputed:
         return markup.paragraph("The partitioner keeps nothing for this call's backward.")
     rows = [*_rows(saved, "saved"), *_rows(recomputed, "recomputed")]
@@ -127,6 +127,6 @@ def _launches(function: Function, region: Region, number: int) -> str:
         ("forward", region.forward, region.forward_code),
         ("backward", region.backward, region.backward_code),
     ):
-        if lines := function_trail.launch_lines(graph, code, number):
+        if lines := links.launch_lines(graph, code, number):
             parts += [markup.paragraph(f"In Inductor's code for {phase}:"), markup.code("\n".join(lines))]
     return "".join(parts) or markup.paragraph(f"Inductor needed no kernel for {function.name}.")

@@ -4,7 +4,7 @@ from collections import Counter
 
 import graphviz
 
-from jointscope.analysis.folding import sides_of, worth_drawing
+from jointscope.analysis.folding import drawn_nodes, sides_of
 from jointscope.model.records import CALLER, Graph, Node, Phase
 from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import dot
@@ -48,7 +48,7 @@ def graph_to_dot(graph: Graph, color: str) -> str:
 class _Drawing:
     def __init__(self, graph: Graph, color: str) -> None:
         self._graph = graph
-        self._nodes = {node.name: node for node in worth_drawing(graph)}
+        self._nodes = {node.name: node for node in drawn_nodes(graph)}
         readers = Counter(name for node in self._nodes.values() for name in node.inputs)
         self._repeated = {name for name, number in readers.items() if number > _MAX_FAN_OUT}
         self._colours = colours(color, list(self._nodes.values()))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from jointscope.analysis.timeline import ROLES, Held, Timeline
+from jointscope.analysis.timeline import ROLES, LiveBlock, Timeline
 from jointscope.model.text import tensor_type
 from jointscope.view.colours import BLUE, GREEN, ORANGE, OVERFLOW, PINK
 
@@ -10,9 +10,9 @@ FILLS = dict(zip(ROLES, (ORANGE, PINK, GREEN, BLUE, OVERFLOW), strict=True))
 MAX_BARS = 7
 
 
-def alive(timeline: Timeline) -> list[tuple[str, int, Held | None]]:
+def alive(timeline: Timeline) -> list[tuple[str, int, LiveBlock | None]]:
     """A label, bytes and an example for the largest groups of similar tensors at the peak, and the rest."""
-    similar: dict[tuple[object, ...], list[Held]] = defaultdict(list)
+    similar: dict[tuple[object, ...], list[LiveBlock]] = defaultdict(list)
     for each in timeline.at_peak:
         similar[each.role, each.node.source, each.nbytes].append(each)
     groups = sorted(similar.values(), key=lambda group: -len(group) * group[0].nbytes)
@@ -21,7 +21,7 @@ def alive(timeline: Timeline) -> list[tuple[str, int, Held | None]]:
     return [*bars, *[(f"{len(rest)} more", sum(rest), None)] * bool(rest)]
 
 
-def _label(group: list[Held]) -> str:
+def _label(group: list[LiveBlock]) -> str:
     node = group[0].node
     tensor = tensor_type(node.dtype, node.shape) or node.name
     return f"{f'{len(group)} × ' * (len(group) > 1)}{tensor}{f' at {node.source}' * bool(node.source)}"

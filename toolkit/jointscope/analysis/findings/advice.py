@@ -1,4 +1,4 @@
-"""Causes and fixes for what torch reports, in the user's terms."""
+"""Causes and fixes for Dynamo's graph breaks, guard failures and errors, in the user's terms."""
 
 import re
 
@@ -101,9 +101,7 @@ def fix_for_failure(failure: Failure) -> str:
         return "The code fixes a size that is marked dynamic. Mark it with torch._dynamo.maybe_mark_dynamic."
     if failure.exception == "StreamError":
         return "Do as the message says."
-    if any(
-        word in failure.message for word in ("streams", "record_stream", "user_object_weakref", "User object")
-    ):
+    if re.search("streams|record_stream|user_object_weakref|User object", failure.message):
         return 'This torch cannot compile the stream ops. Use js.compile(fn, streams="annotated").'
     if failure.stage == "Dynamo":
         return (

@@ -1,10 +1,10 @@
-"""From what happened to each frame to what the user should know."""
+"""Findings on Dynamo's frames: graph breaks, recompiles and compile errors."""
 
 from collections.abc import Iterator, Sequence
 
 from jointscope.analysis.findings import advice
 from jointscope.model.frames import Break, Frame
-from jointscope.model.records import Finding, Function, Source
+from jointscope.model.records import Finding, Function, Severity, Source
 
 
 def frame_findings(frames: Sequence[Frame]) -> tuple[Finding, ...]:
@@ -12,14 +12,13 @@ def frame_findings(frames: Sequence[Frame]) -> tuple[Finding, ...]:
 
 
 def uncaptured_functions(frames: Sequence[Frame]) -> tuple[Function, ...]:
-    breaks = (found for frame in frames for found in frame.breaks)
-    return tuple(
-        dict.fromkeys(
-            Function(found.function, found.source, False, definition=found.function_definition)
-            for found in breaks
-            if found.function
-        )
+    functions = (
+        Function(found.function, found.source, False, definition=found.function_definition)
+        for frame in frames
+        for found in frame.breaks
+        if found.function
     )
+    return tuple(dict.fromkeys(functions))
 
 
 def nothing_compiled(
@@ -42,14 +41,14 @@ def nothing_compiled(
 
 
 def _breaks(frames: Sequence[Frame]) -> Iterator[Finding]:
-    # Dynamo meets one break again in every frame between the compiled function and its line.
+    # Dynamo reports one break again for each frame on the stack between the compiled function and its line.
     by_line: dict[tuple[Source | None, str], list[tuple[Frame, Break]]] = {}
     for frame in frames:
         for found in frame.breaks:
             reason = found.intended_by or advice.explain_break(found)[1]
             by_line.setdefault((found.source, reason), []).append((frame, found))
-    for (source, _), meetings in by_line.items():
-        frame, found = meetings[0]
+    for (source, _), occurrences in by_line.items():
+        frame, found = occurrences[0]
         if found.intended_by:
             message = (
                 f"The graph breaks inside {found.intended_by}, which runs part of itself eagerly by design."
@@ -57,14 +56,14 @@ def _breaks(frames: Sequence[Frame]) -> Iterator[Finding]:
             yield Finding("graph-break", "info", message, source, "None is needed.")
             continue
         cause, fix = _explain(found)
-        eager = list(dict.fromkeys(frame.name for frame, _ in meetings if frame.runs_eagerly))
+        eager = list(dict.fromkeys(frame.name for frame, _ in occurrences if frame.runs_eagerly))
         if found.function:
             message = f"{found.function} is not captured, because {cause}. "
             message += f"The step splits around {found.function}.apply, and its backward runs eagerly."
         else:
             message = f"The graph of {frame.name} breaks, because {cause}."
         if eager:
-            where = "inside a loop" if any(each.in_loop for _, each in meetings) else "there"
+            where = "inside a loop" if any(each.in_loop for _, each in occurrences) else "there"
             message += f" Dynamo cannot resume {where}, so all of {' and '.join(eager)} runs eagerly."
         yield Finding("graph-break", "warning", message, source, fix, found.function)
 
@@ -83,7 +82,8 @@ def _recompiles(frames: Sequence[Frame]) -> Iterator[Finding]:
             fix = advice.fix_for_guard(frame.failed_guard or "")
             by_cause.setdefault((frame.name, frame.source, fix), []).append(frame)
     for (name, source, fix), repeats in by_cause.items():
-        first, count = repeats[0], sum(not frame.hit_recompile_limit for frame in repeats)
+        first = repeats[0]
+        count = sum(not frame.hit_recompile_limit for frame in repeats)
         sentences = []
         if count:
             times = "once" if count == 1 else f"{count} times"
@@ -95,13 +95,8 @@ def _recompiles(frames: Sequence[Frame]) -> Iterator[Finding]:
             sentences.append(
                 f"{name} hit the recompile limit: calls that fit no compiled variant run eagerly."
             )
-        yield Finding(
-            "recompile",
-            "error" if gave_up else "warning",
-            " ".join(sentences),
-            first.guard_source or source,
-            fix,
-        )
+        severity: Severity = "error" if gave_up else "warning"
+        yield Finding("recompile", severity, " ".join(sentences), first.guard_source or source, fix)
 
 
 def _failures(frames: Sequence[Frame]) -> Iterator[Finding]:

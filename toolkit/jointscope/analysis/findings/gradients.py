@@ -1,35 +1,28 @@
-"""From what the gradient checks measured to what the user should know."""
+"""Turns the faults that `js.check` measured into findings."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from jointscope.model.faults import Fault, LayoutFault, Mismatch, SavedOverwritten, WrongGradient
 from jointscope.model.records import Finding
 
-_AFTER = {"sliced": "as after cat", "transposed": "as after permute", "stride-0": "as after sum"}
+_TYPICAL_ORIGIN = {"sliced": "as after cat", "transposed": "as after permute", "stride-0": "as after sum"}
 
 
 def gradient_findings(faults: Iterable[Fault]) -> tuple[Finding, ...]:
     """One for each fault, however many calls showed it."""
+    builders: dict[type, Callable[[Any], Finding]] = {
+        Mismatch: _mismatch,
+        WrongGradient: _wrong_gradient,
+        LayoutFault: _layout,
+        SavedOverwritten: _overwritten,
+    }
     found: dict[object, Finding] = {}
     for fault in faults:
-        finding = _finding(fault)
-        found.setdefault(
-            (finding.code, finding.function, finding.source, getattr(fault, "argument", None)), finding
-        )
+        key = type(fault), fault.function, fault.source, getattr(fault, "argument", None)
+        found.setdefault(key, builders[type(fault)](fault))
     return tuple(found.values())
-
-
-def _finding(fault: Fault) -> Finding:
-    match fault:
-        case Mismatch():
-            return _mismatch(fault)
-        case WrongGradient():
-            return _wrong(fault)
-        case LayoutFault():
-            return _layout(fault)
-        case SavedOverwritten():
-            return _overwritten(fault)
 
 
 def _mismatch(fault: Mismatch) -> Finding:
@@ -65,13 +58,12 @@ def _mismatch(fault: Mismatch) -> Finding:
             "Check that each custom op declares what it mutates and has a right fake implementation. Then "
             "check parts of the step, and report the smallest that still disagrees to PyTorch."
         )
-    message = (
-        f"{fault.stage} is the first stage that disagrees with eager: {fault.what} is {_off(fault.error)}."
-    )
+    size = _off_by(fault.error)
+    message = f"{fault.stage} is the first stage that disagrees with eager: {fault.what} is {size}."
     return Finding("gradient-mismatch", "error", f"{message} {cause}", fault.source, fix, function)
 
 
-def _wrong(fault: WrongGradient) -> Finding:
+def _wrong_gradient(fault: WrongGradient) -> Finding:
     subject = f"The gradient that {fault.function}.backward returns for {fault.argument}"
     accept = f'If you meant it, pass ignore=["gradient-wrong:{fault.function}"] to assert_clean.'
     if fault.locally_constant:
@@ -93,7 +85,7 @@ def _wrong(fault: WrongGradient) -> Finding:
         fix = "Add that output's share, or call ctx.mark_non_differentiable on it in forward."
         return Finding("gradient-wrong", "error", message, fault.source, fix, fault.function)
     if fault.ratio is None:
-        size = _off(fault.error)
+        size = _off_by(fault.error)
     else:
         size = f"{fault.ratio:g} times the true one" if fault.ratio else "zero or None"
     message = f"{subject} disagrees with finite differences of its forward, in eager too: it is {size}."
@@ -103,7 +95,7 @@ def _wrong(fault: WrongGradient) -> Finding:
 
 def _layout(fault: LayoutFault) -> Finding:
     when = "when its incoming gradient is " + " or ".join(
-        f"{each} ({_AFTER[each]})" for each in fault.layouts
+        f"{each} ({_TYPICAL_ORIGIN[each]})" for each in fault.layouts
     )
     fix = "Call .contiguous() on the gradient before using it."
     if fault.raised:
@@ -129,7 +121,7 @@ def _overwritten(fault: SavedOverwritten) -> Finding:
     return Finding("backward-mutates-saved", "warning", message, fault.source, fix, fault.function)
 
 
-def _off(error: float) -> str:
+def _off_by(error: float) -> str:
     if not math.isfinite(error):
         return "not finite, or of another shape"
     return f"off by {error:.1%}" if error < 10 else f"off by {error:.2g} times its size"

@@ -1,40 +1,41 @@
-"""Sets what Functions and checkpoints asked for beside what the partitioner kept."""
+"""Compares what Functions and activation checkpoints ask to save with what the partitioner saved."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from jointscope.model.records import Finding, Node, Region, Run, Saved
-from jointscope.model.text import byte_size
+from jointscope.model.records import Finding, Graph, Region, Run, Saved, Severity
+from jointscope.model.text import byte_size, listed
 
 _FIX = 'js.compile(fn, partition="ordered") keeps to what was asked for.'
 
 
-def with_requests(run: Run) -> Run:
+def with_saved_findings(run: Run) -> Run:
     """Fills in `Saved.asked`, and adds the `saved-overridden` findings."""
     regions: list[Region] = []
     found: dict[tuple[object, ...], Finding] = {}
     for region in run.regions:
         if region.joint and region.backward:
-            requests = _Requests(region, region.joint.nodes, region.backward.nodes)
-            for each in (*requests.of_functions(), *requests.of_checkpoints()):
+            requests = _Requests(region, region.joint, region.backward)
+            for each in (*requests.function_findings(), *requests.checkpoint_findings()):
                 found.setdefault((each.function, each.source, each.severity), each)
-            region = replace(
-                region, saved=requests.noted(region.saved), recomputed=requests.noted(region.recomputed)
-            )
+            saved = requests.annotate(region.saved)
+            region = replace(region, saved=saved, recomputed=requests.annotate(region.recomputed))
         regions.append(region)
     return replace(run, regions=tuple(regions), findings=(*run.findings, *found.values()))
 
 
 class _Requests:
-    """All goes by the node that made a tensor's memory, since a view stands for that."""
+    """Tensors are identified by their base node, since saving a view keeps the base's storage alive."""
 
-    def __init__(self, region: Region, joint: tuple[Node, ...], backward: tuple[Node, ...]) -> None:
-        self._region, self._joint, self._backward = region, {node.name: node for node in joint}, backward
+    def __init__(self, region: Region, joint: Graph, backward: Graph) -> None:
+        self._region = region
+        self._joint = {node.name: node for node in joint.nodes}
+        self._backward = backward.nodes
         self._bases: dict[str, str] = {}
         self._asked_by: dict[int, set[str]] = defaultdict(set)
         self._leaves_checkpoint = set()
-        for node in joint:
+        for node in joint.nodes:
             self._bases[node.name] = self._base(node.inputs[0]) if node.is_view else node.name
             for source in (self._joint[self._base(name)] for name in node.inputs):
                 if source.phase == "forward" and node.phase == "backward":
@@ -42,15 +43,15 @@ class _Requests:
                         self._asked_by[number].add(source.name)
                 elif source.checkpoint != node.checkpoint:
                     self._leaves_checkpoint.add(source.name)
-        self._leaves_checkpoint |= {self._base(each.node) for each in region.joint.outputs}  # type: ignore[union-attr]
+        self._leaves_checkpoint |= {self._base(each.node) for each in joint.outputs}
         self._savers = {name: number for number, names in self._asked_by.items() for name in names}
 
-    def noted(self, tensors: Iterable[Saved]) -> tuple[Saved, ...]:
-        return tuple(replace(each, asked=self._asked(self._of(each))) for each in tensors)
+    def annotate(self, tensors: Iterable[Saved]) -> tuple[Saved, ...]:
+        return tuple(replace(each, asked=self._asked(self._base_of(each))) for each in tensors)
 
-    def of_functions(self) -> Iterator[Finding]:
+    def function_findings(self) -> Iterator[Finding]:
         kept = self._activations(self._region.saved)
-        again = self._activations(self._region.recomputed)
+        recomputed = self._activations(self._region.recomputed)
         needed_by = self._needed_by() if self._asked_by else {}
         for number, asked in self._asked_by.items():
             function = self._region.functions[number]
@@ -58,24 +59,25 @@ class _Requests:
                 each for name, each in kept.items() if name not in asked and needed_by.get(name) == {number}
             ]
             dropped = [
-                again[name] for name in sorted(asked) if name in again and not self._checkpoint_asks(name)
+                recomputed[name]
+                for name in sorted(asked)
+                if name in recomputed and not self._checkpoint_asks(name)
             ]
-            # Recomputing alone is what min-cut is for, and the table shows it.
+            # Recomputing without saving anything extra is the min-cut partitioner's job, and no finding.
             if any(map(self._checkpoint_asks, asked)) or not extra:
                 continue
-            said = [f"keeps {_listed(extra)}, which {function.name} does not save"]
-            said += [f"recomputes {_listed(dropped)}, which {function.name} saves"] * bool(dropped)
+            clauses = [f"keeps {_listed(extra)}, which {function.name} does not save"]
+            clauses += [f"recomputes {_listed(dropped)}, which {function.name} saves"] * bool(dropped)
             more = sum(each.nbytes for each in extra) - sum(each.nbytes for each in dropped)
-            # An input may be an activation of the code before, which is then free to go.
-            let_go = (self._joint[name] for name in asked - set(map(self._of, self._region.saved)))
-            more -= sum(node.nbytes or 0 for node in let_go if node.kind == "input")
-            message = f"The graph {', and '.join(said)}." + f" That holds {byte_size(more)} more." * (
-                more > 0
-            )
-            severity = "warning" if more > 0 else "info"
-            yield Finding("saved-overridden", severity, message, function.source, _FIX, function.name)  # type: ignore[arg-type]
+            # An input may be an activation of the calling code, which is freed if the graph does not save it.
+            released = (self._joint[name] for name in asked - set(map(self._base_of, self._region.saved)))
+            more -= sum(node.nbytes or 0 for node in released if node.kind == "input")
+            cost = f" That holds {byte_size(more)} more." if more > 0 else ""
+            message = f"The graph {', and '.join(clauses)}.{cost}"
+            severity: Severity = "warning" if more > 0 else "info"
+            yield Finding("saved-overridden", severity, message, function.source, _FIX, function.name)
 
-    def of_checkpoints(self) -> Iterator[Finding]:
+    def checkpoint_findings(self) -> Iterator[Finding]:
         kept = [
             each
             for name, each in self._activations(self._region.saved).items()
@@ -87,27 +89,26 @@ class _Requests:
             message = f"The graph keeps {_listed(kept)}, which a checkpoint asks to recompute."
             fix = "Move ops with effects, and those whose sizes depend on data, out of the checkpoint."
             yield Finding("saved-overridden", "warning", message, kept[0].source, fix)
-        again = [each for each in self._region.recomputed if self._checkpoint_asks(each.node) == "save"]
-        if again:
-            message = f"The graph recomputes {_listed(again)}, which a checkpoint's policy asks to save."
-            yield Finding(
-                "saved-overridden", "info", message, again[0].source, f"Return MUST_SAVE. Or: {_FIX}"
-            )
+        recomputed = [each for each in self._region.recomputed if self._checkpoint_asks(each.node) == "save"]
+        if recomputed:
+            message = f"The graph recomputes {_listed(recomputed)}, which a checkpoint's policy asks to save."
+            fix = f"Return MUST_SAVE. Or: {_FIX}"
+            yield Finding("saved-overridden", "info", message, recomputed[0].source, fix)
 
     def _needed_by(self) -> dict[str, set[int | None]]:
         """For each saved tensor, the Functions whose backward depends on it, and None for any other op."""
         needs: dict[str, set[int | None]] = defaultdict(set)
         for node in reversed(self._backward):
-            is_on_behalf = node.fate == "recomputed" or node.hook or not node.computes
+            passes_need_on = node.fate == "recomputed" or node.hook or not node.computes
             for name in node.inputs:
-                needs[name] |= needs[node.name] if is_on_behalf else {*node.functions[-1:]} or {None}
+                needs[name] |= needs[node.name] if passes_need_on else {*node.functions[-1:]} or {None}
         by_base: dict[str, set[int | None]] = defaultdict(set)
         for each in self._region.saved:
-            by_base[self._of(each)] |= needs[each.node]
+            by_base[self._base_of(each)] |= needs[each.node]
         return by_base
 
     def _activations(self, tensors: Iterable[Saved]) -> dict[str, Saved]:
-        return {self._of(each): each for each in tensors if each.kind == "activation" and each.nbytes}
+        return {self._base_of(each): each for each in tensors if each.kind == "activation" and each.nbytes}
 
     def _asked(self, name: str) -> str | None:
         if asks := self._checkpoint_asks(name):
@@ -118,7 +119,7 @@ class _Requests:
     def _checkpoint_asks(self, name: str) -> str | None:
         return self._joint[name].checkpoint_asks if name in self._joint else None
 
-    def _of(self, tensor: Saved) -> str:
+    def _base_of(self, tensor: Saved) -> str:
         return self._base(tensor.packs or tensor.node)
 
     def _base(self, name: str) -> str:
@@ -126,5 +127,4 @@ class _Requests:
 
 
 def _listed(tensors: list[Saved]) -> str:
-    shown = [f"{each.name} ({byte_size(each.nbytes)}, {each.source})" for each in tensors[:3]]
-    return ", ".join(shown) + f" and {len(tensors) - 3} more" * (len(tensors) > 3)
+    return listed([f"{each.name} ({byte_size(each.nbytes)}, {each.source})" for each in tensors])

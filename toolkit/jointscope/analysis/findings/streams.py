@@ -1,14 +1,13 @@
-"""Tells the user of races, and of streams that will not be used."""
+"""Findings on races between CUDA streams, and on stream annotations that the backend ignores."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from jointscope.analysis.race_marks import marked
-from jointscope.analysis.races import Cause, Race, races_of
+from jointscope.analysis.races import Cause, Race, mark_races, races_of
 from jointscope.model.records import CALLER, Command, Finding, Graph, Region, Run, Severity
 
-_USE_OURS = 'js.compile(fn, streams="annotated")'
+_JS_COMPILE = 'js.compile(fn, streams="annotated")'
 _OMISSIONS: dict[Cause, str] = {
     "merged": "it merged equal ops of the two streams into one",
     "write-back": "it moved the write to the end of the graph, past your waits",
@@ -18,27 +17,30 @@ _OMISSIONS: dict[Cause, str] = {
     "backward": "it wrote backward, where eager autograd would wait",
     "backward's ends": "its backward neither forks from the caller's stream nor joins it",
 }
-# These come by the handful from one fault, so they share a finding.
-_TOGETHER: tuple[Cause, ...] = ("dropped", "freed", "backward's ends")
-_MAX_LISTED, _MAX_FINDINGS = 4, 20
+# One fault of these kinds causes many races, so they share a finding.
+_GROUPED_CAUSES: tuple[Cause, ...] = ("dropped", "freed", "backward's ends")
+_MAX_LISTED = 4
+_MAX_FINDINGS = 20
 
 
 def with_stream_findings(run: Run, is_whole: bool) -> Run:
-    """`is_whole` says that no graph broke, so no wait can hide between two regions."""
-    regions, findings, unchecked = [], [*run.findings], [*run.unchecked]
+    """`is_whole` means that there was no graph break, so no unseen wait can run between two regions."""
+    regions = []
+    findings = [*run.findings]
+    unchecked = [*run.unchecked]
     for region in run.regions:
         if region.schedule:
             races = races_of(region)
-            unsure = [race for race in races if not is_whole and _needs_whole(race)]
-            groups = _grouped(race for race in races if is_whole or not _needs_whole(race))
+            unsure = [race for race in races if not is_whole and _may_wait_outside(race)]
+            groups = _grouped(race for race in races if is_whole or not _may_wait_outside(race))
             findings += (_race_finding(run, region, group) for group in groups[:_MAX_FINDINGS])
             findings += _ignored(run, region)
             if left_out := len(groups[_MAX_FINDINGS:]):
                 unchecked.append(
                     f"{left_out:,} more races in {region.name} are not listed. Its pictures show all."
                 )
-            unchecked += _gaps(run, region, unsure)
-            region = marked(region, [race for group in groups for race in group])
+            unchecked += _unchecked(region, unsure)
+            region = mark_races(region, [race for group in groups for race in group])
         regions.append(region)
     return replace(
         run,
@@ -48,37 +50,38 @@ def with_stream_findings(run: Run, is_whole: bool) -> Run:
     )
 
 
-def _needs_whole(race: Race) -> bool:
-    return race.cause == "user" and race.at_an_end
+def _may_wait_outside(race: Race) -> bool:
+    return race.cause == "user" and race.is_with_caller
 
 
 def _grouped(races: Iterable[Race]) -> list[list[Race]]:
     groups: dict[object, list[Race]] = {}
     for race in races:
         places = race.earlier.source, race.later.source, race.earlier.stream, race.later.stream
-        groups.setdefault((race.cause, race.cause in _TOGETHER or places), []).append(race)
-    return sorted(groups.values(), key=lambda group: group[0].cause in _TOGETHER)
+        groups.setdefault((race.cause, race.cause in _GROUPED_CAUSES or places), []).append(race)
+    return sorted(groups.values(), key=lambda group: group[0].cause in _GROUPED_CAUSES)
 
 
 def _race_finding(run: Run, region: Region, group: list[Race]) -> Finding:
-    # One between two ops tells more than one with the caller.
-    race, *others = sorted(group, key=lambda race: race.at_an_end)
-    severity, outlook = _outlook(run, region, race)
+    # A race between two ops is more informative than one with the caller's stream.
+    race, *others = sorted(group, key=lambda race: race.is_with_caller)
+    severity, consequence = _consequence(run, region, race)
     omission = _OMISSIONS.get(race.cause)
     blame = f"The compiler left the wait out: {omission}" if omission else "Your code leaves the wait out"
-    message = f"{_story(region, race)}. {blame}. {outlook}"
-    if others and race.cause in _TOGETHER:
-        waits = list(dict.fromkeys(f"{_stream(each.later)} for {_stream(each.earlier)}" for each in others))
+    message = f"{_describe_race(region, race)}. {blame}. {consequence}"
+    if others and race.cause in _GROUPED_CAUSES:
+        waits = _waits(others)
         more = f"; and {len(waits) - _MAX_LISTED:,} more" if waits[_MAX_LISTED:] else ""
         message += f" Also missing are waits of {'; of '.join(waits[:_MAX_LISTED])}{more}."
     source = race.later.source or race.earlier.source or region.source
-    return Finding(
-        "stream-race", severity, message, source, _fix(race), node=race.later.node or race.earlier.node
-    )
+    node = race.later.node or race.earlier.node
+    return Finding("stream-race", severity, message, source, _fix(race), node=node)
 
 
-def _story(region: Region, race: Race) -> str:
-    tensor, earlier, later = _tensor(region, race), _op(race.earlier), _op(race.later)
+def _describe_race(region: Region, race: Race) -> str:
+    tensor = _tensor(region, race)
+    earlier = _op(race.earlier)
+    later = _op(race.later)
     if race.hazard == "reuse":
         return f"{tensor} is freed while {earlier} may still be using it, and {later} can get its memory"
     second, _, first = race.hazard.split()
@@ -97,8 +100,12 @@ def _stream(command: Command) -> str:
     return command.stream or CALLER
 
 
+def _waits(races: list[Race]) -> list[str]:
+    return list(dict.fromkeys(f"{_stream(race.later)} for {_stream(race.earlier)}" for race in races))
+
+
 def _tensor(region: Region, race: Race) -> str:
-    """In the user's words, where they have any for it."""
+    """The user's name for the tensor, if it has one."""
     stages = ["dynamo"] if race.cause == "user" else [race.later.phase, "forward"]
     graphs: list[Graph] = [getattr(region, stage) for stage in stages]
     node = next((node for graph in graphs for node in graph.nodes if node.name == race.tensor), None)
@@ -114,14 +121,14 @@ def _tensor(region: Region, race: Race) -> str:
     return f"the {returned}" if returned else f"the gradient `{node.name}`"
 
 
-def _outlook(run: Run, region: Region, race: Race) -> tuple[Severity, str]:
+def _consequence(run: Run, region: Region, race: Race) -> tuple[Severity, str]:
     assert region.schedule
     if region.schedule.by_jointscope and race.cause == "user":
         return "info", "js.compile adds it, so the race is there only without js.compile."
     if run.device == "cpu":
         return "warning", "The race is latent on the CPU, which does everything in order."
     if race.cause == "user":
-        if race.at_an_end:
+        if race.is_with_caller:
             return "warning", "That is safe only if the calling code has the wait."
         return "error", "It can give wrong results in eager."
     if region.schedule.honoured is False:
@@ -132,10 +139,10 @@ def _outlook(run: Run, region: Region, race: Race) -> tuple[Severity, str]:
 def _fix(race: Race) -> str:
     waiting, awaited = (each.stream or "torch.cuda.current_stream()" for each in (race.later, race.earlier))
     wait = f"{waiting}.wait_stream({awaited})"
-    if race.cause == "write-back" and race.at_an_end:
-        return f"Use {_USE_OURS}, or call {wait} again after the compiled function returns."
+    if race.cause == "write-back" and race.is_with_caller:
+        return f"Use {_JS_COMPILE}, or call {wait} again after the compiled function returns."
     if race.cause != "user":
-        return f"Use {_USE_OURS}, which leaves no race. The missing wait is {wait}."
+        return f"Use {_JS_COMPILE}, which leaves no race. The missing wait is {wait}."
     if race.hazard == "reuse":
         return f"Call {race.tensor}.record_stream({awaited}), or add {wait} before {race.later.source}."
     return f"Add {wait} before {'returning' if race.later.action == 'leave' else race.later.source}."
@@ -143,33 +150,28 @@ def _fix(race: Race) -> str:
 
 def _ignored(run: Run, region: Region) -> Iterator[Finding]:
     assert region.schedule
-    aside = [each for each in region.schedule.written if each.action == "run" and each.stream]
-    if not aside or region.schedule.honoured is not False:
+    on_side_streams = [each for each in region.schedule.written if each.action == "run" and each.stream]
+    if not on_side_streams or region.schedule.honoured is not False:
         return
-    ops = ", ".join(
-        f"{number} on {stream}" for stream, number in Counter(each.stream for each in aside).items()
-    )
-    who = (
-        "js.compile with streams=None"
-        if region.schedule.by_jointscope
-        else f"{region.backend} on torch {run.torch_version}"
-    )
+    counts = Counter(each.stream for each in on_side_streams)
+    ops = ", ".join(f"{number} on {stream}" for stream, number in counts.items())
+    who = f"{region.backend} on torch {run.torch_version}"
+    if region.schedule.by_jointscope:
+        who = "js.compile with streams=None"
     yield Finding(
         "stream-ignored",
         "warning",
         f"{who} runs all of {region.name} on {CALLER}, in forward and in backward, so nothing overlaps. "
         f"Eager would run these ops, and their backward, elsewhere: {ops}.",
-        aside[0].source,
-        f"Use {_USE_OURS}.",
+        on_side_streams[0].source,
+        f"Use {_JS_COMPILE}.",
     )
 
 
-def _gaps(run: Run, region: Region, unsure: list[Race]) -> Iterator[str]:
+def _unchecked(region: Region, unsure: list[Race]) -> Iterator[str]:
     assert region.schedule
     if unsure:
-        waits = ", ".join(
-            dict.fromkeys(f"{_stream(race.later)} for {_stream(race.earlier)}" for race in unsure)
-        )
+        waits = ", ".join(_waits(unsure))
         yield f"Waits are not followed across graph breaks. {region.name} relies on those of {waits}."
     if region.schedule.honoured is None:
         yield f"Whether the {region.backend} backend runs ops on their streams is not known."

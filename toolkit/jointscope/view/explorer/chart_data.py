@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jointscope.analysis import lanes
-from jointscope.analysis.timeline import Held, timeline
+from jointscope.analysis.timeline import LiveBlock, timeline
 from jointscope.model.cudagraphs import CudaGraphs, GraphInput
 from jointscope.model.records import CALLER, MeasuredKernel, Region
 from jointscope.model.text import byte_size
@@ -34,7 +34,7 @@ def memory(region: Region) -> dict[str, Any] | None:
     graphs = {"forward": region.forward, "backward": region.backward}
     names = {stage: {node.name for node in graph.nodes} for stage, graph in graphs.items() if graph}
 
-    def link(held: Held | None) -> tuple[str, str] | None:
+    def link(held: LiveBlock | None) -> tuple[str, str] | None:
         stage = "backward" if held and held.start >= found.backward_starts else "forward"
         return (stage, held.node.name) if held and held.node.name in names[stage] else None
 

@@ -40,7 +40,7 @@ class Folded:
     def __init__(self, region: Region, stage: Stage) -> None:
         self.graph: Graph = getattr(region, stage)
         self.sides = folding.fold(self.graph)
-        self.open = set(folding.open_at_first(self.sides))
+        self.open = set(folding.initially_open(self.sides))
         self.saved = _saved_bytes(region, stage)
         self._verb = "gets {} saved" if stage == "backward" else "saves {}"
         nodes = self.graph.nodes
