@@ -14,7 +14,7 @@ from jointscope.internals.graph_calls import GraphCall, Graphed, Recorded, Serve
 from jointscope.model.records import Run
 from jointscope.record.cudagraphs import TreeLog
 from jointscope.record.graph_steps import MAX_EVENTS
-from jointscope.view.tree_text import folded
+from jointscope.view.cudagraph_tree import folded
 from programs import cudagraph_loops as loops
 
 

@@ -12,7 +12,6 @@ from jointscope.model.records import (
     Node,
     Output,
     Region,
-    Saved,
     Source,
     Stage,
     fullest_graph,
@@ -114,16 +113,15 @@ def lowered_nodes(region: Region, number: int) -> Graph | None:
     return replace(_subgraph(graph, inside), title=f"{region.functions[number].name} in the {graph.title}")
 
 
-def needed_by_backward(region: Region, number: int) -> tuple[list[Saved], list[Saved]]:
-    """What is saved, and what is recomputed, for the call's backward."""
+def needed_by_backward(region: Region, number: int) -> set[str]:
+    """The nodes that the call's backward reads, directly or through recomputed nodes."""
     nodes = region.backward.nodes if region.backward else ()
     needed: set[str] = set()
     for node in reversed(nodes):
         is_recomputed = node.fate == "recomputed"
         if node.name in needed if is_recomputed else node.computes and number in node.functions:
             needed.update(node.inputs)
-    saved = [each for each in region.saved if each.node in needed]
-    return saved, [each for each in region.recomputed if each.node in needed]
+    return needed
 
 
 def launch_lines(graph: Graph | None, code: str | None, number: int) -> list[str]:

@@ -8,12 +8,12 @@ from jointscope.api.records import Region
 from jointscope.api.run import Run, largest_region
 from jointscope.model.text import byte_size
 from jointscope.view import markup
+from jointscope.view.picture import Displayable
 from jointscope.view.saved_tables import saved_size, side_by_side
-from jointscope.view.shown import Shown
 from jointscope.view.table import Table
 
 
-class Comparison(Shown):
+class Comparison(Displayable):
     """The result of `compare`. `best` is the label with the lowest peak memory."""
 
     def __init__(self, regions: dict[str, Region]) -> None:
@@ -53,14 +53,8 @@ def compare(partitions: Mapping[Any, Run | Region]) -> Comparison:
     >>> js.compare({"small": run(16), "large": run(4096)}).best
     'small'
     """
-    is_valid = isinstance(partitions, Mapping) and all(
-        isinstance(each, Run | Region) for each in partitions.values()
-    )
-    if not is_valid or not partitions:
+    values = partitions.values() if isinstance(partitions, Mapping) else ()
+    if not values or not all(isinstance(each, Run | Region) for each in values):
         raise TypeError('compare takes a dict of runs or regions. Write compare({"before": a, "after": b}).')
-    return Comparison(
-        {
-            str(label): largest_region(each) if isinstance(each, Run) else each
-            for label, each in partitions.items()
-        }
-    )
+    regions = (largest_region(each) if isinstance(each, Run) else each for each in values)
+    return Comparison(dict(zip(map(str, partitions), regions, strict=True)))

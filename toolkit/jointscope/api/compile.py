@@ -63,11 +63,13 @@ def compile(
         saved = list(as_pairs(saved, "saved must be a policy function,")) if saved is not None else None
     if streams not in ("annotated", "auto", None):
         raise ValueError(f'streams must be "annotated", "auto" or None, not {streams!r}.')
-    mode, options = torch_compile_options.pop("mode", None), torch_compile_options.pop("options", None)
+    mode = torch_compile_options.pop("mode", None)
+    options = torch_compile_options.pop("options", None)
     settings = backends.inductor_settings(mode, options, torch_compile_options.get("dynamic"))
     if settings and backend != "inductor":
         raise ValueError(f"mode and options are Inductor's. Leave them out with backend={backend!r}.")
-    if streams and backend == "inductor" and backends.uses_cuda_graphs(settings):
+    uses_cuda_graphs = backend == "inductor" and backends.uses_cuda_graphs(settings)
+    if streams and uses_cuda_graphs:
         raise ValueError(
             "Cudagraph trees replay on one stream, so they cannot be combined with streams=. Leave them off "
             '(as mode="max-autotune-no-cudagraphs" does), and wrap the whole step in js.graphed.'
@@ -80,8 +82,7 @@ def compile(
         "partition=, since it chooses the partition itself": partition_fn,
         "a policy as saved=, since it chooses for each tensor itself; give a pair": callable(saved),
         "streams=, since each stream has a memory pool of its own": streams,
-        "cudagraph trees, which keep a memory pool of their own": backend == "inductor"
-        and backends.uses_cuda_graphs(settings),
+        "cudagraph trees, which keep a memory pool of their own": uses_cuda_graphs,
     }
     if limit and (conflict := next((text for text, given in conflicts.items() if given), None)):
         raise ValueError(f"peak= cannot be combined with {conflict}. Leave one of them out.")
@@ -98,11 +99,7 @@ def parse_bytes(peak: int | str) -> int:
     if match:
         prefix = match[2] or " "
         nbytes = float(match[1]) * (1024 if "i" in prefix else 1000) ** " KMGT".index(prefix[0].upper())
-    if (
-        isinstance(nbytes, bool)
-        or not isinstance(nbytes, numbers.Real)
-        or not 1024 <= float(nbytes) < math.inf
-    ):
+    if not isinstance(nbytes, numbers.Real) or not 1024 <= float(nbytes) < math.inf:
         raise ValueError(
             f'peak must be a number of bytes from 1024 up, or a size such as "1.2GiB", not {peak!r:.60}.'
         )
@@ -154,13 +151,10 @@ def graphed(
         raise TypeError(f"train_step must be a function, not {train_step!r:.60}. Pass step, not step(x).")
     if type(max_graphs) is not int or max_graphs < 1:
         raise ValueError(f"max_graphs must be a whole number from 1 up, not {max_graphs!r}.")
-    roots = (
-        [static]
-        if isinstance(static, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
-        else list(static)
-    )
+    static_types = torch.Tensor, torch.nn.Module, torch.optim.Optimizer
+    roots = [static] if isinstance(static, static_types) else list(static)
     for each in roots:
-        if not isinstance(each, torch.Tensor | torch.nn.Module | torch.optim.Optimizer):
+        if not isinstance(each, static_types):
             raise TypeError(
                 f"static takes tensors, modules and optimizers, not {each!r:.60}. Pass the object itself."
             )

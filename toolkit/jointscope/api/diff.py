@@ -1,20 +1,29 @@
 """`diff`: what changed between two runs."""
 
+from collections.abc import Callable, Sequence
 from html import escape
 
-from jointscope.analysis.changes import Changes, changes
+from jointscope.analysis.changes import Change, Changes, changes, op_count
 from jointscope.api.run import Run
-from jointscope.view import change_tables, markup
+from jointscope.model import records
+from jointscope.model.text import byte_size, count
+from jointscope.view import markup
+from jointscope.view.table import Table
+
+_MAX_ROWS = 15
+_NOT_COMPARED = "scalars, strides, which input an op reads, and the bodies of cond and its like"
+_IN_BYTES = ("saved activations", "timeline's peak", "measured peak")
 
 
 class Diff(Changes):
     """Changes in `totals`, `regions`, `ops`, `saved`, `new_findings` and `gone_findings`. Falsy if none."""
 
     def __init__(self, a: Run, b: Run) -> None:
-        records = a._current(), b._current()
-        super().__init__(**vars(changes(*records)))
-        self._tables = change_tables.tables(self, *records)
-        self._findings = change_tables.findings(self)
+        runs = a._current(), b._current()
+        super().__init__(**vars(changes(*runs)))
+        self._tables = _tables(self, *runs)
+        self._findings = [f"only in b: {each}" for each in self.new_findings]
+        self._findings += (f"only in a: {each}" for each in self.gone_findings)
 
     def __repr__(self) -> str:
         return "\n".join([*map(repr, self._tables), *self._findings])
@@ -36,3 +45,46 @@ def diff(a: Run, b: Run) -> Diff:
         if not isinstance(each, Run):
             raise TypeError(f"diff takes two runs, not {each!r:.60}. Open a file with js.load(path) first.")
     return Diff(a, b)
+
+
+def _tables(changes: Changes, a: records.Run, b: records.Run) -> list[Table]:
+    machines = [f"torch {run.torch_version} on {run.device}" for run in (a, b)]
+    where = machines[0] if machines[0] == machines[1] else f"a: {machines[0]}; b: {machines[1]}"
+    totals = [
+        (each.what, *_amounts(each, byte_size if each.what in _IN_BYTES else "{:,}".format))
+        for each in changes.totals
+        if each.a or each.b
+    ]
+    verdict = "The runs differ" if changes else f"The runs are alike, but {_NOT_COMPARED} are not compared"
+    found = [Table(f"{verdict} ({where})", ("", "a", "b", "change"), totals)]
+    parts: dict[tuple[str, ...], Sequence[tuple[str, ...]]] = {
+        ("Regions", "a", "b"): [(_region(each.a), _region(each.b)) for each in changes.regions],
+        ("Ops", "op", "in", "a", "b", "change"): [
+            (each.what, each.where, *_amounts(each, "{:,}".format)) for each in changes.ops
+        ],
+        ("Saved activations", "made in", "a", "b", "change"): [
+            (f"{each.what} {each.where}".strip(), *_amounts(each, byte_size)) for each in changes.saved
+        ],
+    }
+    for (title, *header), rows in parts.items():
+        if rows:
+            suffix = f": the first {_MAX_ROWS} of {len(rows):,} changes" * (len(rows) > _MAX_ROWS)
+            found.append(Table(title + suffix, header, rows[:_MAX_ROWS]))
+    return found
+
+
+def _amounts(change: Change, as_text: Callable[[int], str]) -> tuple[str, ...]:
+    if change.a is None or change.b is None:
+        return *("not measured" if each is None else as_text(each) for each in (change.a, change.b)), ""
+    more = change.b - change.a
+    return (
+        as_text(change.a),
+        as_text(change.b),
+        f"{'+' if more > 0 else '-'}{as_text(abs(more))}" if more else "",
+    )
+
+
+def _region(region: records.Region | None) -> str:
+    if region is None:
+        return "-"
+    return f"{region.compile_id} {region.name} ({region.backend}, {count(op_count(region), 'op')})"

@@ -23,7 +23,8 @@ class Memory:
                 f"{region.name} has no memory timeline: its backend did not use AOTAutograd, or its run was "
                 'saved by an older jointscope. Record it again with "inductor" or "aot_eager".'
             )
-        self._timeline, self._name = region_timeline, region.name
+        self._timeline = region_timeline
+        self._name = region.name
         self.measured_bytes = measured_bytes
         self._is_estimate = region.backend == "inductor" and not region_timeline.fused
 

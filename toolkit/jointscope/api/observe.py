@@ -57,9 +57,8 @@ def capture(
 
     requested = {"backend": None if backend == "inductor" else backend, "mode": mode, "dynamic": dynamic}
     options = {name: value for name, value in requested.items() if value is not None}
-    record = _with_findings(
-        capture_step(Step(fn, tuple(args), dict(kwargs or {}), loss), options, steps), _caller()
-    )
+    observed = capture_step(Step(fn, tuple(args), dict(kwargs or {}), loss), options, steps)
+    record = _with_findings(observed, _caller())
     return Run(lambda: record)
 
 
@@ -94,13 +93,11 @@ def check(
         checker = Checker(step, backend, captured, observed.input_names)
     known_functions = {function.name for region in captured.regions for function in region.functions}
     known_functions |= {function.name for function in captured.uncaptured}
+    eager_functions = (each for each in checker.called if each.name not in known_functions)
     record = replace(
         captured,
         findings=(*gradient_findings(checker.faults), *captured.findings),
-        uncaptured=(
-            *captured.uncaptured,
-            *(each for each in checker.called if each.name not in known_functions),
-        ),
+        uncaptured=(*captured.uncaptured, *eager_functions),
         unchecked=tuple(dict.fromkeys((*captured.unchecked, *checker.unchecked))),
     )
     return Run(lambda: record)
@@ -138,9 +135,8 @@ def watch() -> Iterator[Run]:
 def _with_findings(observed: "Observed", caller: records.Source | None) -> records.Run:
     findings = frames.frame_findings(observed.frames)
     is_eager_on_purpose = observed.entry is None and (observed.run.checkpoints or observed.autograd)
-    if not (observed.ran_compiled_code or is_eager_on_purpose) and not any(
-        frame.failure for frame in observed.frames
-    ):
+    has_failed = any(frame.failure for frame in observed.frames)
+    if not (observed.ran_compiled_code or is_eager_on_purpose or has_failed):
         findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
     run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))
     findings += cudagraph_findings(run) + autograd_findings(run, observed.autograd)
@@ -153,9 +149,8 @@ def _caller() -> records.Source | None:
     from jointscope.fx.sources import user_source
 
     # Skip IPython's frames, so that under %%jointscope the caller is the user's cell.
-    return user_source(
-        [each for each in traceback.extract_stack() if "IPython" not in Path(each.filename).parts]
-    )
+    stack = traceback.extract_stack()
+    return user_source([each for each in stack if "IPython" not in Path(each.filename).parts])
 
 
 def check_arguments(caller: str, fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:

@@ -12,15 +12,15 @@ from jointscope.model.records import Node, Stage
 from jointscope.model.text import count
 from jointscope.view import function_steps, kernel_card, layout
 from jointscope.view.colours import Colouring
+from jointscope.view.cudagraph_tree import tree_to_dot
+from jointscope.view.function_steps import Stepper
 from jointscope.view.graph_dot import graph_to_dot
 from jointscope.view.picture import Picture
 from jointscope.view.saved_tables import Grouping, checkpoint_table, saved_table
-from jointscope.view.stepper import Stepper
 from jointscope.view.table import Table
-from jointscope.view.tree_dot import tree_to_dot
 
 if TYPE_CHECKING:
-    from jointscope.view.tree_view import TreeView
+    from jointscope.view.cudagraph_view import TreeView
 
 
 class Graph(records.Graph):
@@ -130,7 +130,9 @@ class CudaGraphs(cudagraphs.CudaGraphs):
 
     def show(self, step: int | None = None, *, timeout: float = layout.TIME_LIMIT) -> "TreeView":
         """Shows the tree in a notebook, highlighting `step` (by default the last). Returns the view."""
-        from jointscope.view.tree_view import TreeView  # matplotlib takes longer to import than a run to load
+        from jointscope.view.cudagraph_view import (
+            TreeView,  # matplotlib takes longer to import than a run to load
+        )
 
         return TreeView(self, step, timeout).show()
 
@@ -153,7 +155,5 @@ def with_display(value: Any) -> Any:
     fields = {field.name: with_display(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, records.Region):
         calls = enumerate(fields["functions"])
-        fields["functions"] = tuple(
-            dataclasses.replace(call, _call=(value, number)) for number, call in calls
-        )
+        fields["functions"] = tuple(dataclasses.replace(call, _call=(value, at)) for at, call in calls)
     return _DISPLAY_CLASSES[type(value)](**fields)

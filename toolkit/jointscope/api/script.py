@@ -37,7 +37,8 @@ def find_script(script: str, is_module: bool) -> ModuleSpec:
         except ImportError as error:
             raise OSError(f"Cannot find the module {script}: {error}") from None
     elif os.path.isfile(script):
-        sys.path[0], path = os.path.dirname(os.path.realpath(script)), os.path.abspath(script)
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
+        path = os.path.abspath(script)
         spec = ModuleSpec("__main__", SourceFileLoader("__main__", path), origin=path)
     if spec is None:
         raise OSError(f"There is no script {script}. Give its path, or -m and a module's name.")
@@ -48,10 +49,15 @@ def record(target: Path, spec: ModuleSpec, argv: list[str]) -> None:
     """Avoids runpy, which restores `__main__` before the script's threads and atexit hooks finish."""
     code = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
     main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__, main.__loader__, sys.argv = spec.origin, spec.loader, argv
+    main.__file__ = spec.origin
+    main.__loader__ = spec.loader
+    sys.argv = argv
     if spec.name != "__main__":
-        main.__spec__, main.__package__, sys.argv[0] = spec, spec.parent, spec.origin or ""
-    stack, pid = ExitStack(), os.getpid()
+        main.__spec__ = spec
+        main.__package__ = spec.parent
+        sys.argv[0] = spec.origin or ""
+    stack = ExitStack()
+    pid = os.getpid()
     run = stack.enter_context(watch())
 
     def save() -> None:

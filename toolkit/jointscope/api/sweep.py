@@ -30,15 +30,9 @@ class Sweep(Picture):
 
     def __repr__(self) -> str:
         rows = [
-            (
-                each.kind,
-                each.label,
-                *(
-                    (each.failure, "")
-                    if each.failure
-                    else (byte_size(each.peak_bytes), duration(each.seconds))
-                ),
-            )
+            (each.kind, each.label, each.failure, "")
+            if each.failure
+            else (each.kind, each.label, byte_size(each.peak_bytes), duration(each.seconds))
             for each in self.points
         ]
         return repr(Table("One step", ("", "asked for", "measured peak", "time"), rows))
@@ -74,10 +68,10 @@ def sweep(
 
     compile_fn = functools.partial(compile, fn, backend=backend)
     compile_fn()  # raises for bad arguments now, before minutes of compiling
-    budgets, limits = _as_list(budgets), None if peaks is None else list(map(parse_bytes, _as_list(peaks)))
-    if not all(isinstance(each, int | float) and 0 <= each <= 1 for each in budgets) or not (
-        budgets or limits
-    ):
+    budgets = _as_list(budgets)
+    limits = None if peaks is None else list(map(parse_bytes, _as_list(peaks)))
+    are_fractions = all(isinstance(each, int | float) and 0 <= each <= 1 for each in budgets)
+    if not are_fractions or not (budgets or limits):
         raise ValueError(
             f"budgets must be numbers from 0 to 1, at least one unless you give peaks, not {budgets}."
         )
@@ -102,9 +96,8 @@ def sweep(
             )
         return Point(kind, label, nbytes, seconds)
 
-    with tqdm(
-        total=len(budgets) + len(_PEAK_FRACTIONS if limits is None else limits), leave=False, disable=None
-    ) as bar:
+    total = len(budgets) + len(_PEAK_FRACTIONS if limits is None else limits)
+    with tqdm(total=total, leave=False, disable=None) as bar:
         points = [measure_point("budget", each) for each in budgets]
         if limits is None:
             highest = max(each.peak_bytes for each in points)

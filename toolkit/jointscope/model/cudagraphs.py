@@ -121,17 +121,16 @@ def subject(each: Mismatch | Churn) -> str:
 
 
 def explain(mismatches: Sequence[Mismatch]) -> str:
+    """Why a call could not replay, in words. The cause "graph" is mentioned only if there is no other."""
     sentences = {
         "moved": "{} moved",
         "size": "{} changed",
         "value": "{} changed",
         "alive": "{} was still alive",
         "pool": "{} lay elsewhere in the pool",
-        "graph": "only other graphs were recorded here",
     }
-    causes = [cause for cause in sentences if any(each.cause == cause for each in mismatches)]
-    return "; ".join(
-        sentences[cause].format(listed([subject(each) for each in mismatches if each.cause == cause]))
-        for cause in causes
-        if cause != "graph" or len(causes) == 1
-    )
+    clauses = []
+    for cause, sentence in sentences.items():
+        if names := [subject(each) for each in mismatches if each.cause == cause]:
+            clauses.append(sentence.format(listed(names)))
+    return "; ".join(clauses) or ("only other graphs were recorded here" if mismatches else "")

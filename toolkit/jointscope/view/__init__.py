@@ -1,1 +1,1 @@
-"""Records to text, HTML, DOT and pictures."""
+"""Renders a run's records as text, HTML, Graphviz DOT and plots."""

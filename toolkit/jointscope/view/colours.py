@@ -1,4 +1,4 @@
-"""The ways to colour a graph."""
+"""The palette, and the ways to colour a graph's nodes."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -13,9 +13,15 @@ Colouring = Literal["stream", "phase", "saved", "bytes", "module"]
 
 # Okabe and Ito's palette, which holds up under each common colour blindness. Its two darkest
 # are lightened to carry black text.
-BLUE, ORANGE, GREEN, YELLOW, PINK = "#56B4E9", "#E69F00", "#33B18F", "#F0E442", "#CC79A7"
+BLUE = "#56B4E9"
+ORANGE = "#E69F00"
+GREEN = "#33B18F"
+YELLOW = "#F0E442"
+PINK = "#CC79A7"
 CATEGORIES = (BLUE, ORANGE, GREEN, YELLOW, PINK, "#E07B39", "#C6DBEF")
-NEUTRAL, OVERFLOW, RACE = "#FFFFFF", "#BBBBBB", "#D7191C"
+NEUTRAL = "#FFFFFF"
+OVERFLOW = "#BBBBBB"
+RACE = "#D7191C"
 # One hue from light to dark, so the order survives without colour too.
 _RAMP = ("#FFF5EB", "#FDD9B4", "#FDAE6B", "#F6853A", "#E8681A")
 
@@ -25,47 +31,35 @@ class Colours:
     legend: dict[str, str]
     entry_of: Callable[[Node], str]
 
-    def fill(self, node: Node) -> str:
-        return self.legend[self.entry_of(node)]
-
 
 def colours(colouring: str, nodes: Sequence[Node]) -> Colours:
     """The legend has only what `nodes` use."""
-    if colouring not in get_args(Colouring):
-        raise ValueError(
-            f"color must be one of {', '.join(map(repr, get_args(Colouring)))}, not {colouring!r}."
-        )
-    builders = {
-        "stream": _by_stream,
-        "phase": _by_phase,
-        "saved": _by_fate,
-        "bytes": _by_bytes,
-        "module": _by_module,
-    }
-    chosen = builders[colouring](nodes)
+    match colouring:
+        case "stream":
+            chosen = _categories(
+                nodes, lambda node: node.stream and f"on {node.stream}", f"on {CALLER}", "streams"
+            )
+        case "phase":
+            chosen = Colours({"forward": BLUE, "backward": ORANGE}, lambda node: node.phase)
+        case "saved":
+            legend = {"saved": ORANGE, "recomputed": BLUE, "neither": NEUTRAL}
+            chosen = Colours(legend, lambda node: node.fate or "neither")
+        case "bytes":
+            chosen = _by_bytes(nodes)
+        case "module":
+            chosen = _by_module(nodes)
+        case _:
+            choices = ", ".join(map(repr, get_args(Colouring)))
+            raise ValueError(f"color must be one of {choices}, not {colouring!r}.")
     used = set(map(chosen.entry_of, nodes))
     return Colours({entry: fill for entry, fill in chosen.legend.items() if entry in used}, chosen.entry_of)
 
 
 def lane_fills(commands: Sequence[Command], kernels: Sequence[MeasuredKernel]) -> dict[str, str]:
-    """For each stream, the caller's first, the colour that it has in graphs."""
+    """The colour of each stream, as in graphs, starting with the caller's stream."""
     planned = {command.stream for command in commands if command.stream and command.action == "run"}
     names = sorted((planned | {kernel.stream for kernel in kernels}) - {CALLER})
     return {CALLER: NEUTRAL} | dict.fromkeys(names, OVERFLOW) | dict(zip(names, CATEGORIES, strict=False))
-
-
-def _by_stream(nodes: Sequence[Node]) -> Colours:
-    return _categories(nodes, lambda node: node.stream and f"on {node.stream}", f"on {CALLER}", "streams")
-
-
-def _by_phase(nodes: Sequence[Node]) -> Colours:
-    return Colours({"forward": BLUE, "backward": ORANGE}, lambda node: node.phase)
-
-
-def _by_fate(nodes: Sequence[Node]) -> Colours:
-    return Colours(
-        {"saved": ORANGE, "recomputed": BLUE, "neither": NEUTRAL}, lambda node: node.fate or "neither"
-    )
 
 
 def _by_bytes(nodes: Sequence[Node]) -> Colours:
@@ -81,7 +75,7 @@ def _by_bytes(nodes: Sequence[Node]) -> Colours:
 
 
 def _by_module(nodes: Sequence[Node]) -> Colours:
-    """As deep into the module tree as the palette allows. Like blocks share a colour if they must."""
+    """Goes as deep into the module tree as the palette allows. Repeated layers may share a colour."""
     modules = {node.module for node in nodes if node.module}
     groups = {module: module for module in modules}
     depth = max((module.count(".") + 1 for module in modules), default=1)

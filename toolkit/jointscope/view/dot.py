@@ -1,4 +1,4 @@
-"""Labels and legends for Graphviz. Users' text passes through here, and comes out as text."""
+"""Builds Graphviz labels, tooltips and legends, escaping any text that comes from the user."""
 
 import html
 from collections.abc import Iterable
@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import graphviz
 
 FONT = "DejaVu Sans,Helvetica,Arial,sans-serif"
-INK, MUTED = "#1a1a1a", "#4a4a4a"
+INK = "#1a1a1a"
+MUTED = "#4a4a4a"
 _LONGEST_LINE = 46
 
 Style = dict[str, str]
@@ -42,7 +43,7 @@ def label(heading: str, *details: str, longest: int = _LONGEST_LINE) -> str:
     lines += (
         f'<font point-size="8">{_escape(_shorten(line, longest))}</font>' for line in details if line.strip()
     )
-    # Rows, because Graphviz sets plain lines so close that underscores vanish.
+    # Table rows, because Graphviz sets plain lines so close together that underscores are hidden.
     rows = "".join(f"<tr><td>{line}</td></tr>" for line in lines)
     return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'
 
@@ -78,5 +79,5 @@ def _shorten(text: str, longest: int) -> str:
 
 def _escape(text: str) -> str:
     printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-    # Graphviz expands \N and its kin even inside an HTML label.
+    # Graphviz expands escapes such as \N even inside an HTML label.
     return html.escape(printable).replace("\\", "\\\\")

@@ -1,15 +1,17 @@
-"""The pages of a Function's step-through."""
+"""The pages of `Function.show()`, which follow an autograd.Function from its class to Inductor's code."""
 
+import functools
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from html import escape
+from typing import Any, NamedTuple
 
 from jointscope.analysis import links
-from jointscope.model.records import Function, Graph, Region, Saved, listing
+from jointscope.model.records import Function, Graph, Region, Source, listing
 from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import layout, markup
 from jointscope.view.graph_dot import graph_to_dot
 from jointscope.view.kernel_card import card
+from jointscope.view.picture import Displayable
 
 
 class Step(NamedTuple):
@@ -18,38 +20,30 @@ class Step(NamedTuple):
 
 
 def steps(function: Function, region: Region | None, number: int, draws: bool = True) -> list[Step]:
+    """The pages for `region.functions[number]`, or for a call that was not captured if `region` is None."""
+    where = f" It is called at {function.source}." if region else ""
+    definition = markup.paragraph(f"{function.name}, as you wrote it.{where}") + markup.code(
+        function.definition
+    )
     if region is None:
-        return [_definition(function, ""), _not_captured(function)]
+        return [Step("class", definition), Step("not captured", _not_captured(function.source))]
+    forward = _body(function.forward, "Dynamo traced forward into this. Python values became constants.")
+    backward = _body(function.backward, "Dynamo traced backward too, before any gradient existed.")
     return [
-        _definition(function, f" It is called at {function.source}."),
-        Step(
-            "forward",
-            _body(function.forward, "Dynamo traced forward into this. Python values became constants."),
-        ),
-        Step("ctx", _crossing(function)),
-        Step(
-            "backward", _body(function.backward, "Dynamo traced backward too, before any gradient existed.")
-        ),
+        Step("class", definition),
+        Step("forward", forward),
+        Step("ctx", _ctx(function)),
+        Step("backward", backward),
         Step("apply", _call(function)),
         Step("joint graph", _lowered(region, number, draws)),
-        Step("saved", _kept(region, number)),
+        Step("saved", _saved(region, number)),
         Step("launch", _launches(function, region, number)),
     ]
 
 
-def _definition(function: Function, where: str) -> Step:
-    return Step(
-        "class",
-        markup.paragraph(f"{function.name}, as you wrote it.{where}") + markup.code(function.definition),
-    )
-
-
-def _not_captured(function: Function) -> Step:
+def _not_captured(source: Source | None) -> str:
     text = "Dynamo did not capture this Function, so its backward runs eagerly. run.findings says why."
-    source = function.source
-    return Step(
-        "not captured", markup.paragraph(text) + (markup.code(f"{source}  {source.text}") if source else "")
-    )
+    return markup.paragraph(text) + (markup.code(f"{source}  {source.text}") if source else "")
 
 
 def _body(graph: Graph | None, introduction: str) -> str:
@@ -62,28 +56,27 @@ def _body(graph: Graph | None, introduction: str) -> str:
     return "".join([markup.paragraph(introduction), markup.code("\n".join(kept)), *cards])
 
 
-def _crossing(function: Function) -> str:
+def _ctx(function: Function) -> str:
     rows = [(each.name, tensor_type(each.dtype, each.shape), each.reason) for each in function.saved]
     rows += [
         (f"ctx.{name}", value, "a Python value, fixed in the graph or its guards")
         for name, value in function.ctx_values.items()
     ]
     rows += [(f"output {at}", "", "marked non-differentiable") for at in function.non_differentiable]
-    if not rows:
-        return markup.paragraph(
-            "Backward reads nothing from ctx."
-            if function.definition
-            else "An op's ctx is not traced by Dynamo."
+    if rows:
+        return markup.paragraph("What backward gets from forward:") + markup.table(
+            ("what", "value", "how"), rows
         )
-    return markup.paragraph("What backward gets from forward:") + markup.table(("what", "value", "how"), rows)
+    if function.definition:
+        return markup.paragraph("Backward reads nothing from ctx.")
+    return markup.paragraph("An op's ctx is not traced by Dynamo.")
 
 
 def _call(function: Function) -> str:
     if not function.call_code:
         return markup.paragraph("Without gradients there is no such node: Dynamo inlined forward.")
-    return markup.paragraph("In Dynamo's graph, the whole call is one node.") + markup.code(
-        function.call_code
-    )
+    text = "In Dynamo's graph, the whole call is one node."
+    return markup.paragraph(text) + markup.code(function.call_code)
 
 
 def _lowered(region: Region, number: int, draws: bool) -> str:
@@ -98,23 +91,21 @@ def _lowered(region: Region, number: int, draws: bool) -> str:
         picture = markup.image(layout.to_png(graph_to_dot(graph, "phase"), layout.TIME_LIMIT), "joint graph")
     except layout.LayoutError as error:
         picture = markup.paragraph(str(error))
-    return markup.paragraph(text) + picture + markup.folded("as text", ops)
+    return markup.paragraph(text) + picture + markup.details("as text", ops)
 
 
-def _kept(region: Region, number: int) -> str:
-    saved, recomputed = links.needed_by_backward(region, number)
-    if not saved and not recomputed:
+def _saved(region: Region, number: int) -> str:
+    needed = links.needed_by_backward(region, number)
+    rows = [
+        (each.name, tensor_type(each.dtype, each.shape), each.kind, byte_size(each.nbytes), fate)
+        for fate, tensors in (("saved", region.saved), ("recomputed", region.recomputed))
+        for each in tensors
+        if each.node in needed
+    ]
+    if not rows:
         return markup.paragraph("The partitioner keeps nothing for this call's backward.")
-    rows = [*_rows(saved, "saved"), *_rows(recomputed, "recomputed")]
     text = "The partitioner decides what is really kept, whatever forward asked for:"
     return markup.paragraph(text) + markup.table(("tensor", "value", "kind", "storage", "fate"), rows)
-
-
-def _rows(tensors: Iterable[Saved], fate: str) -> Iterable[Sequence[str]]:
-    return (
-        (each.name, tensor_type(each.dtype, each.shape), each.kind, byte_size(each.nbytes), fate)
-        for each in tensors
-    )
 
 
 def _launches(function: Function, region: Region, number: int) -> str:
@@ -130,3 +121,41 @@ def _launches(function: Function, region: Region, number: int) -> str:
         if lines := links.launch_lines(graph, code, number):
             parts += [markup.paragraph(f"In Inductor's code for {phase}:"), markup.code("\n".join(lines))]
     return "".join(parts) or markup.paragraph(f"Inductor needed no kernel for {function.name}.")
+
+
+class Stepper(Displayable):
+    """A widget with one page at a time in a live notebook, and all pages in a row anywhere else."""
+
+    def __init__(self, name: str, steps: list[Step]) -> None:
+        self.steps = steps
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<{self._name}, step by step: {', '.join(step.title for step in self.steps)}>"
+
+    def to_html(self) -> str:
+        pages = (f"<h4>{at}. {escape(step.title)}</h4>{step.html}" for at, step in enumerate(self.steps, 1))
+        return markup.block("".join(pages))
+
+    @functools.cached_property
+    def widget(self) -> Any:
+        import ipywidgets
+
+        titles = [f"{at}. {step.title}" for at, step in enumerate(self.steps, 1)]
+        chooser = ipywidgets.ToggleButtons(options=titles, style={"button_width": "auto"})
+        pages = ipywidgets.Stack(
+            [ipywidgets.HTML(markup.block(step.html)) for step in self.steps], selected_index=0
+        )
+        ipywidgets.link((chooser, "index"), (pages, "selected_index"))
+
+        def move(by: int) -> None:
+            chooser.index = min(max(chooser.index + by, 0), len(titles) - 1)
+
+        back = ipywidgets.Button(description="Back", layout={"width": "auto"})
+        back.on_click(lambda _: move(-1))
+        forward = ipywidgets.Button(description="Next", layout={"width": "auto"})
+        forward.on_click(lambda _: move(1))
+        return ipywidgets.VBox([ipywidgets.HBox([back, forward, chooser]), pages])
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return {**self.widget._repr_mimebundle_(), "text/html": self.to_html(), "text/plain": repr(self)}

@@ -1,4 +1,7 @@
-"""Draws a graph. Forward and backward stand side by side, and what crosses is a pair of stubs."""
+"""Draws an FX graph as DOT. Forward and backward (the "sides") are two panels.
+
+A saved tensor has no edge between the panels, but a small numbered node (a "stub") in each.
+"""
 
 from collections import Counter
 
@@ -11,6 +14,8 @@ from jointscope.view import dot
 from jointscope.view.colours import NEUTRAL, RACE, colours
 from jointscope.view.dot import Style
 
+_SAVED = "saved: same number, same tensor"
+_RECOMPUTED = "recomputed in backward"
 _SHAPES: dict[str, Style] = {
     "forward op": {"shape": "box", "style": "rounded,filled"},
     "backward op": {"shape": "box", "style": "filled"},
@@ -22,13 +27,12 @@ _SHAPES: dict[str, Style] = {
     "unpack hook": {"shape": "house", "style": "filled", "penwidth": "1.6", "margin": "0.02"},
     "input": {"shape": "box", "style": "rounded,filled,dotted"},
     "output": {"shape": "underline", "style": "filled"},
-    "saved: same number, same tensor": {"shape": "cds", "style": "filled", "margin": "0.14,0.1"},
-    "recomputed in backward": {"shape": "box", "style": "dashed,filled"},
+    _SAVED: {"shape": "cds", "style": "filled", "margin": "0.14,0.1"},
+    _RECOMPUTED: {"shape": "box", "style": "dashed,filled"},
 }
-_SAVED, _RECOMPUTED = "saved: same number, same tensor", "recomputed in backward"
 _EVENT_EDGE: Style = {"style": "dashed", "penwidth": "1.8", "color": "#000000", "arrowhead": "empty"}
 _RACE_EDGE: Style = {"penwidth": "2.6", "color": RACE, "dir": "both", "arrowtail": "dot"}
-RULES = {
+STREAM_RULES = {
     "forward op": "as its forward op",
     "first user": "as its first user",
     "first argument": "as its first argument",
@@ -83,11 +87,11 @@ class _Drawing:
             for name, style in _SHAPES.items()
             if name in self._shapes_used
         ]
-        has_events = any(node.waits_for for node in self._nodes.values())
-        has_races = any(node.races_with for node in self._nodes.values())
-        edges = [("event edge", _EVENT_EDGE)] * has_events + [
-            ("race: a wait is missing", _RACE_EDGE)
-        ] * has_races
+        edges = []
+        if any(node.waits_for for node in self._nodes.values()):
+            edges.append(("event edge", _EVENT_EDGE))
+        if any(node.races_with for node in self._nodes.values()):
+            edges.append(("race: a wait is missing", _RACE_EDGE))
         dot.add_legend(self._dot, samples, edges)
         if len(self._nodes) > _LARGE:
             self._dot.attr(nslimit="1", mclimit="0.2", splines="line")
@@ -99,7 +103,7 @@ class _Drawing:
         for name in node.inputs:
             if source := self._nodes.get(name):
                 style = _RACE_EDGE if name in node.races_with else {}
-                self._dot.edge(self._feed(source, side, node.name), here, **style)
+                self._dot.edge(self._edge_start(source, side, node.name), here, **style)
         for name in node.waits_for:
             if ("node", name) in self._ids:
                 ranks = str(self._sides[name] == side).lower()
@@ -109,8 +113,9 @@ class _Drawing:
             self._dot.edge(here, stub)
 
     def _add_races(self, node: Node) -> None:
-        """Those that no data edge stands for."""
-        here, side = self._ids["node", node.name], self._sides[node.name]
+        """Adds the races that are not already drawn as a red data edge."""
+        here = self._ids["node", node.name]
+        side = self._sides[node.name]
         for name in node.races_with:
             if name == CALLER and all(output.node != node.name for output in self._graph.outputs):
                 stub = self._add(("caller", node.name), side, "output", dot.label("the caller"))
@@ -118,7 +123,7 @@ class _Drawing:
             elif name in self._nodes and name not in node.inputs:
                 self._dot.edge(self._ids["node", name], here, constraint="false", **_RACE_EDGE)
 
-    def _feed(self, source: Node, side: Phase, reader: str) -> str:
+    def _edge_start(self, source: Node, side: Phase, reader: str) -> str:
         """Where an edge from `source` starts, for a reader on `side`."""
         if self._sides[source.name] == side:
             if source.name not in self._repeated:
@@ -147,14 +152,14 @@ class _Drawing:
     def _add(self, key: tuple[str, ...], side: Phase, shape: str, text: str, node: Node | None = None) -> str:
         self._ids[key] = identifier = f"n{len(self._ids)}"
         self._shapes_used.add(shape)
-        fill = self._colours.fill(node) if node else _PANELS[side]
+        fill = self._colours.legend[self._colours.entry_of(node)] if node else _PANELS[side]
         hint = _tooltip(node) if node else " "
         self._panels[side].node(identifier, text, fillcolor=fill, tooltip=hint, **_SHAPES[shape])
         return identifier
 
 
 def role_of(node: Node) -> str:
-    """As the legend has it."""
+    """The node's entry in the legend, which also decides its shape."""
     if node.is_collective:
         return "collective"
     if node.launch:
@@ -188,7 +193,7 @@ def _label(node: Node) -> str:
     return dot.label(
         heading(node),
         " · ".join(filter(None, (op if renamed else "", tensor, node.stream and f"on {node.stream}"))),
-        RULES.get(node.stream_rule or "", ""),
+        STREAM_RULES.get(node.stream_rule or "", ""),
         f"eager: on {node.eager_stream}" if node.eager_stream else "",
         node.module or "",
         str(node.source or ""),

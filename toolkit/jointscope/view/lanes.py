@@ -1,4 +1,4 @@
-"""Draws one lane a stream: the plan, and below it what the profiler measured."""
+"""Plots a timeline with one row (lane) per CUDA stream: the simulated schedule, then profiled kernels."""
 
 from collections.abc import Sequence
 
@@ -12,24 +12,24 @@ from jointscope.model.records import CALLER, Command, MeasuredKernel
 from jointscope.view.colours import OVERFLOW, RACE, lane_fills
 from jointscope.view.dot import INK, MUTED
 
-_WIDTH_INCHES, _BAR = 11, 0.5
+_WIDTH_INCHES = 11
+_BAR = 0.5  # the height of a bar, in rows
 # The share of the axis that one letter of an op's name takes.
 _LETTER = 0.011
 
 
 def figure(title: str, commands: Sequence[Command], kernels: Sequence[MeasuredKernel]) -> Figure:
     fills = lane_fills(commands, kernels)
-    names = list(fills)
     panels = 2 if kernels else 1
-    drawing = Figure((_WIDTH_INCHES, panels * (1.1 + 0.42 * len(names)) + 0.5), layout="constrained")
+    drawing = Figure((_WIDTH_INCHES, panels * (1.1 + 0.42 * len(fills)) + 0.5), layout="constrained")
     axes = drawing.subplots(panels, squeeze=False)[:, 0]
     _draw_plan(axes[0], commands, fills)
     axes[0].set_title(title, loc="left", parse_math=False)
     if kernels:
         _draw_kernels(axes[1], kernels, fills)
     for panel in axes:
-        panel.set_yticks(range(len(names)), names, parse_math=False)
-        panel.set_ylim(len(names) - 0.5, -0.9)
+        panel.set_yticks(range(len(fills)), list(fills), parse_math=False)
+        panel.set_ylim(len(fills) - 0.5, -0.9)
         panel.margins(x=0.01)
         panel.spines[["top", "right"]].set_visible(False)
     return drawing
@@ -51,7 +51,8 @@ def _draw_plan(axes: Axes, commands: Sequence[Command], fills: dict[str, str]) -
     def arrow(earlier: int, later: int, colour: str, style: str) -> None:
         edge = _BAR / 2 if row_at[later] > row_at[earlier] else -_BAR / 2
         line = {"arrowstyle": "-|>", "color": colour, "linestyle": style, "shrinkA": 0, "shrinkB": 0}
-        head, tail = (slots[later].start, row_at[later] - edge), (slots[earlier].end, row_at[earlier] + edge)
+        head = (slots[later].start, row_at[later] - edge)
+        tail = (slots[earlier].end, row_at[earlier] + edge)
         axes.annotate("", head, tail, arrowprops=line)
 
     for at, slot in enumerate(slots):
@@ -66,12 +67,12 @@ def _draw_plan(axes: Axes, commands: Sequence[Command], fills: dict[str, str]) -
             arrow(earlier, at, "#0072B2", "-")
         for earlier in slot.should_await:
             arrow(earlier, at, RACE, "--")
-    missing = any(slot.should_await for slot in slots)
     legend = [
         Patch(color=INK, label="under a bar: critical path"),
         Line2D([], [], color="#0072B2", marker=">", label="wait"),
     ]
-    legend += [Line2D([], [], color=RACE, linestyle="--", marker=">", label="missing wait")] * missing
+    if any(slot.should_await for slot in slots):
+        legend.append(Line2D([], [], color=RACE, linestyle="--", marker=">", label="missing wait"))
     axes.legend(
         handles=legend, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=3, frameon=False, fontsize=9
     )

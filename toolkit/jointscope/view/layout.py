@@ -1,10 +1,12 @@
-"""Lays out DOT in a process of its own, which unlike a call into Graphviz can be stopped."""
+"""Runs Graphviz in a subprocess, which unlike an in-process call can be stopped on a timeout.
+
+Run as a script, this file replaces the `dot` program with the Graphviz in pygraphviz's wheel.
+"""
 
 import functools
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 TIME_LIMIT = 30.0
 # In inches. A bitmap of a whole model at full size would not fit in memory.
@@ -17,7 +19,7 @@ class LayoutError(RuntimeError):
 
 def to_svg(dot: str, timeout: float) -> str:
     svg = _render(dot, timeout, "-Tsvg").decode()
-    # Without the XML prologue, it also goes straight into a page.
+    # Without the XML prologue, it can be embedded in HTML.
     return svg[svg.index("<svg") :]
 
 
@@ -26,10 +28,9 @@ def to_png(dot: str, timeout: float) -> bytes:
 
 
 def _render(dot: str, timeout: float, *options: str) -> bytes:
+    command = [*_program(), *options]
     try:
-        done = subprocess.run(
-            [*_program(), *options], input=dot.encode(), capture_output=True, timeout=timeout
-        )
+        done = subprocess.run(command, input=dot.encode(), capture_output=True, timeout=timeout)
     except subprocess.TimeoutExpired:
         raise LayoutError(
             f"The layout took more than {timeout:g} s and was stopped. Draw one module with "
@@ -46,7 +47,7 @@ def _render(dot: str, timeout: float, *options: str) -> bytes:
 def _program() -> list[str]:
     probe = subprocess.run([sys.executable, "-P", "-c", "import pygraphviz"], capture_output=True)
     if probe.returncode == 0:
-        return [sys.executable, "-P", str(Path(__file__).with_name("layout_worker.py"))]
+        return [sys.executable, "-P", __file__]
     if program := shutil.which("dot"):
         return [program]
     raise LayoutError(
@@ -58,3 +59,11 @@ def _program() -> list[str]:
 
 def _last_line(stderr: bytes) -> str:
     return stderr.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+if __name__ == "__main__":
+    import pygraphviz
+
+    graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+    picture = graph.draw(format=sys.argv[1].removeprefix("-T"), prog="dot", args=" ".join(sys.argv[2:]))
+    sys.stdout.buffer.write(picture)

@@ -13,7 +13,7 @@ def code(text: str) -> str:
     return f'<pre style="line-height:1.3;overflow-x:auto">{escape(text.strip())}</pre>'
 
 
-def folded(title: str, text: str) -> str:
+def details(title: str, text: str) -> str:
     return f"<details><summary>{escape(title)}</summary>{code(text)}</details>"
 
 
@@ -27,9 +27,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
         style = 'style="text-align:left;padding:0 1em 0 0"'
         return "<tr>" + "".join(f"<{tag} {style}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    return (
-        f"<table>{row('th', header) if header else ''}{''.join(row('td', cells) for cells in rows)}</table>"
-    )
+    head = row("th", header) if header else ""
+    return f"<table>{head}{''.join(row('td', cells) for cells in rows)}</table>"
 
 
 def block(html: str) -> str:

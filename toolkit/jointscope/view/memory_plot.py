@@ -9,7 +9,7 @@ from matplotlib.patches import Patch
 
 from jointscope.analysis.timeline import Timeline
 from jointscope.model.text import byte_size
-from jointscope.view.colours import RACE
+from jointscope.view.colours import NEUTRAL, RACE
 from jointscope.view.dot import INK, MUTED
 from jointscope.view.memory_text import FILLS, MAX_BARS, alive
 
@@ -17,7 +17,7 @@ _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("bytes", 1))
 
 
 def figure(panels: Mapping[str, tuple[Timeline, int | None]]) -> Figure:
-    """Each has a title, a timeline and the measured peak. They share one scale."""
+    """`panels` maps each title to a timeline and its measured peak. They share one scale."""
     top = max(max(each.peak_bytes, measured or 0, 1) for each, measured in panels.values())
     unit, scale = unit_for(top)
     drawing = Figure((12, 2.7 * len(panels) + 0.5), layout="constrained")
@@ -63,21 +63,13 @@ def _draw_levels(axes: Axes, timeline: Timeline, measured: int | None, scale: in
 
 
 def _draw_alive(axes: Axes, timeline: Timeline) -> None:
-    bars = [
-        (label, nbytes, FILLS[held.role] if held else "#FFFFFF") for label, nbytes, held in alive(timeline)
-    ]
+    bars = alive(timeline)
     longest = max((nbytes for _, nbytes, _ in bars), default=0) or 1
-    for row, (label, nbytes, fill) in enumerate(bars):
+    for row, (label, nbytes, block) in enumerate(bars):
+        fill = FILLS[block.role] if block else NEUTRAL
         axes.barh(row, nbytes / longest, color=fill, edgecolor=MUTED, linewidth=0.4)
-        axes.text(
-            1.05,
-            row,
-            f"{byte_size(nbytes)}: {label}",
-            va="center",
-            fontsize=9,
-            parse_math=False,
-            clip_on=True,
-        )
+        text = f"{byte_size(nbytes)}: {label}"
+        axes.text(1.05, row, text, va="center", fontsize=9, parse_math=False, clip_on=True)
     axes.set(xlim=(0, 7), ylim=(MAX_BARS + 0.5, -0.5))
     axes.set_title(f"alive at the peak (▼), in {timeline.peak_phase}", loc="left", fontsize=10)
     axes.axis("off")

@@ -1,22 +1,45 @@
-"""A laid-out picture, for a notebook to show."""
+"""Objects that `show()` returns, which display themselves in a notebook."""
 
 import base64
 import io
+import sys
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
 from jointscope.view import layout
-from jointscope.view.shown import Shown
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Picture(Shown):
+class Displayable(ABC):
+    _shown_in_cell: int | None = None
+
+    @abstractmethod
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]: ...
+
+    def show(self) -> Self:
+        """Displays it once per cell, so that `show()` on a cell's last line does not show it twice."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if shell and self._shown_in_cell != shell.execution_count:
+            from IPython.display import display
+
+            self._shown_in_cell = shell.execution_count
+            display(self._repr_mimebundle_(), raw=True)
+        return self
+
+    def _ipython_display_(self) -> None:
+        self.show()
+
+
+class Picture(Displayable):
     """Holds `svg` and `png`. Notebooks get both, since an untrusted one shows no SVG."""
 
     def __init__(self, svg: str, png: bytes, caption: str) -> None:
-        self.svg, self.png, self._caption = svg, png, caption
+        self.svg = svg
+        self.png = png
+        self._caption = caption
 
     @classmethod
     def of_dot(cls, dot: str, caption: str, timeout: float) -> Self:
@@ -27,7 +50,8 @@ class Picture(Shown):
 
     @classmethod
     def of_figure(cls, figure: "Figure", caption: str) -> Self:
-        svg, png = io.StringIO(), io.BytesIO()
+        svg = io.StringIO()
+        png = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
         figure.savefig(png, format="png", metadata={"Software": None})
         return cls(svg.getvalue(), png.getvalue(), caption)

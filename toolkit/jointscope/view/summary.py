@@ -67,12 +67,9 @@ def _omitted_regions(run: Run) -> Iterator[str]:
 def remarks(run: Run) -> Iterator[str]:
     functions = [*(function for region in run.regions for function in region.functions), *run.uncaptured]
     if functions:
-        counts = Counter(
-            function.name + ("" if function.captured else " (not captured)") for function in functions
-        )
-        yield "Functions: " + ", ".join(
-            name + (f" ×{calls}" if calls > 1 else "") for name, calls in counts.items()
-        )
+        counts = Counter(each.name if each.captured else f"{each.name} (not captured)" for each in functions)
+        names = (f"{name} ×{calls}" if calls > 1 else name for name, calls in counts.items())
+        yield f"Functions: {', '.join(names)}"
     yield from (f"Region {each.compile_id}: {plan_text(each.plan)}" for each in run.regions if each.plan)
     if run.checkpoints:
         most = max(each.runs for each in run.checkpoints)

@@ -1,4 +1,4 @@
-"""Draws a sweep."""
+"""Plots the result of `js.sweep`: step time against peak memory."""
 
 from collections.abc import Sequence
 
@@ -18,10 +18,10 @@ def figure(points: Sequence[Point], is_on_gpu: bool) -> Figure:
     axes = drawing.subplots()
     unit, scale = unit_for(max(each.peak_bytes for each in points))
     for kind, (name, colour, marker, offset, side) in _LINES.items():
-        its = [each for each in points if each.kind == kind and not each.failure]
-        places = [(each.peak_bytes / scale, 1e3 * each.seconds) for each in its]
+        measured = [each for each in points if each.kind == kind and not each.failure]
+        places = [(each.peak_bytes / scale, 1e3 * each.seconds) for each in measured]
         axes.plot([x for x, _ in places], [y for _, y in places], color=colour, marker=marker, label=name)
-        for each, place in zip(its, places, strict=True):
+        for each, place in zip(measured, places, strict=True):
             axes.annotate(
                 each.label, place, offset, textcoords="offset points", color=colour, ha=side, fontsize=8
             )

@@ -1,4 +1,4 @@
-"""Rows of text, for a terminal and for a notebook."""
+"""A table that prints as aligned text in a terminal and as HTML in a notebook."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ from jointscope.analysis.timeline import LiveBlock, timeline
 from jointscope.model.cudagraphs import CudaGraphs, GraphInput
 from jointscope.model.records import CALLER, MeasuredKernel, Region
 from jointscope.model.text import byte_size
-from jointscope.view import memory_text, tree_text
+from jointscope.view import cudagraph_tree, memory_text
 from jointscope.view.colours import lane_fills
 from jointscope.view.table import Quantity
 
@@ -25,7 +25,8 @@ def row(cells: Sequence[str], **extra: object) -> dict[str, Any]:
 def memory(region: Region) -> dict[str, Any] | None:
     if (found := timeline(region)) is None or not found.peak_bytes:
         return None
-    totals, stride = found.totals, math.ceil(len(found.totals) / _MAX_POINTS)
+    totals = found.totals
+    stride = math.ceil(len(totals) / _MAX_POINTS)
     # Downsample to the highest point of each interval, which keeps the peak.
     points = [
         max(range(start, min(start + stride, len(totals))), key=totals.__getitem__)
@@ -34,9 +35,9 @@ def memory(region: Region) -> dict[str, Any] | None:
     graphs = {"forward": region.forward, "backward": region.backward}
     names = {stage: {node.name for node in graph.nodes} for stage, graph in graphs.items() if graph}
 
-    def link(held: LiveBlock | None) -> tuple[str, str] | None:
-        stage = "backward" if held and held.start >= found.backward_starts else "forward"
-        return (stage, held.node.name) if held and held.node.name in names[stage] else None
+    def link(block: LiveBlock | None) -> tuple[str, str] | None:
+        stage = "backward" if block and block.start >= found.backward_starts else "forward"
+        return (stage, block.node.name) if block and block.node.name in names[stage] else None
 
     return {
         "peak": found.peak_bytes,
@@ -50,8 +51,8 @@ def memory(region: Region) -> dict[str, Any] | None:
             if any(level)
         ],
         "alive": [
-            row((label, Quantity(byte_size(nbytes), nbytes), held.role if held else ""), node=link(held))
-            for label, nbytes, held in memory_text.alive(found)
+            row((label, Quantity(byte_size(nbytes), nbytes), block.role if block else ""), node=link(block))
+            for label, nbytes, block in memory_text.alive(found)
         ],
     }
 
@@ -91,7 +92,7 @@ def lanes_of(region: Region, kernels: Sequence[MeasuredKernel]) -> dict[str, Any
 
 
 def tree(graphs: CudaGraphs) -> dict[str, Any]:
-    boxes = tree_text.folded(graphs)
+    boxes = cudagraph_tree.folded(graphs)
     places = {group[0].id: at for at, (_, group) in enumerate(boxes)}
     return {
         "boxes": [
@@ -100,18 +101,20 @@ def tree(graphs: CudaGraphs) -> dict[str, Any]:
                 "ids": [node.id for node in group],
                 "region": group[0].compile_id,
                 "phase": group[0].phase,
-                "fill": tree_text.PHASES[group[0].phase],
-                "lines": list(filter(None, tree_text.box_lines(group))),
+                "fill": cudagraph_tree.PHASES[group[0].phase],
+                "lines": list(filter(None, cudagraph_tree.box_lines(group))),
                 "inputs": list(map(_input_row, group[0].inputs)),
             }
             for parent, group in boxes
         ],
         "events": [
-            row(tree_text.call_row(each), first=each.step, repeats=each.repeats, recording=each.recording)
+            row(
+                cudagraph_tree.call_row(each), first=each.step, repeats=each.repeats, recording=each.recording
+            )
             for each in graphs.events
         ],
-        "columns": tree_text.CALL_COLUMNS,
-        "kinds": tree_text.KINDS,
+        "columns": cudagraph_tree.CALL_COLUMNS,
+        "kinds": cudagraph_tree.KINDS,
     }
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from jointscope.analysis import folding
 from jointscope.analysis.folding import Fold
-from jointscope.model.cudagraphs import listed
 from jointscope.model.records import CALLER, Graph, Node, Region, Source, Stage
-from jointscope.model.text import byte_size, count, tensor_type
+from jointscope.model.text import byte_size, count, listed, tensor_type
 from jointscope.view.colours import colours
-from jointscope.view.graph_dot import RULES, heading, role_of
+from jointscope.view.graph_dot import STREAM_RULES, heading, role_of
 
 _AS_RECORDED = (
     "name",
@@ -67,9 +66,10 @@ class Folded:
 
 def graph_data(folded: Folded) -> dict[str, Any]:
     sources: dict[Source | None, int] = {}
-    graph, nodes = folded.graph, folded.graph.nodes
+    graph = folded.graph
+    nodes = graph.nodes
     positions = {node.name: at for at, node in enumerate(nodes)}
-    typed = functools.cache(tensor_type)
+    cached_type = functools.cache(tensor_type)
 
     def tree(fold: Fold) -> dict[str, Any]:
         parts = [tree(part) if isinstance(part, Fold) else part for part in fold.parts]
@@ -78,7 +78,7 @@ def graph_data(folded: Folded) -> dict[str, Any]:
 
     columns: dict[str, list[Any]] = {field: list(map(attrgetter(field), nodes)) for field in _AS_RECORDED} | {
         "role": list(map(role_of, nodes)),
-        "type": [typed(node.dtype, node.shape) for node in nodes],
+        "type": [cached_type(node.dtype, node.shape) for node in nodes],
         "source": [sources.setdefault(node.source, len(sources)) for node in nodes],
         "heading": list(map(heading, nodes)),
         "notes": list(map(_notes, nodes)),
@@ -100,7 +100,7 @@ def _notes(node: Node) -> list[tuple[str, str]]:
     if not (node.stream_rule or node.eager_stream or node.hook or node.checkpoint_asks):
         return []
     notes = {
-        "stream chosen": RULES.get(node.stream_rule or ""),
+        "stream chosen": STREAM_RULES.get(node.stream_rule or ""),
         "in eager": node.eager_stream and f"on {node.eager_stream}",
         "hook": node.hook and node.hook.name,
         "checkpoint": node.checkpoint_asks and f"asks to {node.checkpoint_asks} it",

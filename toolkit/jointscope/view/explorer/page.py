@@ -16,7 +16,8 @@ _WEB = Path(__file__).with_name("web")
 def script(start: str) -> str:
     """A module that imports web/app.js and exports what its function `start` returns."""
     files = {f"./{path.name}": path.read_text("utf-8") for path in sorted(_WEB.glob("*.js"))}
-    loader, css = files.pop("./loader.js"), json.dumps((_WEB / "style.css").read_text("utf-8"))
+    loader = files.pop("./loader.js")
+    css = json.dumps((_WEB / "style.css").read_text("utf-8"))
     return f'{loader}export default (await importFromText({json.dumps(files)}, "./app.js")).{start}({css});'
 
 

@@ -11,15 +11,7 @@ from itertools import zip_longest
 from typing import Any, get_args
 
 from jointscope.analysis import links
-from jointscope.model.records import (
-    STAGES,
-    Finding,
-    Function,
-    Region,
-    Run,
-    fullest_graph,
-    fullest_stage,
-)
+from jointscope.model.records import STAGES, Finding, Function, Region, Run, fullest_graph, fullest_stage
 from jointscope.model.text import count
 from jointscope.view import function_steps, summary
 from jointscope.view.explorer import chart_data
@@ -64,7 +56,8 @@ def _table(table: Table) -> dict[str, Any]:
 
 
 def _region(run: Run, region: Region) -> dict[str, Any]:
-    stage, choices = fullest_stage(region), region.plan.choices if region.plan else ()
+    stage = fullest_stage(region)
+    choices = region.plan.choices if region.plan else ()
     return {
         "title": f"{region.compile_id} {region.name}",
         "id": region.compile_id,
@@ -84,6 +77,7 @@ def _region(run: Run, region: Region) -> dict[str, Any]:
 
 
 def rest(run: Run) -> list[dict[str, Any]]:
+    """What `first_part` leaves out, for each region."""
     found = []
     for region in run.regions:
         stages = [stage for stage in STAGES if getattr(region, stage)]

@@ -1,4 +1,4 @@
-"""The cudagraph tree above a strip of steps against calls, with a slider that lights one step."""
+"""`run.cudagraphs.show()`: the tree above a chart of each step's calls, with a slider to highlight a step."""
 
 import functools
 from typing import Any
@@ -9,19 +9,19 @@ from matplotlib.ticker import MaxNLocator
 
 from jointscope.model.cudagraphs import CudaGraphEvent, CudaGraphs
 from jointscope.view import layout, markup
+from jointscope.view.cudagraph_tree import CALL_COLUMNS, KINDS, call_name, call_row, tree_to_dot
 from jointscope.view.dot import INK
 from jointscope.view.picture import Picture
-from jointscope.view.tree_dot import tree_to_dot
-from jointscope.view.tree_text import CALL_COLUMNS, KINDS, call_name, call_row
 
 _MAX_ROWS = 24
 
 
 class TreeView(Picture):
-    """`svg` and `png` are the tree's, and `strip` is a picture too."""
+    """`svg` and `png` show the tree. `strip` is the picture of the chart below it."""
 
     def __init__(self, tree: CudaGraphs, step: int | None, timeout: float) -> None:
-        self._tree, self._timeout = tree, timeout
+        self._tree = tree
+        self._timeout = timeout
         self._last = max((event.step + event.repeats - 1 for event in tree.events), default=0)
         if step is not None and not 0 <= step <= self._last:
             raise ValueError(
