@@ -28,7 +28,7 @@ def test_other_names_and_lines_are_no_change():
 
     found = js.diff(captured(one, torch.ones(4)), captured(other, torch.ones(4)))
     assert not found
-    assert "alike" in repr(found)
+    assert "The runs match" in repr(found)
 
 
 def test_one_more_op_is_all_that_is_listed_though_it_renames_the_rest():

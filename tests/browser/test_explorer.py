@@ -69,7 +69,7 @@ def test_every_tab_and_stage_of_a_stored_run_draws_without_overlap(explore, path
 def test_a_repeat_shows_one_copy_and_a_search_turns_to_another(explore, deep):
     explorer = explore(deep)
     tab(explorer, "Graphs")
-    box(explorer, re.compile(r"alike.*saves")).click()
+    box(explorer, re.compile(r"identical.*saves")).click()
     expect(explorer.locator(".repeat > .head")).to_contain_text("1 of")
     select(explorer, "tanh_5")
     expect(explorer.locator(".repeat > .head .title")).to_have_text("▾ 5")

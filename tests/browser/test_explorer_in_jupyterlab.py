@@ -65,7 +65,7 @@ def test_a_walk_through_gpt2(explorer):
     expect(explorer.get_by_role("tabpanel")).to_contain_text("peaks at")
     tab(explorer, "Graphs")
     explorer.get_by_role("button", name="Fit all").click()
-    if (blocks := box(explorer, "alike")).count():  # a GPU gets twelve
+    if (blocks := box(explorer, "identical")).count():  # a GPU gets twelve
         blocks.click()
     expect(box(explorer, "▸ act")).to_have_count(0)
     box(explorer, "▸ mlp").click()

@@ -158,7 +158,7 @@ def _changed_ops(a: Counter[_Op], b: Counter[_Op]) -> list[Change]:
                 break
     # Adding or removing an op also changes its users' inputs, so report inputs only if nothing else differs.
     rows = [row for pair in found[:2] for row in _differences(*pair)] or _differences(*found[2])
-    rest = Change("the same ops, but in other blocks", "", (a - b).total(), (b - a).total())
+    rest = Change("the same ops, but in other layers", "", (a - b).total(), (b - a).total())
     return rows or [rest] * (a != b)
 
 

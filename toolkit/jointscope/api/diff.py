@@ -11,7 +11,7 @@ from jointscope.view import markup
 from jointscope.view.table import Table
 
 _MAX_ROWS = 15
-_NOT_COMPARED = "scalars, strides, which input an op reads, and the bodies of cond and its like"
+_NOT_COMPARED = "scalars, strides, which input an op reads, and the bodies of higher-order ops such as cond"
 _IN_BYTES = ("saved activations", "timeline's peak", "measured peak")
 
 
@@ -55,7 +55,7 @@ def _tables(changes: Changes, a: records.Run, b: records.Run) -> list[Table]:
         for each in changes.totals
         if each.a or each.b
     ]
-    verdict = "The runs differ" if changes else f"The runs are alike, but {_NOT_COMPARED} are not compared"
+    verdict = "The runs differ" if changes else f"The runs match, but {_NOT_COMPARED} are not compared"
     found = [Table(f"{verdict} ({where})", ("", "a", "b", "change"), totals)]
     parts: dict[tuple[str, ...], Sequence[tuple[str, ...]]] = {
         ("Regions", "a", "b"): [(_region(each.a), _region(each.b)) for each in changes.regions],

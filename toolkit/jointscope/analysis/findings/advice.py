@@ -105,7 +105,7 @@ def fix_for_failure(failure: Failure) -> str:
         return 'This torch cannot compile the stream ops. Use js.compile(fn, streams="annotated").'
     if failure.stage == "Dynamo":
         return (
-            "If this line also fails without torch.compile, mend it. If not, give any custom op on it a "
+            "If this line also fails without torch.compile, fix it. If not, give any custom op on it a "
             "fake implementation (register_fake), or exclude it with torch.compiler.disable."
         )
     return (

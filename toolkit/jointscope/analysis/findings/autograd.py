@@ -83,7 +83,7 @@ def _checkpoint_findings(run: Run, checkpoint: Checkpoint) -> Iterator[Finding]:
         elif call.in_group and call.overlaps and call.failed:
             message = (
                 f"This call overlaps an earlier one of its GraphExecGroup: both need the same tensor of "
-                f"{name}. A group recomputes the region once, and hands each tensor out once."
+                f"{name}. A group recomputes the region once, and unpacks each tensor once."
             )
             fix = "Start this call from where the earlier one stopped, or make it outside the group."
             if checkpoint.variants:
@@ -103,7 +103,9 @@ def _recompute_mismatch(run: Run, checkpoint: Checkpoint, call: BackwardCall) ->
     def describe(variants: tuple[str, ...]) -> str:
         return " and ".join(_describe_variant(run, each) for each in variants) or "eager code"
 
-    outcome = "They do not fit, so torch raised." if call.failed else "Torch took them, but they may differ."
+    outcome = (
+        "They do not fit, so torch raised." if call.failed else "Torch accepted them, but they may differ."
+    )
     message = (
         f"Under this checkpoint, forward ran {describe(checkpoint.variants)}. Its recompute ran "
         f"{describe(call.variants)}, whose saved tensors went to the first one's backward. {outcome}"
@@ -146,7 +148,7 @@ def _hook_findings(run: Run, facts: Sequence[object]) -> Iterator[Finding]:
         tensor = f"{saved.name} ({saved.source})" if saved else f"saved tensor {fact.position}"
         message = (
             f"The hooks of {fact.hook} give {tensor} back with strides {fact.got}, but the backward of "
-            f"{_name(run, fact.region)} was compiled for {fact.expected}. Eager takes any strides; "
+            f"{_name(run, fact.region)} was compiled for {fact.expected}. Eager accepts any strides; "
             "Inductor fails an assertion, and other backends may fail at a view."
         )
         fix = (

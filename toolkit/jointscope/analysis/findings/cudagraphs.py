@@ -20,7 +20,7 @@ _CAUSES = {
         "changed",
         "Keep it in a tensor on the GPU, and update that in place. lr may be such a tensor.",
     ),
-    "alive": ("was still alive", "Let go of it at the same point of every step, or keep a clone instead."),
+    "alive": ("was still alive", "Release it at the same point of every step, or keep a clone instead."),
     "pool": ("lay elsewhere in the pool", "Call the compiled functions in the same order in every step."),
 }
 

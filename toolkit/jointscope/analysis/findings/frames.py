@@ -93,7 +93,7 @@ def _recompiles(frames: Sequence[Frame]) -> Iterator[Finding]:
         gave_up = count < len(repeats)
         if gave_up:
             sentences.append(
-                f"{name} hit the recompile limit: calls that fit no compiled variant run eagerly."
+                f"{name} hit the recompile limit: calls that match no compiled variant run eagerly."
             )
         severity: Severity = "error" if gave_up else "warning"
         yield Finding("recompile", severity, " ".join(sentences), first.guard_source or source, fix)

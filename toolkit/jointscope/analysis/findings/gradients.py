@@ -42,7 +42,7 @@ def _mismatch(fault: Mismatch) -> Finding:
         fix = "Build the result out of place, drop the conversion, or use a newer torch."
     elif fault.cause == "assumes a layout":
         cause = f"{function}.backward depends on memory layout, which each stage chooses for itself."
-        fix = "Mend the gradient-layout finding, and check again."
+        fix = "Fix the gradient-layout finding, and check again."
     elif fault.cause == "repeats an argument":
         cause = f"{function} is given one tensor twice, and disagrees only then. This is a bug in torch."
         fix = "Pass x.view_as(x) as the second one."

@@ -56,7 +56,7 @@ class Folded:
         nodes = map(self.graph.nodes.__getitem__, fold.nodes if self._has_streams else ())
         streams = sorted({node.stream or CALLER for node in nodes if node.computes})
         lines = [
-            f"{copies} alike, {count(ops // copies, 'op')} each" if copies > 1 else count(ops, "op"),
+            f"{copies} identical, {count(ops // copies, 'op')} each" if copies > 1 else count(ops, "op"),
             nbytes and self._verb.format(byte_size(nbytes)) + " in all" * (copies > 1),
             streams and f"on {listed(streams)}",
             collectives and count(collectives, "collective"),
@@ -93,7 +93,9 @@ def graph_data(folded: Folded) -> dict[str, Any]:
 
 
 def source_data(source: Source | None) -> dict[str, str] | None:
-    return source and {"place": str(source), "file": source.file, "in": source.function, "text": source.text}
+    if source is None:
+        return None
+    return {"place": str(source), "file": source.file, "in": source.function, "text": source.text}
 
 
 def _notes(node: Node) -> list[tuple[str, str]]:

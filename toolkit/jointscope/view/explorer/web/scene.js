@@ -54,7 +54,7 @@ export function measure(part, frame) {
   const copy = part.kind === "repeat" ? part.parts[part.shown] : part;
   const name = copy === part ? label : relative(copy.label, frame) || copy.label;
   const title = `${part.kind === "side" ? "" : "▾ "}${shorten(name, MAX_CHARS)}`;
-  const lines = copy === part ? part.lines : [`${part.shown + 1} of ${part.parts.length} alike`, ...copy.lines];
+  const lines = copy === part ? part.lines : [`${part.shown + 1} of ${part.parts.length} identical`, ...copy.lines];
   const facts = shorten(lines.filter((line) => !line.startsWith("on ")).join(" · "), 60);
   const box = measureLevel(copy.parts, copy, true);
   const w = Math.max(box.w + 2 * PAD, textWidth(title, 12.5, 600) + textWidth(facts, 11) + (copy === part ? 34 : 84));
