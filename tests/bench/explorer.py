@@ -44,7 +44,7 @@ def gpt2(layers):
     import torch
     from functorch.compile import min_cut_rematerialization_partition
 
-    from programs.real_models import gpt2
+    from programs import real_models
 
     joints = []
 
@@ -52,7 +52,7 @@ def gpt2(layers):
         joints.append(torch.fx.GraphModule(joint, joint.graph))
         return min_cut_rematerialization_partition(joint, inputs, **rest)
 
-    model, args, kwargs = gpt2("cpu", layers, width=64, batch=1, length=16)
+    model, args, kwargs = real_models.gpt2("cpu", layers, width=64, batch=1, length=16)
     backend = "inductor" if layers <= 12 else "aot_eager"
     return js.capture(js.compile(model, backend=backend, partition=partition), args, kwargs), joints[0]
 
