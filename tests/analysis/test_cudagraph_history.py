@@ -10,7 +10,7 @@ import pytest
 
 import jointscope as js
 from jointscope.analysis.findings.cudagraphs import buckets, cudagraph_findings
-from jointscope.internals.graph_calls import GraphCall, Graphed, Recorded, Served
+from jointscope.internals.graph_calls import CallInStep, GraphCall, GraphKey, RecordingInfo
 from jointscope.model.records import Run
 from jointscope.record.cudagraphs import TreeLog
 from jointscope.record.graph_steps import MAX_EVENTS
@@ -235,8 +235,8 @@ def test_buckets_cover_every_size():
 
 
 def replays(number):
-    graphed = Graphed("inference", "0/0")
-    return [GraphCall(graphed, "replay", "", Recorded(graphed, None, (), 0, 0)) for _ in range(number)]
+    graphed = GraphKey("inference", "0/0")
+    return [GraphCall(graphed, "replay", "", RecordingInfo(graphed, None, (), 0, 0)) for _ in range(number)]
 
 
 @pytest.mark.parametrize(("branches", "events"), [(1, 1), (2, MAX_EVENTS)])
@@ -245,7 +245,7 @@ def test_the_history_stays_bounded(branches, events):
 
     def memory_after(steps):
         for step in range(steps):
-            log.add(Served(calls[step % branches], True, False), 1.0)
+            log.add(CallInStep(calls[step % branches], True, False), 1.0)
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
@@ -261,14 +261,14 @@ def test_the_cap_makes_no_backward_look_pending():
     log = TreeLog(lambda graphed, name: name)
     shapes = [
         [
-            GraphCall(each, "replay", "", Recorded(each, None, (), 0, 0))
-            for each in (Graphed("forward", "0/0"), Graphed("backward", "0/0"))
+            GraphCall(each, "replay", "", RecordingInfo(each, None, (), 0, 0))
+            for each in (GraphKey("forward", "0/0"), GraphKey("backward", "0/0"))
         ]
         for _ in range(2)
     ]
     for step in range(500):
         for at, call in enumerate(call for call in shapes[step % 2] for _ in range(12)):
-            log.add(Served(call, at == 0, False), 1.0)
+            log.add(CallInStep(call, at == 0, False), 1.0)
     assert log.steps.is_cut_short
     assert not cudagraph_findings(Run("", "", cudagraphs=log.tree()))
 
@@ -276,11 +276,11 @@ def test_the_cap_makes_no_backward_look_pending():
 def test_a_queue_of_replays_gives_the_history_that_one_at_a_time_does():
     choose = random.Random(0)
     phases = [
-        Graphed(phase, f"{at}/0") for at, phase in enumerate(["forward", "forward", "backward", "inference"])
+        GraphKey(phase, f"{at}/0") for at, phase in enumerate(["forward", "forward", "backward", "inference"])
     ]
-    calls = [GraphCall(each, "replay", "", Recorded(each, None, (), 0, 0)) for each in phases]
+    calls = [GraphCall(each, "replay", "", RecordingInfo(each, None, (), 0, 0)) for each in phases]
     kinds = [
-        Served(call, at_root, is_marked)
+        CallInStep(call, at_root, is_marked)
         for call in calls
         for at_root, is_marked in ((True, False), (False, False), (True, True))
     ]

@@ -42,8 +42,8 @@ class Sample:
     def __init__(self, function: FunctionClass, args: tuple[Any, ...]) -> None:
         self.function = function
         self.name = function_calls.function_name(function)
-        self.source = user_source(function_calls.stack_here())
-        backward = function_calls.users_backward(function)
+        self.source = user_source(function_calls.current_stack())
+        backward = function_calls.user_backward(function)
         self.return_line = last_return(backward) or self.source
         self.backward_name = getattr(inspect.unwrap(backward), "__name__", "backward")
         self.args = map_tensors(args, lambda tensor: padded_copy(tensor.detach()))

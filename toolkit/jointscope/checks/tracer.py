@@ -72,7 +72,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _record(self, use: Use, arguments: Any, kernel: str | None = None) -> None:
-        stack = function_calls.stack_here()
+        stack = function_calls.current_stack()
         in_backward = [frame for frame in stack if frame.name == self._backward_name]
         addresses = _addresses(tensors_in(arguments))
         self._accesses.append(Access(use, addresses, kernel, user_source(stack), user_source(in_backward)))

@@ -106,7 +106,9 @@ def references(value: Any, names: Names) -> Iterator[Reference]:
 def _attributes(value: Any, names: Names) -> Iterator[Reference]:
     is_class = isinstance(value, type)
     mentioned = names.attributes | names.methods
-    own = autograd.state_tables(value) if isinstance(value, nn.Module) else [getattr(value, "__dict__", {})]
+    own = (
+        autograd.attribute_dicts(value) if isinstance(value, nn.Module) else [getattr(value, "__dict__", {})]
+    )
     for table in () if is_class else own:
         for key, member in table.items():
             # A method's name matches only callables, so `optimizer.step()` does not match a counter `step`.

@@ -38,7 +38,7 @@ def wrapped_tensors(tensor: Any) -> list[Any] | None:
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
 
-def state_tables(module: nn.Module) -> list[dict[str, Any]]:
+def attribute_dicts(module: nn.Module) -> list[dict[str, Any]]:
     tables: list[Any] = [vars(module), module._parameters, module._buffers, module._modules]
     return [table for table in tables if isinstance(table, dict)]  # TorchScript's are wrappers
 
@@ -52,7 +52,7 @@ def next_sequence_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def graph_ends(loss: Tensor, first_number: int) -> tuple[list[Tensor], list[GradientEdge]]:
+def graph_boundary(loss: Tensor, first_number: int) -> tuple[list[Tensor], list[GradientEdge]]:
     """The leaves below `loss`, and the edges into whatever was computed before `first_number`."""
     leaves, older = [], []
     seen: set[Any] = set()

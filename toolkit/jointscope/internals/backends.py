@@ -143,7 +143,7 @@ def compile_with(
         return compile_fx.compile_fx(module, inputs, compile_graph, config_patches=settings)
 
 
-class CodeReader(Listener):
+class AllocationReader(Listener):
     """While `stack` is open, Inductor compiles backward with forward, and this reads their allocations."""
 
     def __init__(self, stack: ExitStack) -> None:

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 
-def on_share_of_device(
-    share: float, device: torch.device, call: Callable[[Any], Any]
-) -> Callable[[Any], Any]:
+def with_sm_limit(share: float, device: torch.device, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
     sm_count = torch.cuda.get_device_properties(device).multi_processor_count
     left_free = sm_count - max(1, int(share * sm_count))
 

@@ -32,7 +32,7 @@ class NeedsCompiling(BaseException):
     """Dynamo began to compile in a capture. It would take an Exception for a failure of its own."""
 
 
-class Inspector(TorchDispatchMode):
+class CaptureChecker(TorchDispatchMode):
     """Raises at each op that a replay would get wrong. It does not see compiled and Triton kernels."""
 
     supports_higher_order_operators = True
@@ -149,14 +149,14 @@ def clone_floats(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
-def borrowed(tensor: Tensor) -> Tensor:
+def unowned_alias(tensor: Tensor) -> Tensor:
     """A tensor at the address that `tensor` has now. It neither owns that memory nor follows a move."""
     owner = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def can_move(tensor: Tensor) -> bool:
+def is_sole_owner(tensor: Tensor) -> bool:
     """Whether nothing else shares its storage. The tensor is one user, and the Python storage another."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
 

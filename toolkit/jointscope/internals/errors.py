@@ -45,10 +45,10 @@ def involves_compiler(error: BaseException) -> bool:
 
 def has_own_finding(error: BaseException) -> bool:
     """Whether a finding explains this error, so that it need not be recorded as a compiler failure."""
-    return is_about_donation(error) or isinstance(error, CheckpointError)
+    return is_donated_buffer_error(error) or isinstance(error, CheckpointError)
 
 
-def is_about_donation(error: BaseException) -> bool:
+def is_donated_buffer_error(error: BaseException) -> bool:
     return "non-empty donated buffers" in str(error)
 
 

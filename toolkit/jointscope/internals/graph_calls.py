@@ -9,7 +9,7 @@ from jointscope.model.cudagraphs import Cause, EventKind, GraphInput, GraphPhase
 
 
 @dataclass(frozen=True)
-class Graphed:
+class GraphKey:
     """Identifies what gets recorded: a compiled graph or partition, or by `name` a js.graphed step."""
 
     phase: GraphPhase
@@ -32,9 +32,9 @@ class Difference:
 
 
 @dataclass(frozen=True, eq=False)
-class Recorded:
-    graphed: Graphed
-    parent: "Recorded | None"
+class RecordingInfo:
+    graph_key: GraphKey
+    parent: "RecordingInfo | None"
     inputs: Sequence[GraphInput]
     output_bytes: int
     pool_bytes: int | None
@@ -44,10 +44,10 @@ class Recorded:
 class GraphCall:
     """Replays of one recording are one object. `differences` counts the recordings that each rules out."""
 
-    graphed: Graphed
+    graph_key: GraphKey
     kind: EventKind
     reason: str = ""
-    recorded: Recorded | None = None
+    recorded: RecordingInfo | None = None
     differences: dict[Difference, int] = field(default_factory=dict)
     mutated: Sequence[str] = ()
     stack: Sequence[FrameSummary] = ()
@@ -57,14 +57,14 @@ class GraphCall:
 class Overwrite:
     """A tensor in use whose memory was reused. `what` is a gradient's placeholder, or an output's stack."""
 
-    graphed: Graphed
+    graph_key: GraphKey
     kind: Literal["gradient", "kept"]
     what: str
     stack: Sequence[FrameSummary]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Served:
+class CallInStep:
     """A call, whether it began at a root of the tree, and whether `cudagraph_mark_step_begin` preceded it."""
 
     call: GraphCall
@@ -73,6 +73,6 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Queue:
-    calls: list[Served] = field(default_factory=list)
+class ReplayQueue:
+    calls: list[CallInStep] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)

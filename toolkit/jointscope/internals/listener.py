@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from torch import fx, nn
 
-from jointscope.internals.graph_calls import Overwrite, Queue, Served
+from jointscope.internals.graph_calls import CallInStep, Overwrite, ReplayQueue
 from jointscope.model.memory import Allocations
 from jointscope.model.plan import Plan
 from jointscope.model.records import Phase
@@ -97,7 +97,7 @@ class Recompute:
 
 
 @dataclass
-class Checkpointed:
+class CheckpointedRegion:
     """One forward under activation checkpointing. Its lists keep growing while `owner()` lives."""
 
     name: str
@@ -159,16 +159,16 @@ class Listener:
     def on_plan(self, plan: Plan | None) -> None:
         """The memory plan that the latest graphs follow, or None if js.compile discards them."""
 
-    def on_cudagraph_call(self, served: Served, seconds: float) -> None: ...
+    def on_cudagraph_call(self, call: CallInStep, seconds: float) -> None: ...
 
-    def on_cudagraph_queue(self, queue: Queue) -> None:
+    def on_cudagraph_queue(self, queue: ReplayQueue) -> None:
         """Replays will be appended to `queue`, which is quicker than an event for each."""
 
     def on_cudagraph_overwrite(self, overwrite: Overwrite) -> None: ...
 
     def on_cudagraph_skip(self, reason: str, stack: Stack, wholly: bool) -> None: ...
 
-    def on_checkpoint(self, region: Checkpointed) -> None: ...
+    def on_checkpoint(self, region: CheckpointedRegion) -> None: ...
 
     def on_partial_backward(self, aot_id: int, stack: Stack, wanted: int, total: int, retains: bool) -> None:
         """A backward call wants only some of a compiled graph's gradients."""
@@ -210,7 +210,7 @@ def report_bug(function: Callable[..., Any], error: Exception) -> None:
     )
 
 
-def forgive(function: Callable[..., Any], *args: Any) -> Any:
+def call_or_report(function: Callable[..., Any], *args: Any) -> Any:
     """Calls recording code, whose failure must not fail the user's step. Returns None if it raises."""
     try:
         return function(*args)

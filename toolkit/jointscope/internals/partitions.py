@@ -123,7 +123,7 @@ def is_backward_state(node: fx.Node) -> bool:
     return isinstance(fx_meta.value_of(node), BackwardState)
 
 
-def saved_rank(node: fx.Node) -> int:
+def saved_sort_key(node: fx.Node) -> int:
     """Sort key for saved values: `save_for_backward` tensors, tensors set on ctx, objects, scalars."""
     if isinstance(fx_meta.value_of(node), Tensor):
         return int(bool(node.meta.get(_UNCHECKED_VERSION)))
@@ -132,7 +132,7 @@ def saved_rank(node: fx.Node) -> int:
 
 def describe_saved(saved: Sequence[fx.Node]) -> list[Any]:
     kinds = descriptors.SavedForBackwardsAOTOutput, descriptors.SavedForBackwardsNoVcCheckAOTOutput
-    return [kinds[saved_rank(node) == 1](at) for at, node in enumerate(saved)]
+    return [kinds[saved_sort_key(node) == 1](at) for at, node in enumerate(saved)]
 
 
 def size_symbols(nodes: Iterable[fx.Node], forward: fx.Graph) -> list[fx.Node]:

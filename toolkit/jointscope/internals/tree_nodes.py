@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._inductor import config
 from torch._inductor.cudagraph_trees import UnaliasedStorage, is_live
 
-from jointscope.internals.graph_calls import Difference, GraphCall, Graphed
+from jointscope.internals.graph_calls import Difference, GraphCall, GraphKey
 from jointscope.model.cudagraphs import GraphInput
 
 
@@ -22,7 +22,7 @@ from jointscope.model.cudagraphs import GraphInput
 class Function:
     """One compiled graph at one set of sizes. `new_sizes` is how those differ from the graph's first."""
 
-    graphed: Graphed
+    graph_key: GraphKey
     sizes: list[Any]
     new_sizes: dict[Difference, int]
     misaligned: set[int]
@@ -37,13 +37,13 @@ def describe_function(
     sizes = _sizes(inputs)
     same_graph = (known[other].sizes for other in known if manager.ids_to_funcs[other].model is wrapped.model)
     new_sizes = dict.fromkeys(_size_differences(wrapped, next(same_graph, sizes), sizes), 1)
-    return Function(graphed(manager, function_id), sizes, new_sizes, misaligned)
+    return Function(key_of(manager, function_id), sizes, new_sizes, misaligned)
 
 
-def graphed(manager: Any, function_id: Any) -> Graphed:
+def key_of(manager: Any, function_id: Any) -> GraphKey:
     name = getattr(manager.ids_to_funcs[function_id].model, "__name__", "")
     part = int(number) if (number := name.removeprefix("partition_")).isdigit() else None
-    return Graphed(
+    return GraphKey(
         manager.id_to_mode[function_id].name.lower(), str(manager.id_to_compile_id[function_id]), part
     )
 
@@ -60,7 +60,7 @@ def why_warm_up(manager: Any, function_id: Any) -> str:
     return "an earlier call of this step was a warm-up, and its outputs are still alive"
 
 
-def fallback(manager: Any, function_id: Any, described: Graphed) -> GraphCall:
+def fallback(manager: Any, function_id: Any, described: GraphKey) -> GraphCall:
     wrapped = manager.ids_to_funcs[function_id]
     mutated = [at for at in wrapped.mutated_input_idxs if at not in wrapped.static_input_idxs]
     if function_id not in manager.warned_mutation:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from jointscope.fx.sources import user_source
-from jointscope.internals.listener import Checkpointed
+from jointscope.internals.listener import CheckpointedRegion
 from jointscope.model.autograd import BackwardCall, Checkpoint
 
 _MAX_OPEN = 1_000
@@ -20,12 +20,12 @@ class AutogradLog:
     def __init__(self, compile_id: Callable[[int], str]) -> None:
         self.facts: dict[object, None] = {}
         self._compile_id = compile_id
-        self._open: list[Checkpointed] = []
+        self._open: list[CheckpointedRegion] = []
         self._closed: Counter[Checkpoint] = Counter()
         self._limit = _MAX_OPEN
         self.is_closed = False
 
-    def add(self, region: Checkpointed) -> None:
+    def add(self, region: CheckpointedRegion) -> None:
         if self.is_closed:
             return
         self._open.append(region)
@@ -43,7 +43,7 @@ class AutogradLog:
         counts = self._closed + Counter(map(self._checkpoint, self._open))
         return tuple(replace(checkpoint, times=times) for checkpoint, times in counts.items())
 
-    def _checkpoint(self, region: Checkpointed) -> Checkpoint:
+    def _checkpoint(self, region: CheckpointedRegion) -> Checkpoint:
         calls = (
             BackwardCall(
                 user_source(call.stack),

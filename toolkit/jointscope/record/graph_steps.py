@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from jointscope.internals.graph_calls import GraphCall, Queue, Served
+from jointscope.internals.graph_calls import CallInStep, GraphCall, ReplayQueue
 from jointscope.model.cudagraphs import CudaGraphEvent
 
 MAX_EVENTS = 10_000
@@ -40,7 +40,7 @@ class StepLog:
     def current(self) -> int:
         return self._now.first_step
 
-    def drain(self, queue: Queue) -> None:
+    def drain(self, queue: ReplayQueue) -> None:
         at = 0
         last_start = None
         while at < len(queue.calls):
@@ -58,20 +58,20 @@ class StepLog:
             for call, seconds in zip(steps.calls, steps.seconds, strict=True):
                 yield replace(call.event, step=steps.first_step, repeats=steps.repeats, seconds=seconds)
 
-    def _starts_step(self, served: Served) -> bool:
-        graphed = served.call.graphed
-        if graphed.phase == "backward" or self.current < 0:
+    def _starts_step(self, served: CallInStep) -> bool:
+        graph_key = served.call.graph_key
+        if graph_key.phase == "backward" or self.current < 0:
             return self.current < 0
-        if graphed.phase == "inference" and self._had_backward and not served.is_marked:
+        if graph_key.phase == "inference" and self._had_backward and not served.is_marked:
             # An inference graph after backward is a compiled optimizer. Only its second call starts a step.
             seen = ((call.event.compile_id, call.event.part) for call in self._now.calls)
-            return served.at_root and (graphed.compile_id, graphed.part) in seen
+            return served.at_root and (graph_key.compile_id, graph_key.part) in seen
         return served.is_marked or served.at_root or self._had_backward
 
     def _add(self, served: GraphCall, seconds: float) -> None:
         call = self._describe(served)
         call.count += 1
-        self._had_backward |= served.graphed.phase == "backward"
+        self._had_backward |= served.graph_key.phase == "backward"
         if len(self._now.calls) < self._events_left:
             self._now.calls.append(call)
             self._now.seconds.append(seconds)
@@ -85,7 +85,7 @@ class StepLog:
             self._events_left -= len(steps.calls) * (len(self._done) - before)
         self._now = _RepeatedSteps(steps.first_step + steps.repeats, [], [])
 
-    def _skip_repeats(self, queue: Queue, start: int, end: int) -> int:
+    def _skip_repeats(self, queue: ReplayQueue, start: int, end: int) -> int:
         """Adds all following repeats of the step `start:end` at once, and returns the index after them."""
         step = queue.calls[start:end]
         period = len(step)

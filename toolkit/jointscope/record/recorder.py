@@ -26,10 +26,10 @@ from jointscope.fx.sources import (
     user_source,
 )
 from jointscope.internals import backends, errors, fx_meta
-from jointscope.internals.graph_calls import Graphed, Overwrite, Queue, Served
+from jointscope.internals.graph_calls import CallInStep, GraphKey, Overwrite, ReplayQueue
 from jointscope.internals.listener import (
     CallCounter,
-    Checkpointed,
+    CheckpointedRegion,
     DynamoGraph,
     FrameStart,
     GeneratedCode,
@@ -251,10 +251,10 @@ class Recorder(Listener):
         if log := self._by_id.get(current_compile_id()):
             log.access[launch] = access
 
-    def on_cudagraph_call(self, served: Served, seconds: float) -> None:
+    def on_cudagraph_call(self, served: CallInStep, seconds: float) -> None:
         self.tree.add(served, seconds)
 
-    def on_cudagraph_queue(self, queue: Queue) -> None:
+    def on_cudagraph_queue(self, queue: ReplayQueue) -> None:
         self.tree.queue = queue
 
     def on_cudagraph_overwrite(self, overwrite: Overwrite) -> None:
@@ -264,7 +264,7 @@ class Recorder(Listener):
         if log := self._by_id.get(current_compile_id()):
             log.cudagraph_skips[Skip(log.compile_id, reason, user_source(stack), wholly)] = None
 
-    def on_checkpoint(self, region: Checkpointed) -> None:
+    def on_checkpoint(self, region: CheckpointedRegion) -> None:
         self.autograd.add(region)
 
     def on_partial_backward(self, aot_id: int, stack: Stack, wanted: int, total: int, retains: bool) -> None:
@@ -290,8 +290,8 @@ class Recorder(Listener):
         logs = (log for log in self.frame_logs if any(each.aot_id == aot_id for each in log.lowerings))
         return next((log.compile_id for log in logs), f"graph {aot_id}, compiled before the block")
 
-    def _input_name(self, graphed: Graphed, placeholder: str) -> str:
-        log = self._by_id.get(graphed.compile_id)
+    def _input_name(self, graph_key: GraphKey, placeholder: str) -> str:
+        log = self._by_id.get(graph_key.compile_id)
         names = (lowering.input_names.get(placeholder) for lowering in (log.lowerings if log else ()))
         return next(filter(None, names), placeholder)
 

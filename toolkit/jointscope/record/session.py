@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from jointscope.internals import errors, support
-from jointscope.internals.listener import Listener, forgive
+from jointscope.internals.listener import Listener, call_or_report
 from jointscope.internals.patches import observers, table
 from jointscope.model.autograd import Restrided
 from jointscope.model.frames import Frame
@@ -44,7 +44,7 @@ class Session:
         # A bug in the recorder must not fail the user's compile.
         listener = Listener()
         for event in (name for name in vars(Listener) if not name.startswith("_")):
-            setattr(listener, event, functools.partial(forgive, getattr(self.recorder, event)))
+            setattr(listener, event, functools.partial(call_or_report, getattr(self.recorder, event)))
         observers.observe(stack, listener)
         # If one of these patches does not fit this torch, a call or a graph may happen without being seen.
         needed = table.CALLS, table.FRAMES, table.AOT_GRAPHS, table.CACHE_MISSES, table.INDUCTOR_CODE

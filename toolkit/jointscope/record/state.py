@@ -137,7 +137,7 @@ def _keep_attributes(stack: ExitStack, value: Any, is_argument: bool) -> None:
     attributes = getattr(value, "__dict__", {})
     tables: list[Any] = []
     if isinstance(value, nn.Module):
-        tables = autograd.state_tables(value)
+        tables = autograd.attribute_dicts(value)
         for cache in attributes.values():
             if isinstance(cache, _CONTAINERS):
                 stack.callback(_restore_if_it_holds_tensors, cache, _copy(cache))

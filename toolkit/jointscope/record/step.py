@@ -79,7 +79,7 @@ class Step:
         return peak.nbytes, statistics.median(times)
 
     def _backward(self, loss: Tensor, first_seq_nr: int, state: State) -> list[tuple[Tensor, Tensor]]:
-        leaves, older = autograd.graph_ends(loss, first_seq_nr)
+        leaves, older = autograd.graph_boundary(loss, first_seq_nr)
         # `state.keep` would do this too, but would keep alive the leaves that the step itself created.
         earlier_gradients = [(leaf, leaf.grad) for leaf in leaves if leaf not in state]
         for leaf, _ in earlier_gradients:

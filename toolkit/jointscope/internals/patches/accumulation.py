@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from jointscope.internals import streams
 from jointscope.internals.fx_meta import is_accumulation
-from jointscope.internals.listener import Listener, forgive
+from jointscope.internals.listener import Listener, call_or_report
 from jointscope.internals.patches import table
 
 _CONSUMER = "jointscope_consumer"
@@ -33,7 +33,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             if (consumer := pending.pop()) is not None and consumer not in seen:
                 seen.add(consumer)
                 consumer.register_prehook(
-                    functools.partial(forgive, _tag_sums, tracer, consumer._sequence_nr())
+                    functools.partial(call_or_report, _tag_sums, tracer, consumer._sequence_nr())
                 )
                 pending += (earlier for earlier, _ in consumer.next_functions)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch._guards import CompileContext
 
-from jointscope.internals.errors import is_about_donation
+from jointscope.internals.errors import is_donated_buffer_error
 from jointscope.internals.listener import Listener
 from jointscope.internals.patches import table
 
@@ -50,7 +50,7 @@ class BackwardCalls:
             try:
                 return original(*args, **kwargs)
             except RuntimeError as error:
-                if is_about_donation(error):
+                if is_donated_buffer_error(error):
                     self._listener.on_backward_error("donated", self.graph, self.stack)
                 raise
             finally:

@@ -13,7 +13,7 @@ from torch import nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._dynamo import eval_frame
 
-from jointscope.internals.listener import CallCounter, Listener, forgive
+from jointscope.internals.listener import CallCounter, Listener, call_or_report
 from jointscope.internals.patches import table
 
 _RESUME_PREFIX = "torch_dynamo_resume_in_"
@@ -66,7 +66,7 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
             elif callback in entries:
                 entries[callback].latest = next(clock)
             else:
-                forgive(report_first_call, callback, sys._getframe(1))
+                call_or_report(report_first_call, callback, sys._getframe(1))
             stance = eval_frame._stance  # under the default stance, the original returns its argument
             is_default = is_unpatched and stance.stance == "default" and not stance.backend
             return callback if is_default else original(callback)

@@ -10,7 +10,7 @@ import torch
 from torch._guards import CompileContext
 from torch.utils import checkpoint
 
-from jointscope.internals.listener import Checkpointed, Listener, Recompute
+from jointscope.internals.listener import CheckpointedRegion, Listener, Recompute
 from jointscope.internals.patches import table
 from jointscope.internals.patches.backward_calls import BackwardCalls, callers
 
@@ -23,7 +23,7 @@ class Checkpoints:
     def __init__(self, stack: ExitStack, listener: Listener, calls: BackwardCalls) -> None:
         self._listener = listener
         self._calls = calls
-        self._regions: weakref.WeakKeyDictionary[Any, Checkpointed] = weakref.WeakKeyDictionary()
+        self._regions: weakref.WeakKeyDictionary[Any, CheckpointedRegion] = weakref.WeakKeyDictionary()
         # The ids of the compiled graphs that ran under each checkpoint's pack hook.
         self.graphs_by_pack_hook: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         table.CHECKPOINTS.observe(stack, "_checkpoint_hook.__init__", self._forward)
@@ -78,7 +78,7 @@ class Checkpoints:
             self._listener.on_backward_error("nested", None, callers(sys._getframe()))
         return original(group)
 
-    def _begin(self, owner: Any, function: Any, reentrant: bool) -> Checkpointed | None:
+    def _begin(self, owner: Any, function: Any, reentrant: bool) -> CheckpointedRegion | None:
         if CompileContext.try_get():  # the compiler is tracing it
             return None
         while hasattr(function, "func"):
@@ -86,13 +86,13 @@ class Checkpoints:
         named = getattr(function, "__self__", function) if hasattr(function, "__func__") else function
         named = getattr(named, "_orig_mod", named)
         name = getattr(named, "__name__", type(named).__name__)
-        region = Checkpointed(name, callers(sys._getframe()), reentrant, weakref.ref(owner))
+        region = CheckpointedRegion(name, callers(sys._getframe()), reentrant, weakref.ref(owner))
         self._regions[owner] = region
         self._calls.tracks_plain_calls = True
         self._listener.on_checkpoint(region)
         return region
 
-    def _current_call(self, region: Checkpointed) -> Recompute:
+    def _current_call(self, region: CheckpointedRegion) -> Recompute:
         if not region.calls or region.calls[-1].number != self._calls.number:
             region.calls.append(Recompute(self._calls.number, self._calls.stack, _is_in_group()))
         return region.calls[-1]

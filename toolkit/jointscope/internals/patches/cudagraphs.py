@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from torch._inductor import cudagraph_trees
 
 from jointscope.internals import tree_nodes
-from jointscope.internals.graph_calls import GraphCall, Queue, Recorded, Served
+from jointscope.internals.graph_calls import CallInStep, GraphCall, RecordingInfo, ReplayQueue
 from jointscope.internals.listener import Listener, report_bug
 from jointscope.internals.overwrites import Leaf, Leaves, OverwriteDetector
 from jointscope.internals.patches import table
@@ -29,7 +29,7 @@ _leaves: WeakKeyDictionary[Any, Leaves] = WeakKeyDictionary()
 
 @dataclass(slots=True)
 class _Replay:
-    served: tuple[Served, Served]  # by whether the user has just marked a new step
+    in_step: tuple[CallInStep, CallInStep]  # by whether the user has just marked a new step
     node: weakref.ref[Any]
     leaves_to_check: Iterator[Leaf] | None = None  # one per replay, to keep replays cheap
 
@@ -55,7 +55,7 @@ class _Observer:
         self._unaligned: set[int] = set()
         # The recordings whose next replay only has to be appended to the queue.
         self._fast_replays: dict[int, _Replay] = {}
-        self._queue = Queue()
+        self._queue = ReplayQueue()
         listener.on_cudagraph_queue(self._queue)
         self._step_marks = cudagraph_trees.MarkStepBox.mark_step_counter
         self._gradients_seen = 0
@@ -73,7 +73,7 @@ class _Observer:
             if not known or len(calls) >= _QUEUE_LENGTH:
                 self._safely(self._report_replay, manager, node, perf_counter() - start)
                 return outputs
-            calls.append(known.served[self._step_marks != marks.mark_step_counter])
+            calls.append(known.in_step[self._step_marks != marks.mark_step_counter])
             seconds.append(perf_counter() - start)
             self._step_marks = marks.mark_step_counter
             leaf = known.leaves_to_check and next(known.leaves_to_check)
@@ -90,7 +90,7 @@ class _Observer:
             function = self._prepare(manager, function_id, inputs)
             differences = {} if function_id in manager.warmed_up_functions else function.new_sizes
             return GraphCall(
-                function.graphed, "warm-up", tree_nodes.why_warm_up(manager, function_id), None, differences
+                function.graph_key, "warm-up", tree_nodes.why_warm_up(manager, function_id), None, differences
             )
 
         call = self._safely(describe)
@@ -104,11 +104,11 @@ class _Observer:
         def report(seconds: float) -> None:
             pool = self._overwrites.pool = tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
             known = self._describe_recording(manager, sum(map(len, pool)))
-            served = known.served[False]
+            in_step = known.in_step[False]
             call = replace(
-                served.call, kind="record", differences=differences, stack=traceback.extract_stack()
+                in_step.call, kind="record", differences=differences, stack=traceback.extract_stack()
             )
-            if leaves := self._report(call, served.at_root, seconds):
+            if leaves := self._report(call, in_step.at_root, seconds):
                 _leaves[manager.current_node] = leaves
                 known.leaves_to_check = itertools.cycle(leaves)
 
@@ -145,29 +145,29 @@ class _Observer:
 
     def _report_fallback(self, manager: Any, function_id: Any, seconds: float) -> None:
         function = self._function(manager, function_id, [])
-        function.fallback = function.fallback or tree_nodes.fallback(manager, function_id, function.graphed)
+        function.fallback = function.fallback or tree_nodes.fallback(manager, function_id, function.graph_key)
         at_root = manager.current_node is None or manager.can_start_new_generation()
         self._report(function.fallback, at_root, seconds)
 
     def _report_replay(self, manager: Any, node: Any, seconds: float) -> None:
         known = self._replays.get(id(node)) or self._describe_recording(manager, None)
-        self._emit(known.served[False], seconds)
+        self._emit(known.in_step[False], seconds)
         if (leaves := _leaves.get(node, ())) and not known.leaves_to_check:  # recorded in an earlier run
             known.leaves_to_check = itertools.cycle(leaves)
             self._overwrites.pool = tree_nodes.ranges_of_pool(manager.cuda_graphs_thread_pool)
-        self._overwrites.after_replay(known.served[False].at_root, leaves)
+        self._overwrites.after_replay(known.in_step[False].at_root, leaves)
         if not self._overwrites.stale:
             self._fast_replays[id(node)] = known
 
     def _report(self, call: GraphCall, at_root: bool, seconds: float) -> Leaves:
-        self._emit(Served(call, at_root, False), seconds)
+        self._emit(CallInStep(call, at_root, False), seconds)
         return self._overwrites.after_call(call, at_root)
 
-    def _emit(self, served: Served, seconds: float) -> None:
+    def _emit(self, in_step: CallInStep, seconds: float) -> None:
         # torch.compiler.reset sets the counter back, and that begins a step too.
         marks = cudagraph_trees.MarkStepBox.mark_step_counter
         is_marked, self._step_marks = self._step_marks != marks, marks
-        self._listener.on_cudagraph_call(replace(served, is_marked=True) if is_marked else served, seconds)
+        self._listener.on_cudagraph_call(replace(in_step, is_marked=True) if is_marked else in_step, seconds)
 
     def _safely(self, read: Callable[..., Any], *args: Any) -> Any:
         """Stops observing at the first error: the manager changes between releases, and the step must run."""
@@ -189,7 +189,7 @@ class _Observer:
     def _prepare(self, manager: Any, function_id: Any, inputs: list[Any]) -> tree_nodes.Function:
         function = self._function(manager, function_id, inputs)
         self._overwrites.paths += bool(self._queue.calls)  # the fast replays do not count paths
-        self._overwrites.note_leaves(function.graphed, manager.ids_to_funcs[function_id], inputs, manager)
+        self._overwrites.note_leaves(function.graph_key, manager.ids_to_funcs[function_id], inputs, manager)
         return function
 
     def _forget(self, identity: int, reference: object) -> None:
@@ -204,11 +204,13 @@ class _Observer:
                 function = self._function(manager, node.wrapped_function.id, node.reconstructed_inputs)
                 inputs = tree_nodes.inputs_of(node, function.misaligned)
                 pool = pool_bytes if node is manager.current_node else None
-                recorded = Recorded(function.graphed, parent, inputs, tree_nodes.output_bytes(node), pool)
-                call = GraphCall(function.graphed, "replay", "a recording fitted the call", recorded)
+                recorded = RecordingInfo(
+                    function.graph_key, parent, inputs, tree_nodes.output_bytes(node), pool
+                )
+                call = GraphCall(function.graph_key, "replay", "a recording fitted the call", recorded)
                 forget = weakref.ref(node, functools.partial(self._forget, id(node)))
                 self._replays[id(node)] = _Replay(
-                    (Served(call, not parent, False), Served(call, not parent, True)), forget
+                    (CallInStep(call, not parent, False), CallInStep(call, not parent, True)), forget
                 )
-            parent = self._replays[id(node)].served[False].call.recorded
+            parent = self._replays[id(node)].in_step[False].call.recorded
         return self._replays[id(manager.current_node)]

@@ -57,7 +57,7 @@ def is_generated(function: type) -> bool:
     return function.__name__.startswith("GeneratedBackwardFor_")
 
 
-def users_backward(function: FunctionClass) -> Any:
+def user_backward(function: FunctionClass) -> Any:
     """For a custom op, that is the function that was given to `register_autograd`."""
     if is_generated(function):
         return getattr(_closure_of(function).get("info"), "_backward_fn", None) or function.backward
@@ -96,7 +96,7 @@ def is_custom_op(target: Any) -> bool:
     return name is not None and not name.startswith(("aten::", "prims::", "profiler::"))
 
 
-def stack_here() -> list[FrameSummary]:
+def current_stack() -> list[FrameSummary]:
     return traceback.StackSummary.extract(traceback.walk_stack(sys._getframe(1)), lookup_lines=False)[::-1]
 
 

@@ -15,7 +15,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.utils._config_module import ConfigModule
 
 from jointscope.internals import support
-from jointscope.internals.listener import forgive, report_bug, report_limitation
+from jointscope.internals.listener import call_or_report, report_bug, report_limitation
 
 Function = Callable[..., Any]
 
@@ -111,7 +111,7 @@ class Feature:
                 value, frame = slot.__get__(instance), sys._getframe()
                 while frame.f_back and frame.f_code.co_filename == __file__:  # nested runs stack these
                     frame = frame.f_back
-                return (is_active and forgive(reader, instance, value, frame)) or value
+                return (is_active and call_or_report(reader, instance, value, frame)) or value
 
             _install(stack, owner, attribute, property(read, slot.__set__))
 

@@ -147,7 +147,7 @@ class PartitionedGraphs:
         # A size such as s0 * s1 must come after the symbols that it is made of.
         saved = sorted(
             self.saved_to_placeholder,
-            key=lambda node: (partitions.saved_rank(node), node not in symbols, node),
+            key=lambda node: (partitions.saved_sort_key(node), node not in symbols, node),
         )
         for node in reversed(_scalars_first(saved)):
             placeholder = self.saved_to_placeholder[node]

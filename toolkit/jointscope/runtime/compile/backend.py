@@ -151,7 +151,7 @@ class _StreamPasses:
     def _compile_piece(self, codegen: Codegen, piece: fx.GraphModule) -> BoxedFn:
         share = branches.share_of_device(piece.graph, 1 + len(self.bound)) if self.is_auto else 1.0
         compiled = codegen.piece(piece)
-        return blas.on_share_of_device(share, self.device, compiled) if share < 1 else compiled
+        return blas.with_sm_limit(share, self.device, compiled) if share < 1 else compiled
 
     def _assign_auto_streams(self, module: fx.GraphModule) -> None:
         if not self.is_auto or stream_code.why_single_stream(module):

@@ -83,7 +83,7 @@ class Planner:
             return graphs.forward, graphs.backward
 
         with ExitStack() as stack:
-            code = backends.CodeReader(stack).allocations if self.backend == "inductor" else {}
+            code = backends.AllocationReader(stack).allocations if self.backend == "inductor" else {}
             # Inductor may have fused a recomputation with a later kernel, whose tensors then come too early.
             if lowest:
                 fusion.disable_horizontal_fusion(stack)

@@ -48,10 +48,10 @@ class Gradients:
         self._cleared = [self._leaves[at] for at in replaced if after[at] is None]
         self._assigned = [self._leaves[at] for at in replaced if after[at] is not None]
         self.new = [after[at] for at in replaced if after[at] is not None]
-        self._in_pool = list(map(cuda_capture.borrowed, self.new))
+        self._in_pool = list(map(cuda_capture.unowned_alias, self.new))
         storages = set(map(storage_of, self.new))
-        can_move = len(storages) == len(self.new) and all(map(cuda_capture.can_move, self.new))
-        self._shares_pool = can_move and not self.buffers
+        is_sole_owner = len(storages) == len(self.new) and all(map(cuda_capture.is_sole_owner, self.new))
+        self._shares_pool = is_sole_owner and not self.buffers
         for leaf, gradient in zip(self._leaves, self._before, strict=True):
             leaf.grad = gradient
         self._before = []

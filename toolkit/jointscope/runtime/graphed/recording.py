@@ -11,9 +11,9 @@ from jointscope.fx import objects
 from jointscope.fx.objects import reachable
 from jointscope.fx.sources import describe_callable, user_source
 from jointscope.internals import autograd, cuda_capture, tree_nodes
-from jointscope.internals.cuda_capture import Inspector, Uncapturable
+from jointscope.internals.cuda_capture import CaptureChecker, Uncapturable
 from jointscope.internals.fx_meta import storage_of
-from jointscope.internals.graph_calls import Graphed, Recorded
+from jointscope.internals.graph_calls import GraphKey, RecordingInfo
 from jointscope.model.cudagraphs import GraphInput
 from jointscope.model.source import Source
 from jointscope.runtime.graphed.arguments import Arguments, name_of
@@ -38,7 +38,7 @@ class Recording:
         snapshot: Snapshot,
         graph: torch.cuda.CUDAGraph,
         pool: Any,
-        graphed: Graphed,
+        graph_key: GraphKey,
     ) -> None:
         self.key = arguments.key
         self.snapshot = snapshot
@@ -51,7 +51,7 @@ class Recording:
         copied = list(zip(names, self._buffers, strict=True))
         self.gradients = Gradients([tensor for _, tensor in static])
         versions = [autograd.version_of(tensor) for _, tensor in static]
-        inspector = Inspector(
+        inspector = CaptureChecker(
             {storage_of(buffer): name for name, buffer in copied},
             dict.fromkeys(self.gradients.replaced_storages, "a gradient"),
         )
@@ -77,7 +77,7 @@ class Recording:
         inputs = [GraphInput(name, "static", tensor.nbytes) for name, tensor in static]
         inputs += (GraphInput(name, "copied", _unexpanded(each.detach()).nbytes) for name, each in copied)
         output_bytes = sum(each.nbytes for each in (*objects.tensors_in(self._output), *self.gradients.new))
-        self.summary = Recorded(graphed, None, inputs, output_bytes, sum(map(len, in_pool)))
+        self.summary = RecordingInfo(graph_key, None, inputs, output_bytes, sum(map(len, in_pool)))
 
     def matches(self, arguments: Arguments) -> bool:
         return arguments.key == self.key and self.snapshot.is_valid() and self.gradients.match()
@@ -104,7 +104,7 @@ class Recording:
         )
         return any(each.data_ptr() in part for each in others for part in in_pool)
 
-    def _watch_other_tensors(self, inspector: Inspector, in_pool: list[range]) -> None:
+    def _watch_other_tensors(self, inspector: CaptureChecker, in_pool: list[range]) -> None:
         ours = set(map(id, (*self.gradients.buffers.values(), *self._buffers)))
         alive = (each for reference in inspector.touched.values() if (each := reference()) is not None)
         on_gpu = (each for each in alive if each.is_cuda and id(each) not in ours)
@@ -113,7 +113,7 @@ class Recording:
         )
 
     def _capture(
-        self, step: Callable[..., Any], arguments: Arguments, pool: Any, inspector: Inspector
+        self, step: Callable[..., Any], arguments: Arguments, pool: Any, inspector: CaptureChecker
     ) -> Any:
         buffers = dict(zip(map(id, arguments.copied.values()), self._buffers, strict=True))
         unused = iter(self._buffers)

@@ -107,7 +107,7 @@ def _expand(names: Names, reference: Reference) -> Iterator[Reference]:
     ):
         yield Reference("part", "__wrapped__", getattr(value, "__wrapped__", None))  # by no_grad, for example
     elif not objects.is_dead_end(value):
-        for table in autograd.state_tables(value)[1:] if isinstance(value, nn.Module) else ():
+        for table in autograd.attribute_dicts(value)[1:] if isinstance(value, nn.Module) else ():
             yield Reference("attribute", "length", len(table), _AsItem(table))
             yield from (Reference("attribute", key, member, table) for key, member in table.items())
         for each in objects.references(value, names):

@@ -32,7 +32,7 @@ class Graphed:
         self._static = static
         self._max_graphs = max_graphs
         self._name, self._source = describe_callable(step)
-        self._graphed = graph_calls.Graphed("step", name=self._name)
+        self._graph_key = graph_calls.GraphKey("step", name=self._name)
         # Both are ordered most recently used first.
         self._recordings: list[tuple[Recording, GraphCall]] = []
         self._warm: list[tuple[dict[Path, Any], Snapshot]] = []
@@ -56,7 +56,7 @@ class Graphed:
             self._misses = 0
         for listener in listeners:
             listener.on_cudagraph_call(
-                graph_calls.Served(call, at_root=True, is_marked=True), perf_counter() - start
+                graph_calls.CallInStep(call, at_root=True, is_marked=True), perf_counter() - start
             )
         return output
 
@@ -81,11 +81,11 @@ class Graphed:
                         stacklevel=3,
                     )
                 recorded = recording.summary
-                replay = GraphCall(self._graphed, "replay", "a recording fitted the call", recorded)
+                replay = GraphCall(self._graph_key, "replay", "a recording fitted the call", recorded)
                 self._recordings = [(recording, replay), *self._recordings][: self._max_graphs]
                 differences = differences or self._differences(arguments, older)
                 return recording.replay(arguments), GraphCall(
-                    self._graphed, "record", "", recorded, differences, stack=stack
+                    self._graph_key, "record", "", recorded, differences, stack=stack
                 )
         self._count_miss(differences)
         with self._on_own_stream(device):
@@ -94,7 +94,7 @@ class Graphed:
         after.ignore_what_changed_since(snapshot)
         self._warm = [(arguments.key, after), *self._warm][: self._max_graphs]
         return output, GraphCall(
-            self._graphed, "warm-up", "the step had not run like this yet", None, differences, stack=stack
+            self._graph_key, "warm-up", "the step had not run like this yet", None, differences, stack=stack
         )
 
     def _record(self, arguments: Arguments, snapshot: Snapshot, device: torch.device) -> Recording | None:
@@ -104,7 +104,7 @@ class Graphed:
         graph = torch.cuda.CUDAGraph()
         try:
             with self._on_own_stream(device):
-                return Recording(self._step, arguments, snapshot, graph, self._pool, self._graphed)
+                return Recording(self._step, arguments, snapshot, graph, self._pool, self._graph_key)
         except NeedsCompiling:
             return None
         except CaptureError:
@@ -140,7 +140,7 @@ class Graphed:
         if self._misses == _MISSES_TO_WARN_AT:
             what = next((each.what for each in differences), "something")
             warnings.warn(
-                f"js.graphed has not replayed {self._graphed.name} in {self._misses} calls, because {what} "
+                f"js.graphed has not replayed {self._graph_key.name} in {self._misses} calls, because {what} "
                 "keeps changing. Keep it in a tensor on the GPU, of one size, and update that in place.",
                 stacklevel=4,
             )
