@@ -1,6 +1,10 @@
 """The --gpu and --full options. A plugin, not part of conftest.py, so that they also apply to notebooks."""
 
+import gc
+import os
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +13,19 @@ import torch
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, what needs a GPU")
     parser.addoption("--full", action="store_true", help="run every random program, not only a fixed share")
+
+
+def pytest_load_initial_conftests(args):
+    """Through the environment, these also reach the workers, the notebooks' kernels and other subprocesses."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers use the cores
+    if "--full" not in args and shutil.which("g++"):
+        # Inductor's C++ builds in half the time when it is neither vectorized nor optimized.
+        os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+        os.environ.setdefault("CXX", str(Path(__file__).with_name("g++-O0")))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks the millions of objects that the imports made
 
 
 def share(cases, count):

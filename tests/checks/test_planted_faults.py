@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 import jointscope as js
+from options import share
 from programs.small import leaf
 from programs.triton_kernels import rms_norm
 
@@ -147,13 +148,13 @@ def test_a_planted_fault_is_found(family, fault, dtype):
 
 @DTYPES
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_correct_function_is_clean(family, dtype):
+@pytest.mark.parametrize("seed", share(range(3), 1))
+def test_the_correct_function_is_clean(family, dtype, seed):
     forward, shapes, right, wrong = FAMILIES[family]
-    for seed in range(3):
-        torch.manual_seed(seed)
-        run = check(function(forward, right), shapes, dtype)
-        assert run.findings == ()
-        assert not (wrong and any("Planted" in gap for gap in run.unchecked))
+    torch.manual_seed(seed)
+    run = check(function(forward, right), shapes, dtype)
+    assert run.findings == ()
+    assert not (wrong and any("Planted" in gap for gap in run.unchecked))
 
 
 @pytest.mark.parametrize("fault", KERNEL_FAULTS)

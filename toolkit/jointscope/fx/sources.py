@@ -89,8 +89,10 @@ def function_of(target: Any) -> Any:
 
 
 def argument_name(function: Callable[..., Any], position: int) -> str:
-    parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = []
+    with contextlib.suppress(ValueError):  # a builtin has no signature
+        parameters = inspect.signature(function).parameters.values()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return names[position] if position < len(names) else f"argument {position}"
 
 
