@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from jointscope.internals.saved_hooks import is_traced
-from jointscope.passes.hooks.inlining import lossy
+from jointscope.passes.hooks.precision import lossy
 from jointscope.passes.hooks.offload import OFFLOAD
 
 __all__ = ["bf16", "fp8", "int8", "offload"]
@@ -20,7 +20,6 @@ _MAGNITUDE_BITS = 0x7FFFFFFF
 _MASKED = -128  # stands for minus infinity in int8, as NaN does in fp8
 
 
-@lossy
 def _pack_bf16(x: Tensor) -> Any:
     return x.bfloat16() if x.is_floating_point() and x.itemsize > 2 else x, x.dtype
 
@@ -30,7 +29,6 @@ def _unpack_bf16(packed: Any) -> Tensor:
     return x.to(dtype)  # type: ignore[no-any-return]
 
 
-@lossy
 def _pack_fp8(x: Tensor) -> Any:
     if not _can_quantize(x):
         return x
@@ -56,7 +54,6 @@ def _unpack_fp8(packed: Any) -> Tensor:
     return (restored * scale).to(dtype).view(shape)  # type: ignore[no-any-return]
 
 
-@lossy
 def _pack_int8(x: Tensor) -> Any:
     if not _can_quantize(x):
         return x
@@ -85,7 +82,7 @@ def _scale(x: Tensor, dimensions: list[int], largest: float) -> Tensor:
     return (greatest.view(torch.float32) / largest).clamp_min(torch.finfo().tiny)
 
 
-bf16 = _pack_bf16, _unpack_bf16
-fp8 = _pack_fp8, _unpack_fp8
-int8 = _pack_int8, _unpack_int8
+bf16 = lossy((_pack_bf16, _unpack_bf16), allowed_error=0.01)
+fp8 = lossy((_pack_fp8, _unpack_fp8), allowed_error=0.08)
+int8 = lossy((_pack_int8, _unpack_int8), allowed_error=0.04)
 offload = OFFLOAD

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from jointscope.internals import autograd, effects, fx_meta, partitions
 from jointscope.internals.patches import table
@@ -29,6 +30,7 @@ Pair = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack, unpack
 _innermost_hooks = functools.partial(_autograd._top_saved_tensors_default_hooks, True)
 _NO_VALUES = "it needs the values in the tensor, which a compiler does not have"
 _MARK = "jointscope_hook"
+_SPARED = "jointscope_spared"
 
 
 def active_hooks() -> Pair | None:
@@ -154,6 +156,21 @@ def _random_from(tensor: Tensor, low: int, high: int | None, generator: Any = No
 
 def is_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor)
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Inside a compile, lets ops run on real tensors."""
+    return _disable_current_modes()
+
+
+def mark_spared(nodes: Iterable[fx.Node], reason: str) -> None:
+    for node in nodes:
+        node.meta[_SPARED] = reason
+
+
+def why_spared(node: fx.Node) -> str | None:
+    """Why a lossy hook left this saved tensor as it is."""
+    return node.meta.get(_SPARED)
 
 
 def mark(node: fx.Node, side: str, hook: str, tensor: str) -> None:

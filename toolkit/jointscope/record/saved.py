@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jointscope.internals import effects, fx_meta, partitions
+from jointscope.internals import effects, fx_meta, partitions, saved_hooks
 from jointscope.model.records import Graph, Node, Saved, SavedKind
 from jointscope.record.graphs import dtype_name
 
@@ -35,7 +35,8 @@ def saved_by_partition(
             use = f"backward recomputes {reader.name} from it"
         if hook := records[node.name].hook:
             return f"{hook.name} made it from {hook.tensor}; {use}"
-        return "; ".join(filter(None, (use, _why_not_recomputed(node, in_joint, reader))))
+        spared = (why := saved_hooks.why_spared(node)) and f"it is not compressed, because {why}"
+        return "; ".join(filter(None, (use, _why_not_recomputed(node, in_joint, reader), spared)))
 
     split = len(returned) - count
     outputs = {effects.base_of(node) for node in returned[:split] if isinstance(node, fx.Node)}

@@ -1,25 +1,15 @@
 """Inlines saved-tensor hooks into forward and backward, once per storage. A `Pair` is (pack, unpack)."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import fx
 
 from jointscope.internals import effects, fx_meta
 from jointscope.internals.saved_hooks import Pair
-from jointscope.passes.hooks.precision import elements, must_be_exact
+from jointscope.passes.hooks.precision import Tolerance
 from jointscope.passes.hooks.round_trip import RoundTrip
 from jointscope.passes.partition.graphs import PartitionedGraphs
-
-Hook = TypeVar("Hook", bound=Callable[..., Any])
-_lossy: list[Any] = []
-
-
-def lossy(pack: Hook) -> Hook:
-    """Marks a pack hook as lossy, so that it is skipped for tensors that backward needs exactly."""
-    _lossy.append(pack)
-    return pack
 
 
 def activations(graphs: PartitionedGraphs) -> list[fx.Node]:
@@ -40,10 +30,12 @@ def inline(graphs: PartitionedGraphs, chosen: Mapping[fx.Node, Sequence[Pair]], 
     # as_strided can address a whole storage, but an unpacked view has only its own elements.
     nodes = (*graphs.forward.graph.nodes, *graphs.backward.graph.nodes)
     has_as_strided = any(effects.short_name(node).startswith("as_strided") for node in nodes)
-    for base, views in list(graphs.by_storage().items()):
-        pairs = next((chosen[view] for view in views if chosen.get(view)), ())
-        if skips_lossy_hooks(pairs, base, map(graphs.saved_to_placeholder.get, views)):
-            pairs = [pair for pair in pairs if pair[0] not in _lossy]
+    tolerance = Tolerance(graphs)
+    storages = [
+        (base, views, tolerance.allowed(next((chosen[view] for view in views if chosen.get(view)), ()), views))
+        for base, views in graphs.by_storage().items()
+    ]
+    for base, views, pairs in storages:
         if has_as_strided and base.op != "call_function":
             continue
         if pairs and all(_can_be_replaced(graphs, view) for view in views):
@@ -71,11 +63,6 @@ def packed_size(node: fx.Node, pairs: Sequence[Pair], backend: str) -> int | Non
     return nbytes if nbytes < fx_meta.storage_bytes(tensor) else None
 
 
-def skips_lossy_hooks(pairs: Sequence[Pair], base: fx.Node, in_backward: Iterable[fx.Node | None]) -> bool:
-    """Whether `pairs` has a lossy hook that must not be applied to this tensor."""
-    return any(pair[0] in _lossy for pair in pairs) and must_be_exact(base, in_backward)
-
-
 def _can_be_replaced(graphs: PartitionedGraphs, node: fx.Node) -> bool:
     placeholder = graphs.saved_to_placeholder[node]
     is_written = any(placeholder in effects.mutated_inputs(user) for user in placeholder.users)
@@ -85,4 +72,5 @@ def _can_be_replaced(graphs: PartitionedGraphs, node: fx.Node) -> bool:
 def _is_single_slice(views: list[fx.Node], base: fx.Node) -> bool:
     """Whether backward reads one view alone, which is smaller than its base and repeats no element."""
     strides = map(fx_meta.size_hint, fx_meta.value_of(views[0]).stride())
-    return len(views) == 1 and elements(views[0]) < elements(base) and 0 not in strides
+    is_smaller = fx_meta.numel(fx_meta.value_of(views[0])) < fx_meta.numel(fx_meta.value_of(base))
+    return len(views) == 1 and is_smaller and 0 not in strides

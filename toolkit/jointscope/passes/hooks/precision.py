@@ -1,96 +1,164 @@
-"""Finds the saved tensors that must not be compressed lossily, because the gradient would be ruined."""
+"""Decides which saved tensors a lossy hook may compress: those whose rounding backward is known to tolerate.
 
-import itertools
-import math
-from collections.abc import Iterable
+Pointwise ops and reductions are tried out on random numbers, with and without the hook. Any other op that
+reads the tensor must be on a list of those that pass an error on without magnifying it.
+"""
 
-from torch import fx
+import contextlib
+import heapq
+from collections.abc import Sequence
+from typing import Any
 
-from jointscope.internals import effects, fx_meta
+import torch
+from torch import Tensor, fx
 
-_SEARCH_LIMIT = 16  # ops. Without a limit, the search would follow residual adds back to the first layer
-_SHIFTS = {"add", "sub", "where", "masked_fill", "convert_element_type", "_to_copy", "clone"}
-_AMPLIFYING_OPS = {
-    *("_softmax", "_safe_softmax", "logsumexp", "eq"),
-    *("log", "reciprocal", "rsqrt", "binary_cross_entropy_backward"),
+from jointscope.fx.sources import line_of
+from jointscope.internals import effects, fx_meta, saved_hooks
+from jointscope.internals.saved_hooks import Pair
+from jointscope.passes.hooks import probes
+from jointscope.passes.partition.graphs import PartitionedGraphs
+
+# Limits on the ops that are tried for one tensor, since residual connections lead through the whole model.
+_MAX_GRADIENT_OPS = 48
+_MAX_DEPTH = 24
+_LINEAR_OPS = {
+    *("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "_grouped_mm"),
+    *("convolution", "convolution_backward", "sum", "mean"),
+    *("cat", "stack", "constant_pad_nd", "repeat", "flip", "roll", "index", "index_select", "gather"),
 }
+# By a part of the op's name, the arguments that it tolerates. A mean, a log-sum-exp or a mask is not one.
+_TOLERATED_ARGUMENTS = {
+    "_norm": ("input",),
+    "_attention": ("query", "key", "value", "out"),
+    "_pool": ("self",),
+}
+# For each lossy pack hook, the relative error that it may cause in a gradient.
+_allowed_errors: dict[Any, float] = {}
 
 
-def must_be_exact(base: fx.Node, in_backward: Iterable[fx.Node | None]) -> bool:
-    return (
-        _is_statistic(base)
-        or _may_be_masked(base)
-        or any(map(_feeds_amplifying_op, filter(None, in_backward)))
-    )
+def lossy(pair: Pair, allowed_error: float) -> Pair:
+    _allowed_errors[pair[0]] = allowed_error
+    return pair
 
 
-def elements(node: fx.Node) -> int:
-    return max(map(fx_meta.numel, fx_meta.tensors_of(node)), default=0)
+class Tolerance:
+    """Judges the saved tensors of `graphs`. Ask it about all of them before any hook is inlined."""
+
+    def __init__(self, graphs: PartitionedGraphs) -> None:
+        self._placeholders = graphs.saved_to_placeholder
+        self._origins = {placeholder: node for node, placeholder in self._placeholders.items()}
+        self._gradients: set[fx.Node] = set()  # the nodes that depend on an incoming gradient
+        for node in graphs.backward.graph.nodes:
+            if fx_meta.is_tangent(node) or self._gradients.intersection(effects.read_inputs(node)):
+                self._gradients.add(node)
+
+    def allowed(self, pairs: Sequence[Pair], views: Sequence[fx.Node]) -> list[Pair]:
+        """Leaves out the pairs that would harm the saved `views` of one storage, and marks those with why."""
+        saved = [self._placeholders[view] for view in views if fx_meta.value_of(view).is_floating_point()]
+        kept = []
+        for pair in pairs:
+            with saved_hooks.real_tensors():
+                objection = pair[0] in _allowed_errors and self._objection(pair, saved)
+            if objection:
+                saved_hooks.mark_spared(views, objection)
+            else:
+                kept.append(pair)
+        return kept
+
+    def _objection(self, pair: Pair, saved: list[fx.Node]) -> str | None:
+        exact = _ExactProbes(self._origins, self._gradients)
+        if any(_is_reduced(exact.of(each)) for each in saved):
+            return "it is a statistic, such as a mean, on which many elements depend"
+        if any(exact.of(each).isneginf().any() for each in saved):
+            return "it may hold -inf, as masked attention scores do"
+        rounded = {each: _round_trip(pair, exact.of(each)) for each in saved}
+
+        allowed = _allowed_errors[pair[0]]
+
+        # A sum of gradients can be zero in theory, as a bias's is before a norm. Only its terms are judged.
+        sums: set[fx.Node] = set()
+
+        def errors(node: fx.Node) -> Tensor:
+            return probes.relative_errors(exact.of(node) if node in sums else rounded[node], exact.of(node))
+
+        readers = sorted({user for each in saved for user in each.users})
+        while readers:
+            node = heapq.heappop(readers)
+            sources = [each for each in effects.read_inputs(node) if each in rounded]
+            if node in rounded or not sources or effects.short_name(node).startswith("sym_"):
+                continue
+            is_gradient = node in self._gradients
+            is_far = is_gradient and len(self._gradients.intersection(rounded)) > _MAX_GRADIENT_OPS
+            runs = exact.has_run(node) and not is_far
+            # Backward is linear in the gradients, so any op passes on the error of one as it is.
+            if not runs and not all(each in self._gradients or _tolerates(node, each) for each in sources):
+                return f"backward reads it in {_described(node)}, which is not known to tolerate rounding"
+            if not runs or (is_gradient and effects.is_reduction(node)):
+                worst = torch.stack(list(map(errors, sources))).amax(0)
+                if worst.max() > allowed:
+                    tensors = (each for each in rounded if isinstance(rounded[each], Tensor))
+                    first = next(each for each in tensors if errors(each).max() > allowed)
+                    return f"{_described(first)} can magnify its rounding error to over {allowed:.0%}"
+            if runs:
+                rounded[node] = probes.run(node, lambda each: rounded.get(each, exact.of(each)))
+                if is_gradient and (_is_reduced(rounded[node]) or sums.issuperset(sources)):
+                    sums.add(node)
+            elif not is_gradient and node.op != "output":
+                rounded[node] = probes.with_error(exact.of(node), worst, node.name)
+            for user in node.users if node in rounded else ():
+                heapq.heappush(readers, user)
+        return None
 
 
-def _is_statistic(node: fx.Node) -> bool:
-    """Whether it is a mean, a variance or attention's log-sum-exp, or a pointwise function of one."""
-    while node.op == "call_function":
-        producer = effects.producer_of(node)
-        largest = max(producer.all_input_nodes, key=elements, default=None)
-        if largest is None:
-            return False
-        if elements(largest) != elements(node):
-            is_extra_output = producer is not node and bool(node.args[1]) and not effects.is_view(node)
-            return elements(largest) > elements(node) and (is_extra_output or effects.is_reduction(producer))
-        if effects.is_compute_intensive(producer):
-            return False
-        node = largest
-    return False
+class _ExactProbes:
+    """The probe of each node of either graph, without any rounding."""
+
+    def __init__(self, origins: dict[fx.Node, fx.Node], gradients: set[fx.Node]) -> None:
+        self._origins = origins
+        self._gradients = gradients
+        self._probes: dict[fx.Node, Any] = {}
+        self._random: set[fx.Node] = set()
+
+    def of(self, node: fx.Node, depth: int = _MAX_DEPTH) -> Any:
+        node = self._origins.get(node, node)
+        if node not in self._probes and depth and probes.can_run(node):
+            # An op may refuse the probe's shape, and then counts as unknown.
+            with contextlib.suppress(RuntimeError, TypeError, IndexError, ValueError):
+                self._probes[node] = probes.run(node, lambda source: self.of(source, depth - 1))
+        if node not in self._probes:
+            self._probes[node] = probes.random(node, node in self._gradients)
+            self._random.add(node)
+        return self._probes[node]
+
+    def has_run(self, node: fx.Node) -> bool:
+        self.of(node)
+        return node not in self._random
 
 
-def _may_be_masked(node: fx.Node) -> bool:
-    """Whether it may contain -inf, as masked attention scores do."""
-    reached = [node]
-    for each in itertools.islice(reached, _SEARCH_LIMIT):
-        if any(isinstance(argument, float) and math.isinf(argument) for argument in each.args):
-            return True
-        if effects.short_name(each) in _SHIFTS or effects.is_view(each):
-            reached += (source for source in each.all_input_nodes if source not in reached)
-    return False
+def _is_reduced(probe: Tensor) -> bool:
+    return probe.shape[-1:] in ((), (1,))
 
 
-def _feeds_amplifying_op(placeholder: fx.Node) -> bool:
-    """Whether it, or a shift, a multiple or a power of it, goes into an op that magnifies an error."""
-    reached = [placeholder]
-    for node in reached:
-        for user in node.users:
-            if _amplifies_error(user, node):
-                return True
-            propagates_error = effects.short_name(user) in (*_SHIFTS, "neg", "abs", "pow") or _scales(
-                user, node
-            )
-            if (propagates_error or effects.is_view(user)) and user not in reached:
-                reached.append(user)
-    return False
+def _round_trip(pair: Pair, probe: Tensor) -> Tensor:
+    pack, unpack = pair
+    padded = probe.nan_to_num(0, 0, 0)
+    # A scaled format keeps the largest element of a row exact, which would hide what exp does to it.
+    padded[..., 0] = 1.1 * padded.abs().amax(-1)
+    rounded: Tensor = unpack(pack(padded))
+    rounded[..., 0] = probe[..., 0]
+    return rounded.where(probe.isfinite(), probe)
 
 
-def _amplifies_error(user: fx.Node, node: fx.Node) -> bool:
-    """exp turns absolute error into relative error, a divisor may round to zero, and eq loses its ties."""
-    name = effects.short_name(user)
-    given = effects.named_arguments(user)
-    if name == "exp":
-        return effects.short_name(node) != "neg"  # as in a sigmoid, which is bounded
-    if name == "div":
-        return user.args[1] is node
-    if name == "pow":
-        return isinstance(given.get("exponent"), int | float) and given["exponent"] < 0
-    return (
-        name in _AMPLIFYING_OPS
-        or "log_softmax" in name
-        or node in (given.get("attn_bias"), given.get("attn_mask"))
-    )
+def _tolerates(node: fx.Node, source: fx.Node) -> bool:
+    if node.op == "output":
+        return True
+    name = effects.short_name(node)
+    if effects.is_getitem(node) or (name in _LINEAR_OPS and effects.is_builtin(node)):
+        return True
+    tolerated = next((names for part, names in _TOLERATED_ARGUMENTS.items() if part in name), ())
+    given_as = [key for key, value in effects.named_arguments(node).items() if value is source]
+    return effects.is_builtin(node) and bool(given_as) and set(given_as) <= set(tolerated)
 
 
-def _scales(user: fx.Node, node: fx.Node) -> bool:
-    """Whether `user` multiplies or divides `node` by a scalar or a smaller tensor, such as a temperature."""
-    others = [each for each in user.args if isinstance(each, fx.Node)]
-    if effects.short_name(user) not in ("mul", "div") or node not in others:
-        return False
-    others.remove(node)
-    return all(elements(each) < elements(node) for each in others)
+def _described(node: fx.Node) -> str:
+    return f"{effects.short_name(node)}{line_of(node)}"

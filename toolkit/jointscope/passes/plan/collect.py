@@ -10,6 +10,7 @@ from jointscope.internals import effects, fx_meta, partitions
 from jointscope.internals.saved_hooks import Pair
 from jointscope.measure.costs import CostModel
 from jointscope.passes.hooks import inlining
+from jointscope.passes.hooks.precision import Tolerance
 from jointscope.passes.partition.graphs import PartitionedGraphs
 from jointscope.passes.plan.hoisting import hoist
 from jointscope.passes.plan.kernels import Kernels
@@ -42,6 +43,7 @@ class ProblemBuilder:
         self.forward = Kernels(graphs.forward, self._costs, fuses)
         self.backward = Kernels(graphs.backward, self._costs, fuses)
         self._views = graphs.by_storage()
+        self._tolerance = Tolerance(graphs)
         self._saved = {effects.base_of(node) for node in graphs.saved_to_placeholder}
         self._outputs = {effects.base_of(node) for node in graphs.outputs if isinstance(node, fx.Node)}
         self._mutated_inputs = partitions.mutated_placeholders(graphs.forward.graph)
@@ -82,8 +84,7 @@ class ProblemBuilder:
     def _packed_size(self, tensor: fx.Node) -> int | None:
         if not self._pairs or tensor not in self._views:
             return None
-        placeholders = map(self._graphs.saved_to_placeholder.get, self._views[tensor])
-        if inlining.skips_lossy_hooks(self._pairs, tensor, placeholders):
+        if self._tolerance.allowed(self._pairs, self._views[tensor]) != list(self._pairs):
             return None
         return inlining.packed_size(tensor, self._pairs, self._backend)
 
