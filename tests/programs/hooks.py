@@ -14,6 +14,11 @@ def gradients(fn, *args):
     return torch.autograd.grad(fn(*args), [each for each in args if each.requires_grad])
 
 
+def error(got, expected):
+    got, expected = (torch.cat([each.flatten().float() for each in side]) for side in (got, expected))
+    return ((got - expected).norm() / expected.norm()).item()
+
+
 def chain(x, *weights):
     for w in weights:
         x = (x @ w).sin()

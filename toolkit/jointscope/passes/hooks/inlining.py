@@ -32,7 +32,11 @@ def inline(graphs: PartitionedGraphs, chosen: Mapping[fx.Node, Sequence[Pair]], 
     has_as_strided = any(effects.short_name(node).startswith("as_strided") for node in nodes)
     tolerance = Tolerance(graphs)
     storages = [
-        (base, views, tolerance.allowed(next((chosen[view] for view in views if chosen.get(view)), ()), views))
+        (
+            base,
+            views,
+            tolerance.allowed(next((chosen[view] for view in views if chosen.get(view)), ()), views),
+        )
         for base, views in graphs.by_storage().items()
     ]
     for base, views, pairs in storages:

@@ -47,9 +47,10 @@ class Tolerance:
     def __init__(self, graphs: PartitionedGraphs) -> None:
         self._placeholders = graphs.saved_to_placeholder
         self._origins = {placeholder: node for node, placeholder in self._placeholders.items()}
-        self._gradients: set[fx.Node] = set()  # the nodes that depend on an incoming gradient
+        self._gradients: set[fx.Node] = set()  # the nodes that are linear in an incoming gradient
         for node in graphs.backward.graph.nodes:
-            if fx_meta.is_tangent(node) or self._gradients.intersection(effects.read_inputs(node)):
+            reads_gradient = self._gradients.intersection(effects.read_inputs(node))
+            if fx_meta.is_tangent(node) or (reads_gradient and not _is_nonlinear(node)):
                 self._gradients.add(node)
 
     def allowed(self, pairs: Sequence[Pair], views: Sequence[fx.Node]) -> list[Pair]:
@@ -133,6 +134,12 @@ class _ExactProbes:
     def has_run(self, node: fx.Node) -> bool:
         self.of(node)
         return node not in self._random
+
+
+def _is_nonlinear(node: fx.Node) -> bool:
+    """Whether it is a function such as log, which logcumsumexp's backward takes of the gradient."""
+    is_unary = effects.is_pointwise(node) and len(node.all_input_nodes) == 1
+    return is_unary and effects.short_name(node) not in ("mul", "div", "neg", "add", "sub", *probes.CASTS)
 
 
 def _is_reduced(probe: Tensor) -> bool:

@@ -15,7 +15,7 @@ from jointscope.internals import effects, fx_meta
 
 _SCALES = (0.1, 1.0, 3.0, 10.0, 30.0)
 _SIDE = 64
-_CASTS = {"convert_element_type", "_to_copy", "clone", "lift_fresh_copy"}
+CASTS = {"convert_element_type", "_to_copy", "clone", "lift_fresh_copy"}
 _SLICES = {"slice", "select", "getitem"}
 _FILLS = {"zeros": 0.0, "zeros_like": 0.0, "new_zeros": 0.0, "ones": 1.0, "ones_like": 1.0, "new_ones": 1.0}
 
@@ -49,7 +49,7 @@ def can_run(node: fx.Node) -> bool:
     is_elementwise_backward = name.endswith("_backward") and (
         len({str(each.shape) for each in fx_meta.tensors_of(node, *node.all_input_nodes)}) == 1
     )
-    is_copy = name in _CASTS or effects.is_view(node)
+    is_copy = name in CASTS or effects.is_view(node)
     return is_copy or is_elementwise_backward or effects.is_pointwise(node) or _fill_value(node) is not None
 
 
@@ -64,9 +64,9 @@ def run(node: fx.Node, probe_of: Callable[[fx.Node], Any]) -> Any:
         return first.roll(_seed(node.name), -2) if name in _SLICES and first.dim() else first
     if effects.is_getitem(node):  # of an op that was not run, one probe stands for all results
         return first if isinstance(first, Tensor) else first[node.args[1]]
-    if name in _CASTS:
+    if name in CASTS:
         return first.to(_probe_dtype(node))
-    arguments: Any = dict(fx.node.map_arg(effects.named_arguments(node), probe_of))  # type: ignore[arg-type]
+    arguments: Any = dict(fx.node.map_arg(effects.named_arguments(node), probe_of))
     if effects.is_reduction(node):
         arguments["dim"] = -1 if isinstance(arguments["dim"], int) else [-1]
         arguments |= {} if "softmax" in name else {"keepdim": True}
@@ -83,8 +83,8 @@ def with_error(probe: Tensor, relative_errors: Tensor, seed: str) -> Tensor:
 def relative_errors(got: Tensor, exact: Tensor) -> Tensor:
     """The L2 error of each trial, over the elements for which `exact` is finite."""
     got, exact = (each.double().where(exact.isfinite(), 0) for each in (got, exact))
-    distance = (got - exact).nan_to_num(torch.inf).norm(dim=(1, 2))
-    return (distance / exact.norm(dim=(1, 2))).nan_to_num(0, torch.inf).float()
+    errors: Tensor = (got - exact).nan_to_num(torch.inf).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))
+    return errors.nan_to_num(0, torch.inf).float()
 
 
 def _fill_value(node: fx.Node) -> float | None:
