@@ -1,8 +1,10 @@
 import gzip
 import json
 import os
+import stat
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -141,3 +143,57 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(saved):
     saved.write_bytes(gzip.compress(bytes(2**24)) * 1024)  # 16 GiB
     with pytest.raises(js.RunFileError, match="268,435,456 bytes"):
         js.load(saved)
+
+
+@pytest.mark.parametrize("write", [js.Run.save, js.Run.to_html])
+def test_saving_keeps_a_files_mode(run, saved, write):
+    saved.chmod(0o600)
+    write(run, saved)
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o600
+
+
+def test_saving_writes_into_a_fifo_and_leaves_it_one(run, saved, tmp_path):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    reader = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
+    run.save(fifo)
+    assert fifo.is_fifo()
+    assert os.read(reader, 2**16) == saved.read_bytes()
+    os.close(reader)
+
+
+def show_within(path, kib, *options):
+    command = [sys.executable, "-m", "jointscope", "show", str(path), *options]
+    limited = ["sh", "-c", f'ulimit -v {kib} && exec "$@"', "sh", *command]
+    return subprocess.run(limited, capture_output=True, text=True)
+
+
+def test_a_small_run_opens_in_little_memory(saved):
+    assert show_within(saved, 250_000).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("item", "options", "cause"),
+    [
+        (b"{},", [], "mostly brackets"),
+        (b"[],", [], "mostly brackets"),
+        (b'"ab",', ["--max-bytes", "9000000"], "more than the limit"),
+        (b'"ab",', [], "not enough memory"),
+    ],
+)
+def test_a_file_that_would_exhaust_memory_gets_one_line_and_status_2(item, options, cause, tmp_path):
+    (path := tmp_path / "run.gz").write_bytes(gzip.compress(b"[" + item * 10_000_000 + b"0]", 1))
+    done = show_within(path, 250_000, *options)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert cause in done.stderr
+
+
+@pytest.mark.parametrize("item", ['{{"{:06x}":0}},', '[["{:018x}"]],', '"\u0100",', "1.5,"])
+def test_the_worst_files_within_the_limits_take_under_30_times_their_size(item, tmp_path):
+    text = f"[{''.join(map(item.format, range(200_000)))}0]".encode()
+    (path := tmp_path / "run.gz").write_bytes(gzip.compress(text, 1))
+    tracemalloc.start()
+    with pytest.raises(js.RunFileError, match="Open a file that"):
+        js.load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30 * len(text)

@@ -19,6 +19,8 @@ def output_path(output: str, script: str) -> Path:
     target = runfile.target_of(output)
     if target.suffix == ".py" or target == Path(script).resolve():
         raise OSError(f"Will not save a run over {output}. Write -o run.json.gz, and then the script.")
+    if runfile.is_stream(target):
+        return target
     if not os.access(target.parent, os.W_OK):
         raise OSError(f"Cannot save to {output}: its folder is not writable.")
     stem, dot, suffixes = target.name.partition(".")
@@ -60,11 +62,20 @@ def record(target: Path, spec: ModuleSpec, argv: list[str]) -> None:
     pid = os.getpid()
     run = stack.enter_context(watch())
 
+    has_finished = False
+
     def save() -> None:
-        if pid == os.getpid():  # forked children inherit this handler, and must not save
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if pid != os.getpid():  # forked children inherit this handler, and must not save
+            return
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        is_empty = not run.regions and all(each.code == "nothing-compiled" for each in run.findings)
+        # A script that did finish replaces the file anyway, or a check of that file would pass on stale data.
+        if is_empty and not run.cudagraphs.events and not has_finished and target.is_file():
+            outcome = f"kept {target} as it was, since the script stopped before it compiled anything"
+        else:
             run.save(target)
-            print(f"jointscope: saved {str(run).splitlines()[0]} to {target}", file=sys.stderr, flush=True)
+            outcome = f"saved {str(run).splitlines()[0]} to {target}"
+        print(f"jointscope: {outcome}", file=sys.stderr, flush=True)
 
     # torchrun sends SIGTERM to the other ranks when one fails, and job schedulers do at the time limit.
     def terminate(signum: int, frame: object) -> None:
@@ -79,6 +90,10 @@ def record(target: Path, spec: ModuleSpec, argv: list[str]) -> None:
     atexit.register(stack.close)
     try:
         exec(code, vars(main))
+        has_finished = True
+    except SystemExit as stop:
+        has_finished = not stop.code and {"-h", "--help"}.isdisjoint(argv)
+        raise
     except Exception:
         with stack:  # so that the run gets a finding, if the error is the compiler's
             raise

@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import json
 import os
+import shutil
 import uuid
 import zlib
 from pathlib import Path
@@ -15,6 +16,9 @@ from jointscope.model.records import Run
 FORMAT = "jointscope-run"
 VERSION = 4
 MAX_BYTES = 256 * 2**20
+_CHUNK_BYTES = 2**20
+# Each JSON object or array takes far more memory than text. A real run has one in 27 bytes at the most.
+_MIN_BYTES_PER_CONTAINER = 12
 
 
 class RunFileError(ValueError):
@@ -27,8 +31,13 @@ def write(run: Run, path: str | os.PathLike[str]) -> None:
     write_atomically(gzip.compress(text.encode(), compresslevel=6, mtime=0), path)
 
 
+def is_stream(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a FIFO or a device, which is written to and never replaced."""
+    return Path(path).is_fifo() or Path(path).is_char_device()
+
+
 def target_of(path: str | os.PathLike[str]) -> Path:
-    target = Path(path).resolve()
+    target = Path(path).absolute() if is_stream(path) else Path(path).resolve()
     if target.is_dir() or not target.parent.is_dir():
         raise OSError(f"Cannot save to {path}: give a file name in a folder that exists.")
     return target
@@ -37,9 +46,14 @@ def target_of(path: str | os.PathLike[str]) -> Path:
 def write_atomically(data: bytes, path: str | os.PathLike[str]) -> None:
     """Writes to a temporary file and renames it, so that a failure leaves the old file intact."""
     target = target_of(path)
+    if is_stream(target):
+        target.write_bytes(data)
+        return
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -50,18 +64,36 @@ def write_atomically(data: bytes, path: str | os.PathLike[str]) -> None:
 
 def read(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> Run:
     try:
+        return _parse(_unzip(path, max_bytes), path)
+    except MemoryError:
+        pass  # raising here would keep what was read alive
+    raise RunFileError(f"There is not enough memory to open {path}. Free some, or record fewer regions.")
+
+
+def _unzip(path: str | os.PathLike[str], max_bytes: int) -> bytearray:
+    text = bytearray()
+    containers = 0
+    try:
         with gzip.open(path) as file:
-            text = file.read(max_bytes + 1)
+            while chunk := file.read(_CHUNK_BYTES):
+                text += chunk
+                containers += chunk.count(b"{") + chunk.count(b"[")
+                if len(text) > max_bytes:
+                    raise RunFileError(
+                        f"{path} unpacks to more than the limit of {max_bytes:,} bytes. "
+                        "If you trust it, pass a larger max_bytes to load, or --max-bytes."
+                    )
+                if containers * _MIN_BYTES_PER_CONTAINER > len(text) + _CHUNK_BYTES:
+                    raise RunFileError(f"{path} is not a jointscope run file: it is mostly brackets.")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise RunFileError(
             f"{path} is truncated, damaged or not a jointscope run file ({error}). "
             "Copy it again, or write it again with run.save(path)."
         ) from None
-    if len(text) > max_bytes:
-        raise RunFileError(
-            f"{path} unpacks to more than the limit of {max_bytes:,} bytes. "
-            "If you trust it, pass a larger max_bytes to load."
-        )
+    return text
+
+
+def _parse(text: bytearray, path: str | os.PathLike[str]) -> Run:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
