@@ -17,8 +17,10 @@ from jointscope.checks.sample import Sample, collect_samples
 from jointscope.checks.stages import Backend, Key, RandomnessDiffers, Reference
 from jointscope.internals.listener import Listener, subscribe
 from jointscope.internals.patches import calls, function_calls, interpreter, isolation
+from jointscope.measure import memory
 from jointscope.model.faults import Fault, LayoutFault, Mismatch
 from jointscope.model.records import Function, Run, Source, fullest_graph
+from jointscope.model.text import listed
 from jointscope.record.step import Step
 
 _STAGES: dict[Any, str] = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
@@ -39,14 +41,14 @@ class Checker(Listener):
             backend = run.regions[0].backend if run.regions else backend
         known = list(_STAGES)
         self._stages = known[: known.index(backend) + 1] if backend in known else [known[0], backend]
-        with ExitStack() as stack:
+        with isolation.exclusive, ExitStack() as stack:
             subscribe(stack, self)
             interpreter.allow_cpu_kernels(stack)
             samples = self._sample_functions()
-            for sample in samples:
-                # A Function may draw random numbers, and change what it closes over.
-                with ExitStack() as probing:
+            with ExitStack() as probing:
+                if samples:  # a Function may draw random numbers, and change what it closes over
                     step.keep_state(probing)
+                for sample in samples:
                     self._check_function(sample)
             self._check_step(samples)
 
@@ -54,6 +56,7 @@ class Checker(Listener):
         self.unchecked.append(text)
 
     def _sample_functions(self) -> list[Sample]:
+        memory.release_free_pages()
         with ExitStack() as stack, isolation.eagerly():
             state = self._step.keep_state(stack)
             samples, repeats = collect_samples(stack)
@@ -73,9 +76,11 @@ class Checker(Listener):
         reference = Reference(self._step, self._precision())
         if not any(kind == "gradient" for kind, _ in reference.results):
             self.note("The step leaves no gradient behind, so only its outputs were compared with eager.")
-        if noisy := reference.too_noisy():
-            names = ", ".join(map(self._describe, noisy[:3]))
-            names += f" and {len(noisy) - 3} more" if len(noisy) > 3 else ""
+        if reference.gradients_are_zero():
+            self.note("Every gradient is zero, as for an empty batch, so comparing them shows nothing.")
+        if names := listed(list(map(self._describe, reference.not_finite()))):
+            self.note(f"Eager gives NaN or infinity in {names}, and those elements were not compared.")
+        if names := listed(list(map(self._describe, reference.too_noisy()))):
             self.note(f"Rounding alone moves these too much for a useful comparison with eager: {names}.")
         for backend in self._stages:
             stage = _stage(backend)
@@ -94,12 +99,12 @@ class Checker(Listener):
                     return
 
     def _blame(self, samples: list[Sample], backend: Backend, unexplained: Mismatch) -> Mismatch:
-        for sample in samples:
-            # One that cannot be compiled alone is not shown to be at fault.
-            with suppress(Exception), ExitStack() as probing:
-                self._step.keep_state(probing)
-                if explained := blame.explain(unexplained, sample, backend, self._functions):
-                    return explained
+        with ExitStack() as probing:
+            self._step.keep_state(probing)
+            for sample in samples:
+                with suppress(Exception):  # one that cannot be compiled alone is not shown to be at fault
+                    if explained := blame.explain(unexplained, sample, backend, self._functions):
+                        return explained
         for fault in self.faults:
             if isinstance(fault, LayoutFault) and not fault.raised:
                 return replace(
@@ -115,6 +120,7 @@ class Checker(Listener):
             "guessed strides": self._check_guessed_strides,
         }
         for title, probe in probes.items():
+            memory.release_free_pages()
             try:
                 for result in probe(sample):
                     (self.unchecked if isinstance(result, str) else self.faults).append(result)  # type: ignore[arg-type]

@@ -38,12 +38,15 @@ def check_differences(sample: Sample) -> Iterator[WrongGradient | str]:
     native = sample.forward(tracer=tracer)
     if not native.outputs:
         return
-    inputs = (native.args[at] for at in sample.differentiable)
+    inputs = (sample.args[at] for at in sample.differentiable)
     if any(each.is_complex() for each in (*native.outputs, *inputs)):
         yield f"{sample.name} has complex tensors, so it was not compared with finite differences."
         return
     outputs = [output.detach().clone() for output in native.outputs]
-    gradients = sample.backward(native, native.cotangents(0), tracer)
+    has_nans = {
+        at: each.isnan().any() for at, each in sample.backward(native, native.cotangents(0), tracer).items()
+    }
+    del native  # it holds a copy of each argument
     precision = coarsest([*tracer.dtypes, *(output.dtype for output in outputs)])
     if not _is_close(outputs, sample.forward(), TOLERANCES[precision]):
         yield f"{sample.name}'s gradient was not checked: forward varies, even when it is reseeded."
@@ -54,9 +57,9 @@ def check_differences(sample: Sample) -> Iterator[WrongGradient | str]:
             in_float32 = _is_close(outputs, sample.forward(in_float32=True), TOLERANCES[precision])
 
     probe = _Probe(sample, in_float32, TOLERANCES[precision])
-    is_finite = all(each.isfinite().all() for each in (*outputs, *(sample.args[at] for at in gradients)))
-    for position, gradient in gradients.items():
-        if is_finite and gradient.isnan().any():
+    is_finite = all(each.isfinite().all() for each in (*outputs, *(sample.args[at] for at in has_nans)))
+    for position, has_nan in has_nans.items():
+        if is_finite and has_nan:
             yield WrongGradient(sample.name, sample.argument_name(position), math.nan, sample.return_line)
             continue
         verdict = probe.judge(position)
@@ -109,15 +112,12 @@ class _Probe:
             dtypes = (each.dtype for each in sample.forward().outputs)
             self._epsilon = max(self._epsilon, *(torch.finfo(dtype).eps for dtype in dtypes))
         self._cotangents: list[list[Tensor]] = []
-        self._gradients: list[dict[int, Tensor]] = []
+        call = sample.forward()
         for direction in range(_DIRECTIONS):
-            call = sample.forward()
-            cotangents = [
-                each * base.isfinite() * (at not in unused)
-                for at, (each, base) in enumerate(zip(call.cotangents(direction), self._base, strict=True))
-            ]
-            self._cotangents.append(cotangents)
-            self._gradients.append(sample.backward(call, cotangents))
+            pairs = enumerate(zip(call.cotangents(direction), self._base, strict=True))
+            self._cotangents.append(
+                [each * base.isfinite() * (at not in unused) for at, (each, base) in pairs]
+            )
 
     def judge(self, position: int) -> WrongGradient | str | None:
         """A fault, a sentence on why the gradient could not be confirmed, or None if it is right."""
@@ -157,8 +157,8 @@ class _Probe:
         uncertainties = []
         for direction, cotangents in enumerate(self._cotangents):
             delta, above, below = self._perturb(position, step, direction)
-            change = torch.where(delta != 0, self._gradients[direction][position].double() * delta, 0)
-            analytic.append(float(change.sum()))
+            change = self._change(position, cotangents, delta)
+            analytic.append(float(change.sum(dtype=torch.float64)))
             sizes.append(norm(change))
             central = [(up - down) / 2 for up, down in zip(above, below, strict=True)]
             numeric.append(self._project(cotangents, central))
@@ -185,14 +185,18 @@ class _Probe:
     def _passes_gradient_where_flat(self, position: int, step: float) -> bool:
         """Whether most of the gradient comes from outputs that did not move, and should visibly have."""
         delta, above, below = self._perturb(position, step, 0)
-        call = self._sample.forward()
         flat = [
             cotangent * ((up == base) & (down == base))
             for cotangent, up, down, base in zip(self._cotangents[0], above, below, self._base, strict=True)
         ]
-        analytic = norm(self._sample.backward(call, flat)[position] * delta)
-        whole = norm(self._gradients[0][position] * delta)
+        analytic = norm(self._change(position, flat, delta))
+        whole = norm(self._change(position, self._cotangents[0], delta))
         return analytic > max(whole / 2, 2 * _SIGNIFICANT * self._rounding(flat, self._base))
+
+    def _change(self, position: int, cotangents: Sequence[Tensor], delta: Tensor) -> Tensor:
+        """Each element's share in the predicted change. Gradients are not cached: a weight's is large."""
+        gradient = self._sample.backward(self._sample.forward(), cotangents)[position]
+        return gradient.to(delta.dtype).mul_(delta).masked_fill_(delta == 0, 0)
 
     def _perturb(
         self, position: int, step: float, direction: int
@@ -201,13 +205,14 @@ class _Probe:
         centre = self._sample.args[position]
         centre = upcast(centre) if self._float32_forward else centre
         # In proportion to each element, so that none crosses zero, where domains end and kinks are.
-        reach = centre.double().nan_to_num(0, 0, 0) if norm(centre) else 1.0
-        move = step * reach * noise_like(centre, 1000 + direction, torch.float64).clamp(-2, 2)
-        ends = [centre.clone().copy_(centre + sign * move) for sign in (1, -1)]
+        dtype = torch.promote_types(centre.dtype, torch.float32)
+        move = noise_like(centre, 1000 + direction, dtype).clamp_(-2, 2).mul_(step)
+        move *= centre.nan_to_num(0, 0, 0) if norm(centre) else 1.0
+        ends = [centre.clone().add_(move, alpha=sign) for sign in (1, -1)]
         above, below = (
             self._outputs(self._sample.forward(self._float32_forward, {position: end})) for end in ends
         )
-        return ((ends[0].double() - ends[1].double()) / 2).nan_to_num(0, 0, 0), above, below
+        return move.copy_(ends[0]).sub_(ends[1]).div_(2).nan_to_num_(0, 0, 0), above, below
 
     def _outputs(self, call: Call) -> list[Tensor]:
         return [output.detach().to(torch.float64, copy=True) for output in call.outputs]

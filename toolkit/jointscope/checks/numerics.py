@@ -1,15 +1,56 @@
-"""Tolerances, norms, distances and seeding for the gradient checks."""
+"""Tolerances, norms, distances, sketches and seeding for the gradient checks."""
 
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy
 import torch
 from torch import Tensor
 
+from jointscope.record.step import noise_like
+
 # The relative error that rounding alone is allowed, by the coarsest dtype that took part.
 TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 2e-2, torch.float32: 5e-3, torch.float64: 1e-3}
+_SKETCH_SIZE = 2**14
+_CHUNK = 8 * _SKETCH_SIZE
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """Stands in for a result, so that comparing steps takes no copy of the gradients.
+
+    A small tensor is kept whole. A large one is a count sketch: its elements, with random signs, are added
+    into a few thousand sums. That preserves norms and distances to about 1%.
+    """
+
+    shape: torch.Size
+    values: Tensor
+    infinities: int = 0  # those that the sums leave out
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Sketch":
+        tensor = tensor.detach()
+        tensor = tensor.values() if tensor.is_nested else tensor.to_dense()
+        if tensor.numel() <= _SKETCH_SIZE:
+            return cls(tensor.shape, tensor.to("cpu", copy=True))
+        sums = torch.zeros(_SKETCH_SIZE, dtype=torch.float64, device=tensor.device)
+        infinities = 0
+        for at, wide in enumerate(_chunks(tensor)):
+            infinities += int(wide.isinf().sum())
+            signed = wide.nan_to_num(math.nan, 0, 0).mul_(noise_like(wide, 3000 + at).sign_())
+            sums += (
+                torch.nn.functional.pad(signed, (0, -len(signed) % _SKETCH_SIZE))
+                .view(-1, _SKETCH_SIZE)
+                .sum(0)
+            )
+        return cls(tensor.shape, sums.cpu(), infinities)
+
+    def distance(self, actual: "Sketch") -> float:
+        if self.shape != actual.shape or actual.infinities > self.infinities:
+            return math.inf
+        return distance(self.values, actual.values)
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -27,18 +68,21 @@ def seed_everything(seed: int) -> None:
 
 def norm(tensor: Tensor) -> float:
     """The L2 norm of the finite elements."""
-    return float(_wide(tensor).nan_to_num(0, 0, 0).norm())
+    return math.hypot(*(float(each.nan_to_num(0, 0, 0).norm()) for each in _chunks(tensor)))
 
 
 def distance(expected: Tensor, actual: Tensor) -> float:
     """Infinite if `actual` has another shape, or is not finite where `expected` is."""
     if expected.shape != actual.shape:
         return math.inf
-    wanted = _wide(expected)
-    gap = float(torch.where(wanted.isfinite(), wanted - _wide(actual), 0).norm())
+    pairs = zip(_chunks(expected), _chunks(actual), strict=True)
+    gap = math.hypot(
+        *(float(torch.where(wanted.isfinite(), wanted - got, 0).norm()) for wanted, got in pairs)
+    )
     return gap if math.isfinite(gap) else math.inf
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return torch.view_as_real(tensor.resolve_conj()).double() if tensor.is_complex() else tensor.double()
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """The elements in float64, a few at a time: all at once would take several times the tensor's memory."""
+    for chunk in tensor.detach().flatten().split(_CHUNK):
+        yield (torch.view_as_real(chunk.resolve_conj()).flatten() if chunk.is_complex() else chunk).double()

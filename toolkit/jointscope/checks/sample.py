@@ -16,6 +16,7 @@ from jointscope.checks.numerics import seed_everything
 from jointscope.checks.tracer import Tracer
 from jointscope.fx.objects import map_tensors, tensors_in
 from jointscope.fx.sources import argument_name, last_return, user_source
+from jointscope.internals import autograd
 from jointscope.internals.patches import function_calls
 from jointscope.internals.patches.function_calls import FunctionClass
 from jointscope.record.step import noise_like
@@ -46,7 +47,7 @@ class Sample:
         backward = function_calls.user_backward(function)
         self.return_line = last_return(backward) or self.source
         self.backward_name = getattr(inspect.unwrap(backward), "__name__", "backward")
-        self.args = map_tensors(args, lambda tensor: padded_copy(tensor.detach()))
+        self.args = map_tensors(args, _kept)
         self.differentiable = [
             at for at, each in enumerate(args) if isinstance(each, Tensor) and each.requires_grad
         ]
@@ -130,6 +131,12 @@ class Sample:
             else returned[at].sum_to_size(call.args[at].shape).detach().clone()
             for at in self.differentiable
         }
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """A parameter is not copied: the step's state is restored, and each probe works on a copy of its own."""
+    is_parameter = isinstance(autograd.base_of(tensor), torch.nn.Parameter)
+    return tensor.detach() if is_parameter else padded_copy(tensor.detach())
 
 
 def upcast(tensor: Tensor) -> Tensor:

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jointscope.checks.numerics import TOLERANCES, distance, norm, seed_everything
+from jointscope.checks.numerics import TOLERANCES, Sketch, norm, seed_everything
 from jointscope.fx.objects import tensors_in
 from jointscope.internals.patches import calls, isolation
+from jointscope.measure import memory
 from jointscope.record.step import Step, noise_like
 
 Backend = str | Callable[..., Any]
 # ("output", its position) or ("gradient", the id of its tensor)
 Key = tuple[str, int]
-Results = dict[Key, Tensor]
+Results = dict[Key, Sketch]
 
 _NOISE_FACTOR = 4
 _FEW_ELEMENTS = 16
@@ -36,7 +37,7 @@ class Reference:
         self.results = _run(step, None)
         self._reseeded = _run(step, None, seed=1)
         perturbed = [_run(step, None, perturbation=(seed, precision)) for seed in (1, 2)]
-        self._sizes = {key: norm(value) for key, value in self.results.items()}
+        self._sizes = {key: norm(each.values) for key, each in self.results.items()}
         self._allowed = {
             key: max(
                 TOLERANCES[precision] * size,
@@ -56,6 +57,15 @@ class Reference:
             key for key, size in self._sizes.items() if self._allowed[key] > size / 2 > 100 * self._floor(key)
         ]
 
+    def not_finite(self) -> list[Key]:
+        """Results with elements that cannot be compared. A few infinities are normal, as masked logits."""
+        values = ((key, each.values) for key, each in self.results.items() if each.shape.numel())
+        return [key for key, each in values if each.isnan().any() or each.isinf().all()]
+
+    def gradients_are_zero(self) -> bool:
+        gradients = [each.values for (kind, _), each in self.results.items() if kind == "gradient"]
+        return bool(gradients) and not any(each.any() for each in gradients)
+
     def compare(self, backend: Backend) -> tuple[Key, float] | None:
         """The worst output that disagrees, or else the worst gradient, with its relative error."""
         results = _run(self._step, backend, match_eager_rng=self._is_random)
@@ -73,19 +83,20 @@ class Reference:
     def _floor(self, key: Key) -> float:
         """An absolute tolerance: a true zero comes out as rounding error at the other results' scale."""
         typical = max(
-            size / math.sqrt(self.results[other].numel() or 1)
+            size / math.sqrt(self.results[other].shape.numel() or 1)
             for other, size in self._sizes.items()
             if other[0] == key[0]
         )
-        count = self.results[key].numel()
+        count = self.results[key].shape.numel()
         epsilon = torch.finfo(self._precision if count < _FEW_ELEMENTS else torch.float32).eps
         return _NOISE_FACTOR * epsilon * typical * math.sqrt(count)
 
     def _used_same_random_numbers(self, results: Results) -> bool:
         # One number can agree by luck, so it must agree far more closely.
         return any(
-            _distance(self.results, results, key) + torch.finfo(self._precision).eps * norm(value)
-            < _distance(self.results, self._reseeded, key) / (10 if value.numel() >= _FEW_ELEMENTS else 1000)
+            _distance(self.results, results, key) + torch.finfo(self._precision).eps * self._sizes[key]
+            < _distance(self.results, self._reseeded, key)
+            / (10 if value.shape.numel() >= _FEW_ELEMENTS else 1000)
             for key, value in self.results.items()
             if key[0] == "output"
         )
@@ -94,8 +105,8 @@ class Reference:
 def _distance(expected: Results, actual: Results, key: Key) -> float:
     """A gradient that is missing counts as zero."""
     if key in expected and key in actual:
-        return distance(expected[key], actual[key])
-    return sum(norm(results[key]) for results in (expected, actual) if key in results)
+        return expected[key].distance(actual[key])
+    return sum(norm(results[key].values) for results in (expected, actual) if key in results)
 
 
 def _run(
@@ -105,6 +116,7 @@ def _run(
     perturbation: tuple[int, torch.dtype] | None = None,
     match_eager_rng: bool = False,
 ) -> Results:
+    memory.release_free_pages()
     with ExitStack() as stack:
         if backend is None:
             stack.enter_context(isolation.eagerly())
@@ -128,7 +140,7 @@ def _run(
             if each.is_floating_point()
         }
         gradients = {("gradient", identity): each for identity, each in result.gradients.items()}
-        return {key: _dense_on_host(each) for key, each in (outputs | gradients).items()}
+        return {key: Sketch.of(each) for key, each in (outputs | gradients).items()}
 
 
 def _perturb(tensors: list[Tensor], seed: int, precision: torch.dtype) -> None:
@@ -136,9 +148,4 @@ def _perturb(tensors: list[Tensor], seed: int, precision: torch.dtype) -> None:
     size = max(torch.finfo(precision).eps / 2, 8 * torch.finfo(torch.float32).eps)
     for at, tensor in enumerate(tensors):
         if tensor.requires_grad and tensor.layout == torch.strided and 0 not in tensor.stride():
-            tensor.data.mul_(1 + size * noise_like(tensor, 1000 * seed + at, torch.float32))
-
-
-def _dense_on_host(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return (tensor.values() if tensor.is_nested else tensor.to_dense()).to("cpu", copy=True)
+            tensor.data.mul_(noise_like(tensor, 1000 * seed + at, torch.float32).mul_(size).add_(1))

@@ -23,8 +23,9 @@ def is_overwritten(tensor: Tensor) -> bool:
     return False
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def set_version(tensor: Tensor, version: int) -> None:

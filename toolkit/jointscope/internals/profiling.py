@@ -19,10 +19,10 @@ def stall_gpu(seconds: float) -> None:
 
 
 @contextmanager
-def cpu_allocations() -> Iterator[list[int]]:
-    """Fills the list, when the block ends, with the size of each allocation in order. Frees are negative."""
-    sizes: list[int] = []
-    # The CPU allocator reports only to a profiler. With op events off, that does not slow a compile.
+def allocations() -> Iterator[list[tuple[int, int]]]:
+    """Fills the list, when the block ends, with each allocation's host and GPU bytes. Frees are negative."""
+    sizes: list[tuple[int, int]] = []
+    # With op events off, the profiler does not slow a compile.
     config = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
     torch.autograd._enable_profiler_legacy(config)
     try:
@@ -31,4 +31,5 @@ def cpu_allocations() -> Iterator[list[int]]:
     finally:
         torch.autograd._enable_record_function(True)
         events = [event for thread in torch.autograd._disable_profiler_legacy() for event in thread]
-    sizes += (event.cpu_memory_usage() for event in sorted(events, key=events[0].cpu_elapsed_us))
+    events.sort(key=events[0].cpu_elapsed_us)
+    sizes += ((event.cpu_memory_usage(), event.cuda_memory_usage()) for event in events)

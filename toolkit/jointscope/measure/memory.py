@@ -1,15 +1,20 @@
 """Measures the peak memory of a `with` block, on a GPU or on the CPU."""
 
-import itertools
+import ctypes
+import platform
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from jointscope.internals import profiling
+from jointscope.internals.listener import report_limitation
 from jointscope.internals.patches import table
+
+# While the compiler works, it holds a host buffer of this unlikely size, which marks that time in the events.
+_MARKER_BYTES = 1_000_003
 
 
 @dataclass
@@ -19,42 +24,49 @@ class Peak:
     nbytes: int | None = None
 
 
-def peak_on(device: torch.device) -> AbstractContextManager[Peak]:
-    return _cuda_peak(device) if device.type == "cuda" else _cpu_peak()
-
-
 @contextmanager
-def _cuda_peak(device: torch.device) -> Iterator[Peak]:
-    baseline = highest = torch.cuda.memory_allocated(device)
-    compiling = 0
-
-    # Autotuning benchmarks kernels on scratch tensors, which no later step allocates.
-    def exclude_from_peak(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nonlocal highest, compiling
-        if not compiling:
-            highest = max(highest, torch.cuda.max_memory_allocated(device))
-        compiling += 1
-        try:
-            return original(*args, **kwargs)
-        finally:
-            compiling -= 1
-            torch.cuda.reset_peak_memory_stats(device)
-
+def peak_on(device: torch.device) -> Iterator[Peak]:
+    """Adds up the profiler's allocation events, since CUDA's own peak counter is the user's."""
     peak = Peak()
-    with ExitStack() as stack:
-        for name in ("_compile", "_compile_fx_inner", "bench", "_bench"):
-            table.PEAK_WITHOUT_COMPILER.wrap(stack, name, exclude_from_peak)
-        torch.cuda.reset_peak_memory_stats(device)
-        yield peak
-    peak.nbytes = max(highest, torch.cuda.max_memory_allocated(device)) - baseline
-
-
-@contextmanager
-def _cpu_peak() -> Iterator[Peak]:
-    peak = Peak()
+    is_gpu = device.type == "cuda"
     if profiling.is_running():
+        if is_gpu:
+            report_limitation(
+                "A profiler was running, so peak_bytes comes from torch.cuda.max_memory_allocated, which "
+                "was reset for that. It may include autotuning's buffers."
+            )
+            baseline = torch.cuda.memory_allocated(device)
+            torch.cuda.reset_peak_memory_stats(device)
         yield peak
+        peak.nbytes = torch.cuda.max_memory_allocated(device) - baseline if is_gpu else None
         return
-    with profiling.cpu_allocations() as sizes:
+    with ExitStack() as stack:
+        for name in ("_compile", "_compile_fx_inner"):
+            table.PEAK_WITHOUT_COMPILER.wrap(stack, name, _marked)
+        for name in ("bench", "_bench") if is_gpu else ():
+            table.PEAK_WITHOUT_AUTOTUNING.wrap(stack, name, _marked)
+        events = stack.enter_context(profiling.allocations())
         yield peak
-    peak.nbytes = max(itertools.accumulate(sizes), default=0)
+    allocated = compiling = peak.nbytes = 0
+    for on_host, on_gpu in events:
+        if abs(on_host) == _MARKER_BYTES:
+            compiling += on_host
+        else:
+            allocated += on_gpu if is_gpu else on_host
+        if not compiling:
+            peak.nbytes = max(peak.nbytes, allocated)
+
+
+def release_free_pages() -> None:
+    """glibc seldom reuses a freed tensor's place, so without this each step adds to the resident memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _marked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The compiler and autotuning work on scratch tensors, which no later step allocates."""
+    marker = torch.UntypedStorage(_MARKER_BYTES, device="cpu")
+    try:
+        return original(*args, **kwargs)
+    finally:
+        del marker  # a traceback would keep it

@@ -6,7 +6,7 @@ That is tensors' values, gradients and version counters, RNG states, and objects
 import dataclasses
 import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from jointscope.fx.objects import reachable, tensors_in
+from jointscope.fx.objects import Names, Reference, reachable, references, tensors_in, walk
 from jointscope.internals import autograd
 
 _TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -120,7 +120,7 @@ def _restore_bytes(storage: torch.UntypedStorage, kept: Tensor) -> None:
 def _restore_requires_grad(tensor: Tensor, requires_grad: bool) -> None:
     if tensor.is_leaf:
         tensor.requires_grad_(requires_grad)
-    elif not autograd.is_view(tensor):  # the step wrote a value that needs a gradient into it
+    elif autograd.base_of(tensor) is tensor:  # the step wrote a value that needs a gradient into it
         tensor.detach_().requires_grad_(requires_grad)
 
 
@@ -141,10 +141,8 @@ def _keep_attributes(stack: ExitStack, value: Any, is_argument: bool) -> None:
         for cache in attributes.values():
             if isinstance(cache, _CONTAINERS):
                 stack.callback(_restore_if_it_holds_tensors, cache, _copy(cache))
-    elif isinstance(value, torch.optim.Optimizer):
-        tables = [attributes, value.state, *value.state.values(), *value.param_groups]
     elif isinstance(value, _TRAINING_STATE):
-        tables = [attributes, *(each for each in attributes.values() if isinstance(each, _CONTAINERS))]
+        tables = list(_nested_containers(attributes))
     elif is_argument and not callable(value):
         tables = [value if isinstance(value, _CONTAINERS) else attributes]
         for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) and not attributes else ():
@@ -153,6 +151,17 @@ def _keep_attributes(stack: ExitStack, value: Any, is_argument: bool) -> None:
         stack.callback(attributes.update, tensors)
     for table in tables:
         stack.callback(_restore, table, _copy(table))
+
+
+def _nested_containers(root: Any) -> Iterator[Any]:
+    """`root` and the containers inside it, at any depth: LBFGS has its history in lists inside its state."""
+
+    def expand(reference: Reference) -> Iterator[Reference]:
+        items = references(reference.value, Names())
+        return (each for each in items if isinstance(each.value, (*_CONTAINERS, tuple)))
+
+    found = walk([Reference("part", None, root)], expand)
+    return (each.value for each, first in found if each is first and not isinstance(each.value, tuple))
 
 
 def _copy(table: Any) -> Any:

@@ -1,6 +1,7 @@
 """Lets a step compile from scratch, and leaves the user's Dynamo cache and cudagraph trees as they were."""
 
 import functools
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._C._dynamo import eval_frame as c_eval_frame
-from torch._dynamo import convert_frame, eval_frame, guards
+from torch._dynamo import config, convert_frame, eval_frame, guards
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._inductor import cudagraph_trees
 
@@ -20,8 +21,10 @@ from jointscope.internals.patches import table
 _COMPILE_AS_USUAL = FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
 # Dynamo counts a cache entry as an earlier compile only if its `id_matched_objs` are in the frame.
 _FOR_ANOTHER_OBJECT = {"<jointscope>": weakref.ref(torch)}
-# Torch gives up on a frame at 256 entries, invalidated ones included.
+# Torch gives up on a frame at 256 entries, invalidated ones included. So many of them may be ours.
 _MAX_ENTRIES = 64
+# Held by each capture, check and sweep. They replace process-wide state, and must restore it in order.
+exclusive = threading.RLock()
 
 
 class _PrivateCallback(functools.partial[Any]):
@@ -97,12 +100,14 @@ def _isolate_dynamo_cache(stack: ExitStack) -> None:
 
 
 def _drop_entries(owner: object) -> None:
+    over_the_maximum = 0
     for code in _seen_codes():
         entries: list[Any] = c_eval_frame._debug_get_cache_entry_list(code)
         ours = [entry for entry in entries if getattr(entry.backend, "owner", None) is owner]
-        if len(ours) == len(entries) or (ours and len(entries) > _MAX_ENTRIES):
+        if len(ours) == len(entries):
             c_eval_frame.reset_code(code)
             continue
+        over_the_maximum = max(over_the_maximum, min(len(ours), len(entries) - _MAX_ENTRIES))
         c_eval_frame.set_code_exec_strategy(code, _COMPILE_AS_USUAL)
         for manager in [entry.guard_manager for entry in ours]:
             invalidated = guards.DeletedGuardManagerWrapper("compiled by jointscope.capture")
@@ -111,6 +116,9 @@ def _drop_entries(owner: object) -> None:
                 invalidate(manager, invalidated)
             elif manager.extra_state:
                 manager.extra_state.invalidate(manager.cache_entry, invalidated)
+    # Torch can remove an entry only together with the user's, so the limit makes room for ours instead.
+    if over_the_maximum:
+        config.accumulated_recompile_limit += over_the_maximum
 
 
 def _isolate_cudagraph_trees(stack: ExitStack) -> None:

@@ -137,6 +137,9 @@ TRITON_ON_CPU = Feature(
     _TIME_CONFIG,
     _GENERATE_TTIR,
     _CALL_BACKEND,
+    Target("triton.runtime:Autotuner.run", "self, args, kwargs"),
+    Target("triton.runtime:Autotuner.cache"),
+    Target("triton.runtime:Autotuner.cache_results"),
     Target("triton.runtime:JITFunction.__call__", "self, args, kwargs"),
     Target("triton.runtime.interpreter:_patch_lang_tensor", "tensor, scope"),
     Target("triton.runtime:driver._active"),
@@ -179,9 +182,10 @@ FUNCTION_PROBES = Feature(
 KERNEL_PROBES = Feature("A faulty Triton kernel could not be named", _LAUNCH)
 KERNEL_TIMES = Feature("Triton kernels were not timed", _LAUNCH, _TIME_CONFIG)
 PEAK_WITHOUT_COMPILER = Feature(
-    "peak_bytes may include the compiler's autotuning buffers",
-    _COMPILE_FRAME,
-    _COMPILE_GRAPH,
+    "peak_bytes may include the compiler's own tensors", _COMPILE_FRAME, _COMPILE_GRAPH
+)
+PEAK_WITHOUT_AUTOTUNING = Feature(
+    "peak_bytes may include autotuning's buffers",
     _TIME_CONFIG,
     Target("torch._inductor.runtime.triton_heuristics:CachingAutotuner.bench", "self, launcher, ..."),
 )
