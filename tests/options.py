@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_load_initial_conftests(args):
-    """Through the environment, these also reach the workers, the notebooks' kernels and other subprocesses."""
+    """Through the environment, these also reach the workers and the notebooks' kernels."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers use the cores
     if "--full" not in args and shutil.which("g++"):
         # Inductor's C++ builds in half the time when it is neither vectorized nor optimized.

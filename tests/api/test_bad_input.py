@@ -1,7 +1,11 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 import jointscope as js
+from jointscope.model.records import FINDING_CODES
 from programs.small import Block, leaf
 
 
@@ -18,6 +22,8 @@ from programs.small import Block, leaf
         (lambda: js.capture(torch.sin, (leaf(3),), backend="eager", loss=abs), ValueError, r"shape \(3,\)"),
         (lambda: js.capture(torch.sin, (leaf(3),), backend="inducter"), Exception, "inducter"),
         (lambda: js.capture(torch.sin, (leaf(3),), mode="fast"), RuntimeError, "reduce-overhead"),
+        (lambda: js.capture(torch.sin, (leaf(3),), dynamic="yes"), TypeError, "True, False or None"),
+        (lambda: js.compile(torch.sin, dynamic="yes"), TypeError, "True, False or None"),
         (lambda: js.Graph("g", (), "").to_dot("red"), ValueError, "'stream', 'phase'"),
         (lambda: js.Graph("g", (), "").node("add"), KeyError, "no node 'add'"),
     ],
@@ -39,3 +45,24 @@ def test_an_old_torch_is_refused(monkeypatch):
 def test_a_newer_torch_is_tried_and_declared_untested(monkeypatch):
     monkeypatch.setattr("jointscope.internals.support.NEWEST_TESTED", (2, 10))
     assert "untested" in js.capture(torch.sin, (leaf(3),), backend="aot_eager").unchecked[0]
+
+
+def test_a_misspelt_code_is_not_ignored():
+    run = js.capture(torch.sin, (leaf(3),), backend="eager")
+    run.assert_clean(ignore=["graph-break:Fused", "recompile"])
+    for ignore in ("graph-brake", ["recompile", "graph-brake:Fused"]):
+        with pytest.raises(ValueError, match=r"'graph-brake' to ignore.* Did you mean 'graph-break'"):
+            run.assert_clean(ignore=ignore)
+
+
+def test_the_codes_that_can_be_ignored_are_those_of_the_source_and_of_the_manual():
+    root = Path(__file__).parents[2]
+    source = "".join(path.read_text() for path in root.glob("toolkit/jointscope/analysis/findings/*.py"))
+    assert set(re.findall(r'Finding\(\s*"([\w-]+)"', source)) == set(FINDING_CODES)
+    manual = (root / "docs/findings.md").read_text()
+    assert re.findall(r"(?m)^\| `([\w-]+)` \| (?:error|warning)", manual) == list(FINDING_CODES)
+
+
+@pytest.mark.parametrize("tool", [js.capture, js.check])
+def test_args_may_be_left_out(tool):
+    assert tool(Block(), kwargs={"x": leaf(2, 8)}, backend="eager").regions

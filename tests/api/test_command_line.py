@@ -93,6 +93,7 @@ def test_record_keeps_the_run_of_a_script_that_is_stopped(tmp_path, number):
         (["record", "-o", "train.py", __file__], "Will not save a run over"),
         (["show", __file__], "not a jointscope run file"),
         (["show", CLEAN, "-o", "run.json.gz"], "ends in .html"),
+        (["check", CLEAN, "--ignore", "graph-brake"], "Did you mean 'graph-break'"),
         (["diff", CLEAN, "missing.gz"], "missing.gz"),
     ],
 )
@@ -151,3 +152,15 @@ def test_diff_finds_a_break_on_one_of_two_ranks(tmp_path, capsys):
     for graph in (first.regions[0].dynamo, first.regions[0].forward):
         assert {node.op.split(".")[1] for node in graph.nodes if node.is_collective} >= {"all_reduce"}
         assert "octagon" in graph.to_dot()
+
+
+@pytest.mark.parametrize(("argument", "is_kept"), [("--typo", True), ("--help", True), ("--skip", False)])
+def test_a_script_that_stops_before_it_compiles_leaves_the_earlier_run(tmp_path, argument, is_kept):
+    script = "import argparse\nparser = argparse.ArgumentParser()\n"
+    script += "parser.add_argument('--skip', action='store_true')\nparser.parse_args()"
+    (tmp_path / "train.py").write_text(script)
+    (output := tmp_path / "run.gz").write_bytes(Path(CLEAN).read_bytes())
+    command = [sys.executable, "-m", "jointscope", "record", "-o", "run.gz", "train.py", argument]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 * (argument == "--typo")
+    assert bool(js.load(output).regions) == ("jointscope: kept" in done.stderr) == is_kept

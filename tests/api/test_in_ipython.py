@@ -1,8 +1,14 @@
 """The cell magic and the progress line, in a real kernel."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
+
+import jointscope as js
+from jointscope.view.explorer import widget
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 CELLS = {
@@ -52,3 +58,15 @@ def test_a_cell_that_compiles_nothing_is_blamed_itself(outputs):
 def test_a_long_capture_says_what_it_is_doing(outputs):
     assert any(WIDGET in each.get("data", {}) for each in outputs["long"])
     assert "jointscope: <lambda>: running the step" in texts(outputs["long"])
+
+
+def test_running_a_cell_again_closes_its_earlier_explorers(monkeypatch):
+    run, shown = js.load(Path(__file__).parents[1] / "samples/version-4.json.gz"), []
+    monkeypatch.setattr(widget, "display", lambda first, **options: shown.append(first))
+    for cell, execution in ("a1", "a1", "b2", "a3"):
+        request = {"metadata": {"cellId": cell}, "header": {"msg_id": execution}}
+        monkeypatch.setattr(
+            widget, "get_ipython", lambda request=request: SimpleNamespace(parent_header=request)
+        )
+        run._ipython_display_()
+    assert [each.comm is None for each in shown[::2]] == [True, True, False, False]

@@ -20,7 +20,14 @@ from programs.plans import MIB, allocators_peak, arguments, gradients, residual
 pytestmark = pytest.mark.usefixtures("repeatable_plans")
 
 
+def matmul_workspace(device):
+    """What cuBLAS allocates for each call: nothing on torch 2.11, and up to 32 MiB on 2.16."""
+    x = torch.ones(128, 128, device=device)
+    return allocators_peak(lambda: x @ x, device) - x.nbytes
+
+
 def assert_fits(mib, device, backend):
+    mib += matmul_workspace(device) / MIB
     given, planned = arguments(device), js.compile(residual, backend=backend, peak=f"{mib}MiB")
     assert allocators_peak(lambda: gradients(planned, given), device) < mib * MIB
     torch.testing.assert_close(gradients(planned, given), gradients(residual, given))
@@ -162,7 +169,7 @@ def test_recomputed_dropout_draws_the_same_numbers(device):
         *(torch.randn(64, 64, device=device, requires_grad=True) for _ in range(5)),
     )
     found = []
-    for peak in (None, "7MiB"):
+    for peak in (None, 7 * MIB + matmul_workspace(device)):
         torch.manual_seed(0)
         found.append(gradients(js.compile(dropped, peak=peak), given))
     torch.testing.assert_close(*found, atol=1e-2, rtol=1e-3)

@@ -105,3 +105,16 @@ def test_an_op_that_cannot_be_timed_for_lack_of_memory_brings_a_warning(tmp_path
 def test_bad_options_name_the_cause(options, cause):
     with pytest.raises(ValueError, match=cause):
         js.compile(residual, **options)
+
+
+def test_a_run_with_a_plan_has_one_measured_peak(device):
+    calls, planned = [], js.compile(residual, backend="aot_eager", peak="1GiB")
+
+    def loss(output):
+        """Its first call allocates more, as cuBLAS does for its workspace."""
+        torch.empty(0 if calls else 64 * MIB, dtype=torch.uint8, device=device)
+        calls.append(1)
+        return output
+
+    run = js.capture(planned, arguments(device, layers=1), loss=loss)
+    assert run.peak_bytes == run.memory.measured_bytes == run.regions[0].plan.measured_bytes < 64 * MIB

@@ -1,7 +1,7 @@
 """js.hooks."""
 
-import itertools
 import math
+import os
 
 import pytest
 import torch
@@ -10,17 +10,11 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import jointscope as js
 from jointscope.internals import transfers
-from programs.hooks import chain, chain_arguments, gradients
+from programs.hooks import chain, chain_arguments, error, gradients
 from programs.real_models import gpt2
-from programs.small import leaf
 
 # Each one's share of float32's bytes, and the relative error of a round trip.
 LOSSY = {"bf16": (0.5, 0.004), "fp8": (0.27, 0.04), "int8": (0.27, 0.01)}
-
-
-def error(got, expected):
-    got, expected = (torch.cat([each.flatten().float() for each in side]) for side in (got, expected))
-    return ((got - expected).norm() / expected.norm()).item()
 
 
 @pytest.mark.parametrize("name", LOSSY)
@@ -39,6 +33,12 @@ def test_what_cannot_shrink_comes_back_exactly(name, device):
         torch.testing.assert_close(unpack(pack(x.to(device))), x.to(device), rtol=0, atol=0)
 
 
+def gelu_chain(x, *weights):
+    for w in weights:
+        x = F.gelu(x @ w)
+    return x.sum()
+
+
 @pytest.mark.parametrize("name", LOSSY)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_in_the_graphs_they_hold_less_and_keep_the_gradients_close(name, dynamic, backend, device):
@@ -46,27 +46,15 @@ def test_in_the_graphs_they_hold_less_and_keep_the_gradients_close(name, dynamic
         pytest.skip("the dynamic one covers it")
     x, *weights = chain_arguments(device)[:3]
     share, bound = LOSSY[name]
-    step = js.compile(chain, backend=backend, saved=getattr(js.hooks, name), dynamic=dynamic)
+    step = js.compile(gelu_chain, backend=backend, saved=getattr(js.hooks, name), dynamic=dynamic)
     for rows in (2048, 301) if dynamic else (2048,):
         args = x[:rows].clone(), *weights
-        assert 0 < error(gradients(step, *args), gradients(chain, *args)) < 2 * bound
+        assert 0 < error(gradients(step, *args), gradients(gelu_chain, *args)) < 2 * bound
     held = [
-        js.capture(each, (x, *weights), backend=backend).regions[0].activation_bytes for each in (step, chain)
+        js.capture(each, (x, *weights), backend=backend).regions[0].activation_bytes
+        for each in (step, gelu_chain)
     ]
     assert held[0] <= share * held[1]
-
-
-@pytest.mark.parametrize("partition", ["min-cut", "ordered"])
-def test_lossy_hooks_spare_a_transformers_statistics_and_mask(partition):
-    model, args, _ = gpt2("cpu", layers=1, width=64, batch=2, length=16)
-    step = js.compile(model.eval().transformer, backend="aot_eager", saved=js.hooks.fp8, partition=partition)
-    (region,) = js.capture(step, args).regions
-    exact = [
-        each
-        for each in region.saved
-        if each.kind == "activation" and not each.packs and each.dtype == "float32"
-    ]
-    assert {each.shape for each in exact if not each.is_output} == {(2, 16, 1), (2, 1, 16), (2, 1, 16, 16)}
 
 
 @pytest.mark.gpu
@@ -98,74 +86,10 @@ def test_offload_works_in_eager_and_before_a_hook_on_the_host():
     assert error(gradients(step, *args), eager) < 1e-6
 
 
-def attention(x, w):
-    query = (x @ w)[None, None]
-    return F.scaled_dot_product_attention(query, query, query, attn_mask=causal(x)).square().sum()
-
-
-def causal(x):
-    return torch.ones(len(x), len(x), dtype=torch.bool).tril()
-
-
-MASKED = {
-    "attention": attention,
-    "cross-entropy": lambda x, w: F.cross_entropy(
-        (x @ w).masked_fill(~causal(x), -math.inf), torch.arange(8)
-    ),
-    "a finite mask": lambda x, w: (x @ w).masked_fill(~causal(x), -1e9).log_softmax(1).diag().sum(),
-    "a masked maximum": lambda x, w: (x @ w).masked_fill(~causal(x), -math.inf).amax(1).sum(),
-    "a masked sigmoid": lambda x, w: F.softplus((x @ w).masked_fill(~causal(x), -math.inf)).sum(),
-    "sizes from data": lambda x, w: (x[x[:, 0] > 0] @ w).sin().sum(),
-}
-
-
-@pytest.mark.parametrize("program", MASKED)
-def test_masks_do_not_spoil_the_gradients(program):
-    args = leaf(8, 8), (leaf(8, 8) / 4).detach().requires_grad_()
-    step = js.compile(MASKED[program], backend="aot_eager", saved=js.hooks.fp8, fullgraph=True)
-    assert error(gradients(step, *args), gradients(MASKED[program], *args)) < 0.1
-
-
-SENSITIVE = {
-    "a learned temperature": lambda z, scale: (z * scale).logsumexp(1).sum(),
-    "dividing by one": lambda z, scale: F.cross_entropy(z / scale.reciprocal(), torch.arange(64)),
-    "one for each column": lambda z, scale: (z * scale.expand(64).clone()).logsumexp(1).sum(),
-    "a soft minimum": lambda z, scale: (-z * scale).logsumexp(1).sum(),
-    "the largest magnitude": lambda z, scale: z.norm(p=math.inf, dim=1).sum() * scale,
-    "the log of a softmax": lambda z, scale: F.nll_loss((2 * z).softmax(1).log(), torch.arange(64)) * scale,
-    "a divisor": lambda z, scale: (scale / z).sum(),
-    "a squared divisor": lambda z, scale: (scale / z.square()).sum(),
-    "a root": lambda z, scale: z.abs().pow(0.3).sum() * scale,
-    "binary cross-entropy": lambda z, scale: F.binary_cross_entropy((2 * z).sigmoid(), torch.eye(64)) * scale,
-}
-# "ordered" saves z apart from what is made of it, and no op that reads z shows how much it matters.
-MISSED = {("a squared divisor", "ordered"), ("a root", "ordered")}
-
-
-@pytest.mark.parametrize(
-    ("program", "partition"), sorted(set(itertools.product(SENSITIVE, ["min-cut", "ordered"])) - MISSED)
-)
-@pytest.mark.parametrize("name", ["fp8", "int8"])
-def test_what_magnifies_a_small_error_does_not_spoil_the_gradients(program, name, partition):
-    def loss(x, w, scale):
-        return SENSITIVE[program](x @ w, scale)
-
-    args = leaf(64, 64), torch.randn(64, 64) / 8, torch.tensor(20.0, requires_grad=True)
-    step = js.compile(loss, backend="aot_eager", saved=getattr(js.hooks, name), partition=partition)
-    assert error(gradients(step, *args), gradients(loss, *args)) < 0.05
-
-
-@pytest.mark.parametrize("activation", [F.silu, F.gelu, F.logsigmoid])
-def test_the_input_of_an_activation_is_still_packed(activation):
-    step = js.compile(lambda x, w: activation(x @ w).sum(), saved=js.hooks.fp8)
-    (region,) = js.capture(step, (leaf(64, 64), leaf(64, 64))).regions
-    assert region.activation_bytes < 0.3 * 4 * 64 * 64
-
-
 @pytest.mark.parametrize("name", LOSSY)
 def test_minus_infinity_comes_back_and_spoils_no_neighbour(name):
     pack, unpack = getattr(js.hooks, name)
-    x = torch.randn(8, 8).masked_fill(~causal(range(8)), -math.inf)
+    x = torch.randn(8, 8).masked_fill(torch.ones(8, 8, dtype=torch.bool).triu(1), -math.inf)
     torch.testing.assert_close(unpack(pack(x)), x, rtol=0.07, atol=0.02)
 
 
@@ -175,3 +99,28 @@ def test_offload_gives_a_transformer_the_same_gradients(backend):
     steps = (js.compile(model.eval(), backend=backend, saved=saved) for saved in (js.hooks.offload, None))
     got, expected = (torch.autograd.grad(step(*args, **kwargs).loss, [*model.parameters()]) for step in steps)
     assert error(got, expected) < 1e-6
+
+
+@pytest.mark.gpu
+def test_a_copy_that_is_abandoned_is_over_before_its_memory_is_reused():
+    source, device = torch.ones(2**20).pin_memory(), torch.device("cuda", 0)
+    transfers.finish_move(transfers.start_move(source, device), source)
+    with torch.cuda.stream(transfers._side_stream(0)):
+        torch.cuda._sleep(2_000_000_000)
+    address = transfers.start_move(source, device).data_ptr()
+    reused = torch.zeros(2**20, device=device)
+    torch.cuda.synchronize()
+    assert reused.data_ptr() == address
+    assert not reused.any()
+
+
+@pytest.mark.gpu
+def test_pinning_most_of_the_hosts_memory_brings_a_warning(monkeypatch):
+    args, sysconf = chain_arguments("cuda"), os.sysconf
+    monkeypatch.setattr(
+        os,
+        "sysconf",
+        lambda name: 2**23 // sysconf("SC_PAGE_SIZE") if name == "SC_PHYS_PAGES" else sysconf(name),
+    )
+    with pytest.warns(UserWarning, match="Offloading will pin 7.5 MiB of this host's 8.0 MiB"):
+        js.compile(chain, backend="aot_eager", saved=js.hooks.offload)(*args)

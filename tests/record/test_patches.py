@@ -65,6 +65,7 @@ def offload():
 ON_THE_CPU = {
     **dict.fromkeys(["PRIVATE_DYNAMO_CACHE", "PRIVATE_SHAPES", "PRIVATE_STEP_MARKS", "CPU_STREAMS"], capture),
     **dict.fromkeys(["EAGER_CONTROL_FLOW", "EAGER_RNG", "FUNCTION_PROBES", "KERNEL_PROBES"], check),
+    "PEAK_WITHOUT_COMPILER": capture,
     "BUDGETS": sweep,
     "CUSTOM_PASSES": lambda: watch(compile=js.compile, partition="ordered"),
     "PLAN_SETTINGS": lambda: watch(compile=js.compile, peak="1GiB", backend="inductor"),
@@ -72,7 +73,7 @@ ON_THE_CPU = {
 }
 ON_A_GPU = {
     "KERNEL_TIMES": capture_a_kernel,
-    "PEAK_WITHOUT_COMPILER": capture_a_kernel,
+    "PEAK_WITHOUT_AUTOTUNING": capture_a_kernel,
     "COPY_ORDER": offload,
     "CAPTURE_GUARDS": graphed,
 }

@@ -32,7 +32,8 @@ def test_two_disjoint_calls_recompute_twice_and_once_in_a_group(group, counts, d
     assert (region.name, region.runs) == ("block", len(runs))
     assert [call.runs for call in region.backward_calls] == counts
     assert [call.source.text for call in region.backward_calls] == ["first.backward()", "second.backward()"]
-    assert [(each.code, each.severity) for each in run.findings] == [("split-backward", "info")] * counts[1]
+    found = [(each.code, each.severity) for each in run.findings if each.code != "nothing-compiled"]
+    assert found == [("split-backward", "info")] * counts[1]
     assert ("in a group" in repr(run.checkpoints)) == (group is GraphExecGroup)
 
 
@@ -42,7 +43,7 @@ def test_calls_that_overlap_in_a_group_are_explained():
         first.backward(retain_graph=True)
         with pytest.raises(CheckpointError):
             first.backward()
-    (found,) = run.findings
+    found = finding(run, "split-backward")
     assert (found.severity, found.source.text) == ("error", "first.backward()")
     assert "overlaps an earlier one" in found.message
 
@@ -52,7 +53,7 @@ def test_calls_that_overlap_are_not_sent_into_a_group():
         runs, (first, _) = branches()
         first.backward(retain_graph=True)
         first.backward()
-    assert (run.checkpoints[0].runs, len(runs), codes(run)) == (3, 3, [])
+    assert (run.checkpoints[0].runs, len(runs), codes(run)) == (3, 3, ["nothing-compiled"])
 
 
 def test_nested_groups_are_explained():
@@ -80,7 +81,7 @@ def test_a_long_loop_is_one_record_and_survives_a_file(tmp_path):
     assert [(each.name, each.runs, each.times) for each in js.load(tmp_path / "run").checkpoints] == [
         ("Block", 2, 1100)
     ]
-    assert codes(run) == []
+    assert codes(run) == ["nothing-compiled"]
 
 
 def test_a_checkpoint_inside_compiled_code_is_not_eager():
@@ -105,7 +106,7 @@ def test_a_compiled_region_cannot_be_split():
     with js.watch() as run:
         products = split_step(torch.compile(layers, backend="aot_eager"), *args)
     assert (products, split_step(layers, *args)) == (4, 2)
-    (found,) = run.findings
+    found = finding(run, "split-backward")
     assert (found.code, found.severity) == ("split-backward", "warning")
     assert found.source.text == "torch.autograd.grad(loss, x, retain_graph=True)"
     assert "wants 1 of the 3 gradients of layers [0/0]" in found.message

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache, run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
 from jointscope.record.recorder import Recorder
@@ -162,12 +163,14 @@ def test_the_parts_of_a_frame_that_ddp_splits_are_all_there(tmp_path):
         layers = Wide(*(torch.nn.Linear(512, 512) for _ in range(4)))
         model = torch.compile(torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1))
         with js.watch() as run:
-            model(leaf(2, 512)).sum().backward()
+            for _ in range(3):
+                model(leaf(2, 512)).sum().backward()
     finally:
         torch.distributed.destroy_process_group()
     run.assert_clean()
     products = [node for region in run.regions for node in region.forward.nodes if "addmm" in node.op]
     assert len(run.regions) > 1
+    assert {region.calls for region in run.regions} == {3}
     assert [node.module for node in products] == [f"module.{at}" for at in range(4)]
     assert all(region.backward_code and region.backend == "inductor" for region in run.regions)
 
@@ -188,3 +191,29 @@ def test_warm_calls_are_counted_by_each_block_and_run_after_it():
         compiled(x), compiled(x)
     assert (outer.regions[0].calls, inner.regions[0].calls) == (7, 3)
     assert torch.equal(compiled(x), x.sin())
+
+
+def test_activation_checkpointing_without_any_compile_is_not_clean():
+    with js.watch() as run:
+        checkpoint(torch.sin, leaf(4), use_reentrant=False).sum().backward()
+    assert run.checkpoints
+    with pytest.raises(AssertionError, match="nothing-compiled"):
+        run.assert_clean()
+
+
+def test_calls_are_counted_where_the_backend_returns_a_module():
+    compiled = torch.compile(Net(), backend=lambda module, inputs: module)
+    with js.watch() as run:
+        for _ in range(3):
+            compiled(leaf(2, 8))
+    assert [region.calls for region in run.regions] == [3]
+
+
+@pytest.mark.gpu
+def test_a_run_without_a_region_has_its_device():
+    step, x = js.graphed(torch.sin), torch.ones(4, device="cuda")
+    for _ in range(3):  # a warm-up, a recording and a replay
+        with js.watch() as run:
+            step(x)
+        assert run.device.startswith("cuda:0 (")
+    assert js.capture(torch.compiler.disable(lambda x: x + 1), (x,)).device == run.device

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _run_file_command(args)
         output = script.output_path(args.output, args.script)
         spec = script.find_script(args.script, args.module)
-    except (OSError, js.RunFileError) as error:
+    except (OSError, ValueError) as error:
         print(f"jointscope: {error}", file=sys.stderr)
         return _EXIT_BAD_INPUT
     start = len(argv) - len(args.arguments)

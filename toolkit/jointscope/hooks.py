@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from jointscope.internals.saved_hooks import is_traced
-from jointscope.passes.hooks.precision import lossy
 from jointscope.passes.hooks.offload import OFFLOAD
+from jointscope.passes.hooks.precision import lossy
 
 __all__ = ["bf16", "fp8", "int8", "offload"]
 

@@ -63,6 +63,7 @@ def compile(
         saved = list(as_pairs(saved, "saved must be a policy function,")) if saved is not None else None
     if streams not in ("annotated", "auto", None):
         raise ValueError(f'streams must be "annotated", "auto" or None, not {streams!r}.')
+    check_dynamic(torch_compile_options.get("dynamic"))
     mode = torch_compile_options.pop("mode", None)
     options = torch_compile_options.pop("options", None)
     settings = backends.inductor_settings(mode, options, torch_compile_options.get("dynamic"))
@@ -91,6 +92,11 @@ def compile(
         backend=Backend(backend, streams, settings, partition_fn, ByFingerprint(saved), limit),
         **torch_compile_options,
     )
+
+
+def check_dynamic(dynamic: Any) -> None:
+    if dynamic not in (True, False, None):
+        raise TypeError(f"dynamic must be True, False or None, as for torch.compile, not {dynamic!r:.60}.")
 
 
 def parse_bytes(peak: int | str) -> int:

@@ -13,6 +13,7 @@ from jointscope.analysis.findings.cudagraphs import cudagraph_findings
 from jointscope.analysis.findings.gradients import gradient_findings
 from jointscope.analysis.findings.saved import with_saved_findings
 from jointscope.analysis.findings.streams import with_stream_findings
+from jointscope.api.compile import check_dynamic
 from jointscope.api.run import Run
 from jointscope.model import records
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 def capture(
     fn: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: tuple[Any, ...] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     backend: str | Callable[..., Any] = "inductor",
@@ -52,6 +53,7 @@ def capture(
             that need a gradient.
     """
     check_arguments("capture", fn, args, kwargs, steps, loss)
+    check_dynamic(dynamic)
     from jointscope.record.capture import capture_step
     from jointscope.record.step import Step
 
@@ -64,7 +66,7 @@ def capture(
 
 def check(
     fn: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: tuple[Any, ...] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     backend: str | Callable[..., Any] = "inductor",
@@ -134,9 +136,8 @@ def watch() -> Iterator[Run]:
 
 def _with_findings(observed: "Observed", caller: records.Source | None) -> records.Run:
     findings = frames.frame_findings(observed.frames)
-    is_eager_on_purpose = observed.entry is None and (observed.run.checkpoints or observed.autograd)
     has_failed = any(frame.failure for frame in observed.frames)
-    if not (observed.ran_compiled_code or is_eager_on_purpose or has_failed):
+    if not (observed.ran_compiled_code or has_failed):
         findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
     run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))
     findings += cudagraph_findings(run) + autograd_findings(run, observed.autograd)

@@ -1,5 +1,6 @@
 """`Run`, which holds everything that one `capture` or `watch` recorded, and `load`."""
 
+import difflib
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -79,6 +80,10 @@ class Run:
         """Raises AssertionError for errors and warnings. `ignore` takes "code" or "code:FunctionName"."""
         __tracebackhide__ = True
         ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        known = {*records.FINDING_CODES, *(finding.code for finding in self.findings)}
+        for code in {str(each).partition(":")[0] for each in ignored} - known:
+            closest = difflib.get_close_matches(code, known, n=1, cutoff=0)[0]
+            raise ValueError(f"There is no finding {code!r} to ignore. Did you mean {closest!r}?")
         problems = [
             finding
             for finding in self.findings

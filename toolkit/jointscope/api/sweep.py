@@ -40,7 +40,7 @@ class Sweep(Picture):
 
 def sweep(
     fn: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: tuple[Any, ...] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     peaks: Iterable[int | str] | int | str | None = None,
@@ -79,7 +79,7 @@ def sweep(
     def measure_point(kind: Literal["budget", "peak"], amount: float) -> Point:
         label = f"{amount:g}" if kind == "budget" else byte_size(amount)
         bar.set_description_str(f"{kind} {label}")
-        with ExitStack() as stack:
+        with isolation.exclusive, ExitStack() as stack:
             stack.callback(bar.update)
             isolation.isolate(stack)
             stack.enter_context(partitions.budget(amount if kind == "budget" else 1.0))
@@ -103,7 +103,7 @@ def sweep(
             highest = max(each.peak_bytes for each in points)
             limits = [int(fraction * highest) for fraction in _PEAK_FRACTIONS if fraction * highest >= 1024]
         points += [measure_point("peak", each) for each in limits]
-    with ExitStack() as stack:
+    with isolation.exclusive, ExitStack() as stack:
         is_on_gpu = Step(fn, tuple(args), dict(kwargs or {}), loss).keep_state(stack).device.type == "cuda"
     return Sweep(tuple(points), is_on_gpu)
 

@@ -117,6 +117,8 @@ class _GraphWalk:
         for node in (node for node in graph.nodes if node.op.startswith("call")):
             self.dropped |= dict.fromkeys(lifetimes.dropped_before(node), len(self.commands) - 1)
             name = (owner or node).name
+            if not self.is_functional and effects.short_name(node) == "sync_dealloc":
+                continue  # torch 2.16's Dynamo adds this wait at a `del`, where eager has none
             if sync := streams.sync_of(node):
                 self.memory.add_results(node, aliases=True)
                 self._add_sync(node, name, sync)

@@ -1,12 +1,21 @@
-"""Limits the SMs that cuBLAS uses. By itself it fills the GPU with even a small matmul, so none overlap."""
+"""The settings of cuBLAS: its workspaces, and how many SMs it uses."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 
+def workspace_settings() -> list[object]:
+    """What decides a matmul's workspace. Torch 2.11 keeps one for good, and 2.16 allocates one per call."""
+    variables = ("TORCH_CUBLAS_WORKSPACE_CACHE", "CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE")
+    sizes = (getattr(torch.backends.cuda, f"{name}_workspace_size", None) for name in ("cublas", "cublaslt"))
+    return [*map(os.environ.get, variables), *(size() for size in sizes if size)]
+
+
 def with_sm_limit(share: float, device: torch.device, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """By itself, cuBLAS fills the GPU with even a small matmul, so that none overlap."""
     sm_count = torch.cuda.get_device_properties(device).multi_processor_count
     left_free = sm_count - max(1, int(share * sm_count))
 

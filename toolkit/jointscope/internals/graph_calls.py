@@ -16,6 +16,7 @@ class GraphKey:
     compile_id: str = ""
     part: int | None = None
     name: str = ""
+    device: str = field(default="cpu", compare=False)
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,22 @@
 """
 
 import functools
+import os
+import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, fx
 
+from jointscope.internals import fx_meta
 from jointscope.internals.patches import table
+from jointscope.model.text import byte_size
 
 _library = torch.library.Library("jointscope", "FRAGMENT")
-_copy_events: dict[int, tuple[int, torch.Event]] = {}  # by the copy's address: GPU index and event
+# By the address of each unfinished copy: the stream that must wait, its event, and a weak reference to it.
+_pending: dict[int, tuple[torch.Stream, torch.Event, object]] = {}
 
 
 def _empty(source: Tensor, device: torch.device) -> Tensor:
@@ -37,15 +43,25 @@ def _start(source: Tensor, device: torch.device) -> Tensor:
             copy.copy_(source, non_blocking=True)
         finally:
             torch.accelerator.set_stream(caller)
-    _copy_events[copy.data_ptr()] = gpu, side.record_event()
+    # After an exception, the copy is freed unfinished. Its memory must not be reused while it is written.
+    address = copy.data_ptr()
+    _pending[address] = (
+        caller,
+        side.record_event(),
+        weakref.ref(copy.untyped_storage(), lambda _: _wait(address)),
+    )
     return copy
 
 
 def _finish(copy: Tensor, source: Tensor) -> Tensor:
     """It takes `source` so that nothing reuses that memory until the copy has been made."""
-    if pending := _copy_events.pop(copy.data_ptr(), None):
-        torch.accelerator.current_stream(pending[0]).wait_event(pending[1])
+    _wait(copy.data_ptr())
     return copy.detach()
+
+
+def _wait(address: int) -> None:
+    if pending := _pending.pop(address, None):
+        pending[0].wait_event(pending[1])
 
 
 @functools.cache
@@ -72,6 +88,19 @@ move = torch.ops.jointscope.move.default
 start_move = torch.ops.jointscope.start_move.default
 barrier = torch.ops.jointscope.barrier.default  # Inductor fuses nothing across it
 finish_move = torch.ops.jointscope.finish_move.default
+
+
+def warn_of_pinned_memory(graph: fx.Graph) -> None:
+    """Pinned memory cannot be swapped out, so too much of it gets the process killed without an error."""
+    copies = fx_meta.tensors_of(*(node for node in graph.nodes if node.target in (move, start_move)))
+    # Torch rounds each pinned block up to a power of two.
+    pinned = sum(1 << (fx_meta.tensor_bytes(each) - 1).bit_length() for each in copies if each.is_cpu)
+    if pinned and pinned > (host := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) / 2:
+        warnings.warn(
+            f"Offloading will pin {byte_size(pinned)} of this host's {byte_size(host)} of memory. If that "
+            "is too much, offload fewer tensors with a policy, compress them first, or raise peak=.",
+            stacklevel=1,
+        )
 
 
 @contextmanager

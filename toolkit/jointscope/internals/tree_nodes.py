@@ -43,8 +43,9 @@ def describe_function(
 def key_of(manager: Any, function_id: Any) -> GraphKey:
     name = getattr(manager.ids_to_funcs[function_id].model, "__name__", "")
     part = int(number) if (number := name.removeprefix("partition_")).isdigit() else None
+    phase = manager.id_to_mode[function_id].name.lower()
     return GraphKey(
-        manager.id_to_mode[function_id].name.lower(), str(manager.id_to_compile_id[function_id]), part
+        phase, str(manager.id_to_compile_id[function_id]), part, device=f"cuda:{manager.device_index}"
     )
 
 
@@ -87,12 +88,17 @@ def differences(manager: Any, function_id: Any, inputs: Sequence[Any]) -> dict[D
 
 def _broken_invariants(node: Any, addresses: list[int | None]) -> Iterator[Difference]:
     for at in node.static_input_idxs:
-        if addresses[at] != node.static_input_data_ptrs[at]:
+        if at not in _copied(node) and addresses[at] != node.static_input_data_ptrs[at]:
             cause: Literal["pool", "moved"] = "pool" if at in node.cudagraph_managed_idxs else "moved"
             yield Difference(cause, placeholder(node.wrapped_function, at))
     for depth, at in node.expected_dead_indices_before_graph:
         if is_live(node.path_weakrefs[depth][at]):
             yield Difference("alive", node.path_stacktraces[depth][at] or "")
+
+
+def _copied(node: Any) -> Sequence[int]:
+    """The inputs that each replay copies. Torch 2.16 adds those from the pool that kept moving."""
+    return getattr(node, "input_copy_idxs", node.non_static_input_idx)  # type: ignore[no-any-return]
 
 
 def _sizes(inputs: Sequence[Any]) -> list[Any]:
@@ -123,7 +129,7 @@ def inputs_of(node: Any, misaligned: set[int]) -> list[GraphInput]:
     for at, value in enumerate(node.reconstructed_inputs):
         if isinstance(value, Tensor):
             in_place: Any = "pool" if at in node.cudagraph_managed_idxs else "static"
-            role: Any = in_place if at in node.static_input_idxs else "copied"
+            role: Any = "copied" if at in _copied(node) else in_place
             # An expanded dimension is copied once.
             elements = math.prod(
                 size for size, stride in zip(value.shape, value.stride(), strict=True) if stride

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import platform
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jointscope.internals import fx_meta
+from jointscope.internals import blas, fx_meta, profiling
 from jointscope.measure import timer
 from jointscope.model import runfile
 
@@ -38,6 +39,7 @@ class Benchmarks:
             name,
             torch.__version__,
             precision,
+            blas.workspace_settings() if is_gpu else None,
             cudnn.benchmark,
             cudnn.deterministic,
             torch.are_deterministic_algorithms_enabled(),
@@ -106,10 +108,11 @@ class Benchmarks:
             seconds = min(timer.seconds(lambda: op(*args, **kwargs), self._device, _ROUNDS))
             if self._device.type != "cuda":
                 return seconds, 0
-            torch.cuda.reset_peak_memory_stats()
-            results = op(*args, **kwargs)
-            workspace = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            with profiling.allocations() as events:
+                results = op(*args, **kwargs)
             del results
+            levels = list(itertools.accumulate((on_gpu for _, on_gpu in events), initial=0))
+            workspace = max(levels) - levels[-1]
         except torch.OutOfMemoryError:
             warnings.warn(
                 f"There was no memory to time {op}, so the plan guesses its time and leaves out its "

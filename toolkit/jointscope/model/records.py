@@ -27,6 +27,13 @@ Constant = bool | int | float | str | None
 
 STAGES: tuple[Stage, ...] = ("dynamo", "joint", "forward", "backward")
 CALLER = "the caller's stream"
+FINDING_CODES = (
+    *("graph-break", "nothing-compiled", "recompile", "compile-error"),
+    *("gradient-mismatch", "gradient-wrong", "gradient-layout", "backward-mutates-saved"),
+    *("saved-overridden", "recompute-mismatch", "split-backward", "hooks-not-inlined", "hook-layout"),
+    *("stream-race", "stream-ignored"),
+    *("cudagraph-rerecord", "cudagraph-skipped", "cudagraph-pending-backward", "cudagraph-overwritten"),
+)
 _COLLECTIVES = ("_c10d_functional", "c10d_functional.", "c10d.", "_dtensor.shard_dim_alltoall")
 
 

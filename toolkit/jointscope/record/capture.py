@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from jointscope.internals import errors, profiling, streams
-from jointscope.internals.patches import calls, isolation
+from jointscope.internals.patches import calls, interpreter, isolation
 from jointscope.measure import memory, profiler, triton_launches
 from jointscope.model.records import CALLER, Run
 from jointscope.record import progress
 from jointscope.record.recorder import Recorder
-from jointscope.record.session import Observed, Session, stream_labels
+from jointscope.record.session import Observed, Session, device_name, stream_labels
 from jointscope.record.step import Step
 
 # CUDA graphs need three steps: warm-up, record and replay. The limit is for steps that keep re-recording.
@@ -23,7 +23,7 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
     """`options` are for `torch.compile`, and hold only what the caller set."""
     is_compiled = calls.is_compiled(step.fn)
     compiled = step if is_compiled else replace(step, fn=torch.compile(step.fn, **options))
-    with ExitStack() as stack:
+    with isolation.exclusive, ExitStack() as stack:
         session = Session(stack)
         recorder = session.recorder
         isolation.isolate(stack)
@@ -34,6 +34,7 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
         try:
             peak, device = _run(compiled, steps, recorder)
         except Exception as error:
+            interpreter.blame_variable(error)
             if not errors.involves_compiler(error):
                 raise
             failure = error
@@ -50,7 +51,9 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
         observed = session.observed()
         run = _with_measured_streams(observed.run, compiled, recorder)
         run = _with_measured_plans(run, compiled)
-    if not run.regions or run.device.startswith(device):  # else the peak is that of another device
+    if not run.regions:
+        run = replace(run, device=device_name(device))
+    if run.peak_bytes is None and run.device.startswith(device):  # else the peak is that of another device
         run = replace(run, peak_bytes=peak.nbytes)
     return replace(observed, run=run)
 
@@ -87,7 +90,7 @@ def _with_measured_streams(run: Run, step: Step, recorder: Recorder) -> Run:
 
 
 def _with_measured_plans(run: Run, step: Step) -> Run:
-    """Adds the measured peak and time to each memory plan. Warm steps leave out one-off allocations."""
+    """Measures a warm step, which has no one-off allocations, for each memory plan and for the run."""
     if not any(region.plan for region in run.regions):
         return run
     nbytes, seconds = step.measure()
@@ -97,7 +100,7 @@ def _with_measured_plans(run: Run, step: Step) -> Run:
         )
         for region in run.regions
     )
-    return replace(run, regions=tuple(regions))
+    return replace(run, regions=tuple(regions), peak_bytes=nbytes)
 
 
 def _run(step: Step, steps: int | None, recorder: Recorder) -> tuple[memory.Peak, str]:

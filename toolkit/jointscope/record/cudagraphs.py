@@ -41,6 +41,7 @@ class TreeLog:
         self._overwrites: dict[model.Overwrite, None] = {}
         self.steps = StepLog(lambda served: self._repeated.get(served) or self._add_call(served))
         self.queue = ReplayQueue()
+        self.device = "cpu"  # until a CUDA graph runs
 
     @property
     def warmups_and_recordings(self) -> int:
@@ -80,6 +81,7 @@ class TreeLog:
 
     def _add_call(self, served: GraphCall) -> CountedCall:
         graph_key = served.graph_key
+        self.device = graph_key.device
         reason = served.reason
         mismatches = tuple(self._mismatches(served))
         recording = self._recording_id(served.recorded) if served.recorded else None

@@ -80,9 +80,10 @@ class Session:
             regions += log.regions(calls, labels)
         tree = recorder.tree.tree()
         skips = (skip for log in recorder.frame_logs for skip in log.cudagraph_skips)
+        devices = [*(log.device for log in recorder.frame_logs), recorder.tree.device]
         run = Run(
             torch_version=str(torch.__version__),
-            device=_device(recorder.frame_logs),
+            device=device_name(next((each for each in devices if each != "cpu"), "cpu")),
             regions=tuple(regions),
             cudagraphs=replace(tree, skips=(*skips, *tree.skips)),
             checkpoints=recorder.autograd.checkpoints(),
@@ -170,6 +171,5 @@ def stream_labels(logs: list[FrameLog]) -> dict[str, str]:
     return labels
 
 
-def _device(logs: list[FrameLog]) -> str:
-    device = next((log.device for log in logs if log.device != "cpu"), "cpu")
+def device_name(device: str) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.startswith("cuda") else device

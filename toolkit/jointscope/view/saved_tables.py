@@ -33,7 +33,7 @@ def plan_text(plan: Plan) -> str:
         f"{verb} {byte_size(amounts[action])}" for action, verb in verbs.items() if amounts[action]
     )
     measured = [
-        "" if amount is None else f" (the step measured {as_text(amount)})"
+        "" if amount is None else f" (a warm step measured {as_text(amount)})"
         for amount, as_text in ((plan.measured_bytes, byte_size), (plan.measured_seconds, duration))
     ]
     return (

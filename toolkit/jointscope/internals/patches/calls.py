@@ -18,6 +18,7 @@ from jointscope.internals.patches import table
 
 _RESUME_PREFIX = "torch_dynamo_resume_in_"
 _GRAPH_PREFIX = "__compiled_fn"
+_MODULE_CALL = (nn.modules.module.__file__, eval_frame.__file__)  # the files of those frames
 
 # For each run that is being recorded, callbacks that remove its call counters from torch's wrappers.
 _installed_counters: list[ExitStack] = []
@@ -42,9 +43,12 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
             listener.on_entry_call(_user_callable(fn), entries[callback])
         elif isinstance(context, eval_frame.DisableContext):
             if context not in graphs:
-                graphs[context] = CallCounter(is_graph=_is_compiled_graph(fn, wrapper.f_back))
+                # A backend may return an nn.Module, as DDP's does. Its __call__ then stands in between.
+                callers = (frame for frame, _ in traceback.walk_stack(wrapper.f_back))
+                caller = next(frame for frame in callers if frame.f_code.co_filename not in _MODULE_CALL)
+                graphs[context] = CallCounter(is_graph=_is_compiled_graph(fn, caller))
                 if graphs[context].is_graph:
-                    listener.on_graph_call(wrapper.f_back.f_code, graphs[context])
+                    listener.on_graph_call(caller.f_code, graphs[context])
             graphs[context].count += 1
             if _top_saved_tensors_default_hooks(False):
                 on_hooks()
@@ -84,7 +88,8 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
 def _is_compiled_graph(fn: Any, caller: FrameType) -> bool:
     """Dynamo's bytecode loads its graph from a generated global. Other disabled functions are the user's."""
     loaded = (caller.f_globals.get(name) for name in caller.f_code.co_names if name.startswith(_GRAPH_PREFIX))
-    return any(inspect.unwrap(wrapper) is inspect.unwrap(fn) for wrapper in loaded if wrapper)
+    wrappers = (each.forward if isinstance(each, nn.Module) else each for each in loaded if each is not None)
+    return any(inspect.unwrap(wrapper) is inspect.unwrap(fn) for wrapper in wrappers)
 
 
 def is_compiled(fn: Any) -> bool:

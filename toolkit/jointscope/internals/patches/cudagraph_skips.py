@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from torch._inductor import config
+from torch._inductor import config, output_code
 
 from jointscope.internals.fx_meta import parse_stack, stack_text
 from jointscope.internals.listener import Listener
@@ -33,6 +33,9 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         if not config.triton.cudagraphs:
             return
         if options["cudagraphs"]:
+            for setting in ("cudagraph_capture_sizes", "cudagraph_dynamic_shape_rerecord_limit"):
+                if getattr(config.triton, setting, None) is not None:
+                    listener.note(f"Calls that {setting} keeps out of CUDA graphs are not in run.cudagraphs.")
             for reason, stack in parts:
                 listener.on_cudagraph_skip(reason, parse_stack(stack), False)
         elif was_on or not options["is_backward"]:  # else backward is skipped only because forward was
@@ -46,7 +49,9 @@ def observe(stack: ExitStack, listener: Listener) -> None:
 def _why_skipped(graph: Any, parts: list[tuple[str, str]]) -> tuple[str, str]:
     if "cuda" not in graph.device_types:
         return "no tensor on a GPU", ""
-    if message := graph.disabled_cudagraphs_reason:
+    # Torch 2.16 also decides at run time, and does not store that reason.
+    at_run_time = getattr(output_code, "_get_runtime_cudagraph_fail_reason", lambda graph: None)
+    if message := graph.disabled_cudagraphs_reason or at_run_time(graph):
         reason = message.removeprefix("skipping cudagraphs due to ").partition("Found from")[0]
         return " ".join(reason.split()).rstrip("."), message
     if failed := getattr(graph.cudagraph_info, "cudagraph_fail_reasons", None):

@@ -207,7 +207,11 @@ class _Observer:
                 recorded = RecordingInfo(
                     function.graph_key, parent, inputs, tree_nodes.output_bytes(node), pool
                 )
-                call = GraphCall(function.graph_key, "replay", "a recording fitted the call", recorded)
+                is_empty = getattr(node.wrapped_function, "kernel_free_cudagraph", False)  # torch 2.16
+                reason = (
+                    "it has no kernel, so nothing is launched" if is_empty else "a recording fitted the call"
+                )
+                call = GraphCall(function.graph_key, "replay", reason, recorded)
                 forget = weakref.ref(node, functools.partial(self._forget, id(node)))
                 self._replays[id(node)] = _Replay(
                     (CallInStep(call, not parent, False), CallInStep(call, not parent, True)), forget

@@ -4,7 +4,7 @@ TRITON_INTERPRET=1 cannot do that: it makes kernels a type that Dynamo does not 
 """
 
 import functools
-import os
+import importlib
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils import _triton
 
 from jointscope.internals.fx_meta import all_nodes, tensors_of
@@ -21,15 +22,23 @@ from jointscope.internals.patches import table
 from jointscope.internals.patches.dynamo import backend_name
 from jointscope.internals.triton_kernels import is_launch, triton_op_name
 
+_VARIABLE_IS_SET = (
+    "TRITON_INTERPRET=1 hides Triton kernels from Dynamo. Unset it and restart Python: "
+    "jointscope interprets kernels on CPU tensors by itself."
+)
+
+
+def blame_variable(error: Exception) -> None:
+    """Raises a clear error if `error` comes from Dynamo tracing into Triton's interpreter."""
+    if type(error).__name__ == "InterpreterError" and isinstance(error.__cause__, TorchDynamoException):
+        raise RuntimeError(_VARIABLE_IS_SET) from None
+
 
 def allow_cpu_kernels(stack: ExitStack) -> None:
     if not _triton.has_triton_package() or not table.TRITON_ON_CPU.is_available():
         return
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        report_limitation(
-            "TRITON_INTERPRET=1 hides Triton kernels from Dynamo. Unset it and restart Python: "
-            "jointscope interprets kernels on CPU tensors by itself."
-        )
+    if importlib.import_module("triton").knobs.runtime.interpret:
+        report_limitation(_VARIABLE_IS_SET)
     _interpret_cpu_launches(stack)
     _avoid_inductor(stack)
     if not torch.accelerator.is_available():
@@ -83,7 +92,16 @@ def _interpret_cpu_launches(stack: ExitStack) -> None:
         # Autotuning needs a GPU. With equal times, it picks the first config.
         return [0.0] * 3 if _all_on_cpu((*args, *kwargs.values())) else original(tuner, *args, **kwargs)
 
-    table.TRITON_ON_CPU.wrap(stack, "run", launch)
+    def autotune(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as scratch:
+            # The cache's key has no device, so a later launch on a GPU would take that choice as tuned.
+            if _all_on_cpu((*args, *kwargs.values())):
+                table.TRITON_ON_CPU.assign(scratch, "cache", {}, instance=tuner)
+                table.TRITON_ON_CPU.assign(scratch, "cache_results", False, instance=tuner)
+            return original(tuner, *args, **kwargs)
+
+    table.TRITON_ON_CPU.wrap(stack, "JITFunction.run", launch)
+    table.TRITON_ON_CPU.wrap(stack, "Autotuner.run", autotune)
     table.TRITON_ON_CPU.wrap(stack, "_bench", time_config)
 
 

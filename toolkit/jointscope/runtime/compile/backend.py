@@ -125,6 +125,7 @@ class _StreamPasses:
         self, module: fx.GraphModule, kind: Literal["forward", "backward", "inference"], codegen: Codegen
     ) -> BoxedFn:
         phase = "forward" if kind == "inference" else kind
+        transfers.warn_of_pinned_memory(module.graph)
         if kind == "inference":
             self._assign_auto_streams(module)
         if not assign.side_streams(module.graph):

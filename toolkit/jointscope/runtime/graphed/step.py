@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -66,6 +67,7 @@ class Graphed:
         snapshot = self._take_snapshot(arguments)
         arguments = Arguments(args, kwargs, self._static_tensors)
         device = self._device(arguments, snapshot)
+        self._graph_key = replace(self._graph_key, device=str(device))
         is_warm = [key == arguments.key and warm.is_valid() for key, warm in self._warm]
         older = [(recording.key, recording.snapshot) for recording, _ in self._recordings]
         differences = self._differences(arguments, older if any(is_warm) else self._warm[:1] or older[:1])
@@ -108,9 +110,7 @@ class Graphed:
         except NeedsCompiling:
             return None
         except CaptureError:
-            self._warm.insert(
-                0, (arguments.key, self._take_snapshot(arguments))
-            )  # so the next call raises too
+            self._warm.insert(0, (arguments.key, self._take_snapshot(arguments)))  # the next call raises too
             raise
         finally:
             if cuda_capture.is_broken(graph):

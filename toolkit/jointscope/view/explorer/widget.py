@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import anywidget
 import graphviz
 import traitlets
+from IPython import get_ipython
 from IPython.display import display
 
 from jointscope.analysis.folding import Fold, Part, nodes_of
@@ -19,6 +20,7 @@ from jointscope.view.explorer.run_data import first_part, packed, rest
 from jointscope.view.graph_dot import heading
 
 _LAYOUT_SECONDS = 10.0
+_live: "dict[Explorer, tuple[str, str]]" = {}  # the ids of the cell and of the execution that showed each
 
 
 class Explorer(anywidget.AnyWidget):
@@ -37,8 +39,20 @@ def show(run: Run) -> None:
     name = f"jointscope-still-{zlib.crc32(data.encode()):x}"
     display(explorer := Explorer(first=data, fallback_class=name))
     explorer.rest = packed(rest, run)
+    _replace_earlier(explorer)
     html = f'<div class="{name}">{summary.as_html(run)}{_graph_html(run)}</div>'
     display({"text/html": html, "text/plain": summary.as_text(run)}, raw=True)
+
+
+def _replace_earlier(explorer: Explorer) -> None:
+    """Closes those from the cell's last execution. The kernel would keep each with its data for good."""
+    request = getattr(get_ipython(), "parent_header", {})
+    if cell := request.get("metadata", {}).get("cellId"):
+        execution = request["header"]["msg_id"]
+        for earlier in [each for each, shown in _live.items() if shown[0] == cell and shown[1] != execution]:
+            earlier.close()
+            del _live[earlier]
+        _live[explorer] = cell, execution
 
 
 def _graph_html(run: Run) -> str:

@@ -124,6 +124,9 @@ export const widget = (css) => ({
     const receive = () => model.get("rest") && app.receive(model.get("rest"));
     model.on("change:rest", receive);
     receive();
-    return () => app.themeWatcher.disconnect();
+    return () => {
+      model.off("change:rest", receive);
+      app.themeWatcher.disconnect();
+    };
   },
 });
