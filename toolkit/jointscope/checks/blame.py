@@ -1,4 +1,7 @@
-"""Finds the autograd.Function that makes compiled results differ from eager, by compiling each on its own."""
+"""Finds the autograd.Function that makes compiled results differ from eager, by compiling each on its own.
+
+A `Sample` is one recorded call of a Function. `Reference.compare` returns a disagreement with eager, or None.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,7 +20,7 @@ from jointscope.model.records import Function, Source
 from jointscope.record.step import Step
 
 LAYOUTS: tuple[Layout, ...] = ("sliced", "transposed")
-# Ops whose backward hands on a gradient in that layout. None has fewer bytes than a dense one.
+# Ops whose backward hands on a gradient in that layout. No such gradient spans fewer bytes than a dense one.
 _LAYOUT_OPS: dict[Layout | None, Callable[[Tensor], Tensor]] = {
     None: lambda output: output,
     "sliced": lambda output: (

@@ -1,4 +1,7 @@
-"""Records real calls of autograd.Functions as `Sample`s, which can be rerun on copies of their inputs."""
+"""Records real calls of autograd.Functions as `Sample`s, which can be rerun on copies of their inputs.
+
+The copies lie in oversized buffers (`padded_copy`), so a kernel that assumes wrong strides stays in bounds.
+"""
 
 import copy
 import functools
@@ -47,7 +50,7 @@ class Sample:
         backward = function_calls.user_backward(function)
         self.return_line = last_return(backward) or self.source
         self.backward_name = getattr(inspect.unwrap(backward), "__name__", "backward")
-        self.args = map_tensors(args, _kept)
+        self.args = map_tensors(args, _snapshot)
         self.differentiable = [
             at for at, each in enumerate(args) if isinstance(each, Tensor) and each.requires_grad
         ]
@@ -102,6 +105,7 @@ class Sample:
                 tracer.watch(stack)
             returned = self.function.apply(*args)
         returned = returned if isinstance(returned, tuple) else (returned,)
+        # Without a ctx, `object()` matches no grad_fn in `Call.outputs`, as None would.
         return Call(args, returned, function_calls.ctx_of(returned) or object())
 
     def backward(
@@ -133,8 +137,8 @@ class Sample:
         }
 
 
-def _kept(tensor: Tensor) -> Tensor:
-    """A parameter is not copied: the step's state is restored, and each probe works on a copy of its own."""
+def _snapshot(tensor: Tensor) -> Tensor:
+    """A parameter is not copied: the step's state is restored, and each rerun works on a copy of its own."""
     is_parameter = isinstance(autograd.base_of(tensor), torch.nn.Parameter)
     return tensor.detach() if is_parameter else padded_copy(tensor.detach())
 

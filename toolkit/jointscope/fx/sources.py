@@ -22,6 +22,7 @@ from torch import fx
 from jointscope.internals import fx_meta
 from jointscope.model.records import Source
 
+# The folders of torch and of jointscope.
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _BREAKS_BY_DESIGN = {
     os.path.join("torch", "optim", ""): "the optimizer",
@@ -29,7 +30,7 @@ _BREAKS_BY_DESIGN = {
     os.path.join("torch", "distributed", "fsdp", ""): "FSDP",
     os.path.join("torch", "amp", "grad_scaler"): "GradScaler",
 }
-_NEAREST_FRAMES = 3
+_NEAREST_FRAMES = 3  # how many of the user's innermost frames are searched for `_SETS_STORAGE`
 _SETS_STORAGE = re.compile(r"(?<!self)\.data\s*=(?!=)|\.set_\(")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 

@@ -93,11 +93,11 @@ def span(tensor: Tensor, index: Any = ...) -> tuple[int, ...]:
     dimensions = (
         number for size, stride in zip(sizes, strides, strict=True) for number in (size, stride * width)
     )
-    return (offset * width, *dimensions, width, 1)
+    return (offset * width, *dimensions, width, 1)  # an element's bytes are the last dimension
 
 
 def index_written(node: fx.Node) -> Any:
-    """The `index` of `tensor[index] = value`, with hints for dynamic sizes. For other ops, an ellipsis."""
+    """The `index` of `tensor[index] = value`, with dynamic sizes as traced. For other ops, an ellipsis."""
 
     def concrete(part: fx.Node) -> Any:
         return size_hint(value) if isinstance(value := value_of(part), torch.SymInt) else part
@@ -163,6 +163,7 @@ def syncs_with_host(node: fx.Node) -> bool:
     """Whether the host waits for the node's stream, because it needs a value from the device."""
     if short_name(node) in DATA_DEPENDENT_OPS:
         return True
+    # `to(device, True)` and `copy_(source, True)` pass non_blocking by position.
     return copies_to_host(node) and not (node.kwargs.get("non_blocking") or True in node.args[2:3])
 
 

@@ -49,8 +49,8 @@ def time_launches(stack: ExitStack, names: set[str]) -> Timings:
         timings[name].append((constants, binary))
         return compiled
 
-    table.KERNEL_TIMES.wrap(stack, "_bench", try_config)
-    table.KERNEL_TIMES.wrap(stack, "run", launch)
+    table.KERNEL_TIMES.wrap(stack, "_bench", try_config)  # Triton's autotuner times one config
+    table.KERNEL_TIMES.wrap(stack, "run", launch)  # every launch, also the autotuner's
     return timings
 
 

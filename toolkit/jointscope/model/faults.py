@@ -5,6 +5,7 @@ from typing import Literal
 
 from jointscope.model.records import Source
 
+# A gradient that is not contiguous: half of a wider tensor, with its dimensions reversed, or expanded.
 Layout = Literal["sliced", "transposed", "stride-0"]
 
 
@@ -12,8 +13,8 @@ Layout = Literal["sliced", "transposed", "stride-0"]
 class Mismatch:
     """A compiled stage disagrees with eager."""
 
-    stage: str
-    what: str
+    stage: str  # the last part of the compiler that ran, such as AOTAutograd or Inductor
+    what: str  # such as "output 0" or "the gradient of x"
     error: float
     source: Source | None
     function: str | None = None
@@ -32,7 +33,7 @@ class WrongGradient:
     error: float
     source: Source | None
     ratio: float | None = None
-    locally_constant: bool = False
+    locally_constant: bool = False  # forward is flat in the argument, yet the gradient is not zero
     ignored_outputs: tuple[int, ...] = ()  # outputs whose contribution to the gradient is missing
 
 

@@ -1,4 +1,8 @@
-"""Tables of the tensors that a region saves or recomputes, and of activation checkpointing in eager code."""
+"""Tables of the tensors that a region saves or recomputes, and of activation checkpointing in eager code.
+
+A region is one frame that Dynamo compiled, and its plan is what `peak=` chose for it. A `Quantity` is a
+cell's text with a number to sort by.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -92,7 +96,7 @@ def side_by_side(regions: Mapping[str, Region]) -> Table:
 
 def checkpoint_table(checkpoints: Sequence[Checkpoint]) -> Table:
     def describe_call(call: BackwardCall, reentrant: bool) -> str:
-        group = " in a group" + ", which does not affect it" * reentrant
+        group = " in a group" + ", which does not affect it" * reentrant  # torch's GraphExecGroup
         return f"{call.runs} at {call.source}{group * call.in_group}{', raised' * call.failed}"
 
     rows = [

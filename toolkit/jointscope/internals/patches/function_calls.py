@@ -1,4 +1,7 @@
-"""Intercepts eager calls of autograd.Functions and launches of Triton kernels, for js.check."""
+"""Intercepts eager calls of autograd.Functions and launches of Triton kernels, for js.check.
+
+Each patch lasts until `stack` closes. `table` names the function of torch or Triton that it replaces.
+"""
 
 import functools
 import inspect
@@ -44,6 +47,7 @@ def on_each_call(stack: ExitStack, report: Callable[[FunctionClass, tuple[Any, .
 
         function.forward = staticmethod(forward_once)
 
+    # The target is BackwardCFunction, the base class of every ctx.
     table.FUNCTION_PROBES.substitute(stack, "__init__", lambda original: make_ctx)
 
 

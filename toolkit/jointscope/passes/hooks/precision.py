@@ -2,6 +2,9 @@
 
 Pointwise ops and reductions are tried out on random numbers, with and without the hook. Any other op that
 reads the tensor must be on a list of those that pass an error on without magnifying it.
+
+A probe is the small random tensor that stands for a node's value. It holds several trials, at different
+scales, and each trial has its own error.
 """
 
 import contextlib
@@ -19,8 +22,8 @@ from jointscope.passes.hooks import probes
 from jointscope.passes.partition.graphs import PartitionedGraphs
 
 # Limits on the ops that are tried for one tensor, since residual connections lead through the whole model.
-_MAX_GRADIENT_OPS = 48
-_MAX_DEPTH = 24
+_MAX_GRADIENT_OPS = 48  # downstream of it
+_MAX_DEPTH = 24  # upstream, to compute a probe
 _LINEAR_OPS = {
     *("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "_grouped_mm"),
     *("convolution", "convolution_backward", "sum", "mean"),
@@ -37,6 +40,7 @@ _allowed_errors: dict[Any, float] = {}
 
 
 def lossy(pair: Pair, allowed_error: float) -> Pair:
+    """Marks `pair`, a (pack, unpack), as one that `Tolerance` must approve for each tensor."""
     _allowed_errors[pair[0]] = allowed_error
     return pair
 
@@ -82,15 +86,15 @@ class Tolerance:
         def errors(node: fx.Node) -> Tensor:
             return probes.relative_errors(exact.of(node) if node in sums else rounded[node], exact.of(node))
 
-        readers = sorted({user for each in saved for user in each.users})
+        readers = sorted({user for each in saved for user in each.users})  # a heap, in graph order
         while readers:
             node = heapq.heappop(readers)
             sources = [each for each in effects.read_inputs(node) if each in rounded]
             if node in rounded or not sources or effects.short_name(node).startswith("sym_"):
                 continue
             is_gradient = node in self._gradients
-            is_far = is_gradient and len(self._gradients.intersection(rounded)) > _MAX_GRADIENT_OPS
-            runs = exact.has_run(node) and not is_far
+            is_past_limit = is_gradient and len(self._gradients.intersection(rounded)) > _MAX_GRADIENT_OPS
+            runs = exact.has_run(node) and not is_past_limit
             # Backward is linear in the gradients, so any op passes on the error of one as it is.
             if not runs and not all(each in self._gradients or _tolerates(node, each) for each in sources):
                 return f"backward reads it in {_described(node)}, which is not known to tolerate rounding"

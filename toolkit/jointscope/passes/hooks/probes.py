@@ -13,8 +13,8 @@ from torch import Tensor, fx
 
 from jointscope.internals import effects, fx_meta
 
-_SCALES = (0.1, 1.0, 3.0, 10.0, 30.0)
-_SIDE = 64
+_SCALES = (0.1, 1.0, 3.0, 10.0, 30.0)  # two trials at each
+_SIDE = 64  # of a trial's square matrix
 CASTS = {"convert_element_type", "_to_copy", "clone", "lift_fresh_copy"}
 _SLICES = {"slice", "select", "getitem"}
 _FILLS = {"zeros": 0.0, "zeros_like": 0.0, "new_zeros": 0.0, "ones": 1.0, "ones_like": 1.0, "new_ones": 1.0}
@@ -90,7 +90,7 @@ def relative_errors(got: Tensor, exact: Tensor) -> Tensor:
 def _fill_value(node: fx.Node) -> float | None:
     name, arguments = effects.short_name(node), effects.named_arguments(node)
     if name in ("full", "full_like", "new_full", "scalar_tensor"):
-        fill = arguments.get("fill_value", arguments.get("s"))
+        fill = arguments.get("fill_value", arguments.get("s"))  # scalar_tensor calls it `s`
         return fill if isinstance(fill, int | float) else None
     return _FILLS.get(name)
 

@@ -1,4 +1,4 @@
-"""The solver's input and output. Values, stages and kernels are referred to by their list index."""
+"""The memory planner's input and output. Values, stages and kernels are referred to by their list index."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,12 +10,12 @@ class Value:
 
     nbytes: int
     last_forward: int  # the last forward kernel that uses it
-    keep_seconds: float | None = 0.0
+    keep_seconds: float | None = 0.0  # to write it out, if fusion would otherwise avoid that
     recompute_seconds: float | None = None
-    copy_seconds: float | None = None
-    pack_seconds: float | None = None
+    copy_seconds: float | None = None  # to offload it to the host; reloading takes as long again
+    pack_seconds: float | None = None  # to compress and decompress it
     packed_bytes: int = 0
-    workspace: int = 0
+    workspace: int = 0  # scratch bytes while it is recomputed
     sources: tuple[int, ...] = ()  # the values that it is recomputed from; all have lower indices
     reads: list[int] = field(default_factory=list)  # the stages that read it, in order
     signature: Hashable = None  # equal for the same activation in identical layers
@@ -49,7 +49,7 @@ class Solution:
     offloaded: dict[int, int]  # with the first stage by which each must be reloaded
     compressed: set[int]
     recomputed: list[list[int]]  # before each stage, sources first
-    dropped: list[list[int]]  # after each stage's first kernel
+    dropped: list[list[int]]  # freed after each stage's first kernel
     forward_bytes: list[int]  # at each kernel and at each stage, without the copies in flight
     backward_bytes: list[int]
     added_seconds: float

@@ -1,4 +1,8 @@
-"""Chooses the saved-tensor hooks to inline into one Dynamo frame, and recompiles it when they change."""
+"""Chooses the saved-tensor hooks to inline into one Dynamo frame, and recompiles it when they change.
+
+To inline a `Pair`, (pack, unpack), is to trace pack into the forward graph and unpack into the backward one.
+A fingerprint maps each path of keys and attributes that starts at the hooks to the value found there.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -74,7 +78,7 @@ class Hooks:
         # State that changed during tracing, such as a call counter, would fail the guard at every step.
         ignored = {path for path in self._before | after if self._before.get(path) != after.get(path)}
         if self._cannot_be_traced:  # they run as Python, and so may read what they like
-            ignored |= {path for path in after if len(path) == 2}
+            ignored |= {path for path in after if len(path) == 2}  # (pack or unpack, a name that it reads)
         expected = None if current is None else fingerprint(current, ignored, names)
 
         def is_unchanged() -> bool:
