@@ -11,7 +11,9 @@ from jointscope.record.recorder import Recorder
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(monkeypatch):
+    # Dynamo times each frame's guards for its log, and flushes the CPU's caches for that: 25 ms a compile.
+    monkeypatch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *args: 0.0, raising=False)
     torch.compiler.reset()
     torch.manual_seed(0)
 

@@ -40,7 +40,7 @@ def agrees_with_eager(seed, backend, device="cpu"):
         torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4, msg=lambda said: f"{text}\n{said}")
 
 
-@pytest.mark.parametrize("seed", share(range(200), 20))
+@pytest.mark.parametrize("seed", share(range(200), 12))
 def test_random_programs_give_eagers_gradients(seed):
     agrees_with_eager(seed, "aot_eager")
 

@@ -20,7 +20,7 @@ OPTIMIZERS = [
 ]
 
 
-def train(kind, look):
+def train(kind, tools):
     torch.manual_seed(0)
     model = nn.Embedding(6, 4, sparse=kind is torch.optim.SparseAdam)
     options = {torch.optim.SGD: {"momentum": 0.9}, torch.optim.LBFGS: {"max_iter": 2}}.get(kind, {})
@@ -40,17 +40,16 @@ def train(kind, look):
 
     losses = []
     for number in range(4):
-        if number in (0, 2):  # before the optimizer has any state, and once it has
-            look(step)
+        if number in tools:
+            tools[number](step, backend="eager")
         losses.append(step())
     return losses, model.weight
 
 
-@pytest.mark.parametrize("tool", [js.capture, js.check], ids=lambda tool: tool.__name__)
 @pytest.mark.parametrize("kind", OPTIMIZERS, ids=lambda kind: kind.__name__)
-def test_training_with_each_optimizer_goes_on_bit_for_bit(kind, tool):
-    looked = train(kind, lambda step: tool(step, backend="eager"))
-    torch.testing.assert_close(looked, train(kind, lambda step: None), rtol=0, atol=0)
+def test_training_with_each_optimizer_goes_on_bit_for_bit(kind):
+    """Once before the optimizer has any state, and once after. A check begins with a capture."""
+    torch.testing.assert_close(train(kind, {0: js.capture, 2: js.check}), train(kind, {}), rtol=0, atol=0)
 
 
 def test_captures_on_two_threads_take_turns():

@@ -113,7 +113,7 @@ def last_return(function: Any) -> Source | None:
         return None
     lines = sorted({line for _, _, line in code.co_lines() if line}, reverse=True)
     sources = (source_at(code.co_filename, line, code.co_name) for line in lines)
-    return next((source for source in sources if source.text.startswith("return")), definition(code))
+    return next((source for source in sources if re.match(r"return\b", source.text)), definition(code))
 
 
 def lines_that_move_tensors(stack: Sequence[FrameSummary]) -> tuple[Source, ...]:
@@ -134,7 +134,7 @@ def lines_that_move_tensors(stack: Sequence[FrameSummary]) -> tuple[Source, ...]
 def class_text(function: type) -> str:
     """Put together from its methods, because `inspect` cannot find a class that a notebook cell defined."""
     parts = [f"class {function.__name__}({', '.join(base.__name__ for base in function.__bases__)}):"]
-    for name in ("forward", "setup_context", "backward"):
+    for name in ("forward", "setup_context", "backward", "vjp"):
         code = getattr(inspect.unwrap(getattr(function, name)), "__code__", None)
         if code and is_users(code.co_filename):
             with contextlib.suppress(OSError):  # defined by exec, or in a plain interpreter

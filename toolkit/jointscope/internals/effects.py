@@ -163,8 +163,9 @@ def syncs_with_host(node: fx.Node) -> bool:
     """Whether the host waits for the node's stream, because it needs a value from the device."""
     if short_name(node) in DATA_DEPENDENT_OPS:
         return True
-    # `to(device, True)` and `copy_(source, True)` pass non_blocking by position.
-    return copies_to_host(node) and not (node.kwargs.get("non_blocking") or True in node.args[2:3])
+    # By position, non_blocking is the first flag of both `to` and `copy_`.
+    by_position = next((each for each in node.args[2:] if isinstance(each, bool)), False)
+    return copies_to_host(node) and not node.kwargs.get("non_blocking", by_position)
 
 
 def copies_to_host(node: fx.Node) -> bool:

@@ -211,7 +211,7 @@ class Saved:
     source: Source | None
     reason: str
     shares: str | None = None
-    asked: str | None = None
+    asked: str | None = None  # what a Function or an activation checkpoint wanted for it
     packs: str | None = None
     is_output: bool = False
     on_host: bool = False

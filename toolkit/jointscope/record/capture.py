@@ -34,10 +34,11 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Obse
         try:
             peak, device = _run(compiled, steps, recorder)
         except Exception as error:
-            interpreter.blame_variable(error)
             if not errors.involves_compiler(error):
                 raise
             failure = error
+        finally:
+            interpreter.refuse_if_traced(log.frame.source.file for log in recorder.frame_logs)
         recorder.autograd.is_closed = True  # the extra steps below are not the user's
         if failure:
             # If the step also fails eagerly, raise that. Outside `except`, it is not chained to `failure`.

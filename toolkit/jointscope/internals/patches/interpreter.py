@@ -6,14 +6,14 @@ TRITON_INTERPRET=1 cannot do that: it makes kernels a type that Dynamo does not 
 import functools
 import importlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.registry import lookup_backend
-from torch._dynamo.exc import TorchDynamoException
 from torch.utils import _triton
 
 from jointscope.internals.fx_meta import all_nodes, tensors_of
@@ -28,9 +28,9 @@ _VARIABLE_IS_SET = (
 )
 
 
-def blame_variable(error: Exception) -> None:
-    """Raises a clear error if `error` comes from Dynamo tracing into Triton's interpreter."""
-    if type(error).__name__ == "InterpreterError" and isinstance(error.__cause__, TorchDynamoException):
+def refuse_if_traced(files: Iterable[str]) -> None:
+    """Raises a clear error if Dynamo, which compiled frames of `files`, has traced Triton's interpreter."""
+    if any(Path(file).match("triton/runtime/interpreter.py") for file in files):
         raise RuntimeError(_VARIABLE_IS_SET) from None
 
 

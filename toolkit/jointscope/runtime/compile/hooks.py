@@ -65,7 +65,7 @@ class Hooks:
             warnings.warn(f"{error} Until then they run around the graphs.", stacklevel=1)
             self.are_inlined = False
             self._cannot_be_traced = True
-        if not assign.side_streams(forward.graph):
+        if not assign.side_streams(forward.graph):  # the sync pass cannot see the copies' own stream
             offload.overlap_moves(graphs)
         return graphs.finish()
 
