@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,9 @@ from torch import nn
 
 import jointscope as js
 from jointscope.checks.numerics import Sketch
+from jointscope.checks.sample import collect_samples
 from jointscope.internals import profiling
+from jointscope.record.state import State
 from programs.small import leaf
 
 
@@ -91,6 +94,37 @@ def test_a_sketch_shows_one_element_that_is_not_finite(value):
 def test_a_batch_that_hides_faults_is_not_passed_in_silence(batch, said):
     run = js.check(nn.Linear(4, 4), (batch,), backend="aot_eager")
     assert any(line.startswith(said) for line in run.unchecked)
+
+
+def test_a_large_result_that_is_infinite_in_eager_is_not_passed_in_silence():
+    run = js.check(lambda x: x + math.inf, (leaf(20_000),), backend="eager")
+    assert any(line.startswith("Eager gives NaN or infinity in output 0") for line in run.unchecked)
+
+
+def test_an_overflow_that_inductor_avoids_is_no_mismatch():
+    x = torch.randn(20_000, dtype=torch.float16).index_fill(0, torch.tensor(7), 1000).requires_grad_()
+    run = js.check(lambda x: (x * 100) / 100, (x,))
+    assert run.findings == ()
+    assert "Eager has more infinities than Inductor in output 0, which was not compared." in run.unchecked
+
+
+def test_a_weight_that_exists_only_during_the_call_is_copied():
+    """As under FSDP, which frees a gathered parameter's storage after use."""
+    function, values, weight = matmul_function(), torch.randn(8, 8), nn.Parameter(torch.empty(8, 8))
+    weight.untyped_storage().resize_(0)
+
+    def layer(x):
+        weight.untyped_storage().resize_(values.nbytes)
+        weight.data.copy_(values)
+        (loss := function.apply(x, weight).sin().sum()).backward()
+        weight.untyped_storage().resize_(0)
+        return loss.detach()
+
+    with ExitStack() as stack:
+        samples, _ = collect_samples(stack, State(stack, [], [layer]))
+        layer(leaf(2, 8))
+    assert samples[0].args[1].untyped_storage().nbytes()
+    assert torch.equal(samples[0].args[1], values)
 
 
 def test_masked_logits_are_no_reason_for_a_remark():

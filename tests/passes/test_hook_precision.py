@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
+from jointscope.internals import backends
 from options import share
 from programs.hooks import error, gradients
 from programs.real_models import gpt2
@@ -20,6 +21,20 @@ from programs.small import leaf
 # From docs/reducing-memory.md.
 GRADIENT_ERRORS = {"bf16": 0.01, "fp8": 0.08, "int8": 0.04}
 SIDE, BATCHES = 64, 40
+
+
+# Inductor decomposes ops before the partition, so that backward has other readers than under aot_eager.
+SETTINGS = [
+    {"backend": "aot_eager", "partition": "min-cut"},
+    {"backend": "aot_eager", "partition": "ordered"},
+    {"backend": "inductor", "partition": "min-cut"},
+]
+
+
+@pytest.fixture
+def _no_codegen(monkeypatch):
+    """Inductor's graphs run op by op, which saves building C++ for each of them."""
+    monkeypatch.setattr(backends.Codegen, "whole", lambda self: backends.uncompiled(self._module))
 
 
 def compiled(fn, hook, **options):
@@ -101,18 +116,21 @@ def eager_case(info):
     pytest.fail(f"no sample of {info.full_name} runs")
 
 
+@pytest.mark.usefixtures("_no_codegen")
 @pytest.mark.parametrize("batch", share(range(BATCHES), 1))
 def test_each_op_of_torchs_database_keeps_its_gradient(batch, op_database):
     assert len(op_database) > 170
     wrong = {}
     for info, hook in itertools.product(op_database[batch::BATCHES], GRADIENT_ERRORS):
         program, cases = eager_case(info)
-        for partition in ("min-cut", "ordered"):
-            step = compiled(program, hook, partition=partition)
+        for settings in SETTINGS:
+            step = compiled(program, hook, **settings)
             for operands, exact in cases:
                 got, wanted = (each.where(exact.isfinite(), 0) for each in (gradient(step, operands), exact))
                 if not (got - wanted).norm() <= GRADIENT_ERRORS[hook] * wanted.norm():
-                    wrong[info.full_name, hook, partition] = ((got - wanted).norm() / wanted.norm()).item()
+                    wrong[info.full_name, hook, str(settings)] = (
+                        (got - wanted).norm() / wanted.norm()
+                    ).item()
     assert not wrong
 
 
@@ -137,15 +155,16 @@ SENSITIVE = {
 }
 
 
+@pytest.mark.usefixtures("_no_codegen")
 @pytest.mark.parametrize("program", SENSITIVE)
-@pytest.mark.parametrize("partition", ["min-cut", "ordered"])
+@pytest.mark.parametrize("settings", SETTINGS, ids=lambda each: "-".join(each.values()))
 @pytest.mark.parametrize("hook", ["fp8", "int8", pytest.param("bf16", marks=pytest.mark.full)])
-def test_what_magnifies_a_small_error_does_not_spoil_the_gradients(program, hook, partition):
+def test_what_magnifies_a_small_error_does_not_spoil_the_gradients(program, hook, settings):
     def loss(x, w, scale):
         return SENSITIVE[program](x @ w, scale)
 
     args = leaf(64, 64), torch.randn(64, 64) / 8, torch.tensor(20.0, requires_grad=True)
-    got, expected = (gradients(fn, *args)[:1] for fn in (compiled(loss, hook, partition=partition), loss))
+    got, expected = (gradients(fn, *args)[:1] for fn in (compiled(loss, hook, **settings), loss))
     assert error(got, expected) < min(0.05, GRADIENT_ERRORS[hook])
 
 
@@ -159,6 +178,7 @@ def test_what_magnifies_a_small_error_does_not_spoil_the_gradients(program, hook
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("_no_codegen")
 def test_int8_does_not_flip_an_activations_mask_and_says_why(activation, backend):
     model = nn.Sequential(
         *(each for _ in range(3) for each in (nn.Linear(128, 128), activation)), nn.Linear(128, 8)
@@ -173,6 +193,42 @@ def test_int8_does_not_flip_an_activations_mask_and_says_why(activation, backend
     spared = [each for each in js.capture(step, (x,)).regions[0].saved if "not compressed" in each.reason]
     assert len(spared) == 3
     assert all("can magnify its rounding error to over 4%" in each.reason for each in spared)
+
+
+def recomputed(fn):
+    return lambda h: checkpoint(fn, h, use_reentrant=False)
+
+
+def rotated(h):
+    angles = torch.polar(torch.ones(64, 32), torch.arange(32.0).expand(64, 32))
+    query = torch.view_as_real(torch.view_as_complex(h.view(64, 32, 2)) * angles).flatten(1)
+    return query @ query.T
+
+
+# Each hides its sensitive reader, or has values that cannot be tried out.
+AWKWARD = {
+    "cross-entropy": lambda h: F.cross_entropy(20 * h, torch.arange(64)),
+    "a size from data": lambda h: (30 * h[h[:, 0] > 0]).sin().mean(),
+    "a transpose": lambda h: (30 * (h - h.T)).sin(),
+    "pairs of rows": lambda h: (30 * (h[:, None] - h[None])).sin().mean(0),
+    "a large mean": lambda h: F.layer_norm(h + 30, (64,)),
+    "a recomputed sum": recomputed(lambda h: (30 * h.sum(1, keepdim=True)).sin()),
+    "a recomputed count": recomputed(lambda h: h.relu().sum() / (h > 0).sum()),
+    "complex numbers": rotated,
+    "a complex view": lambda h: (30 * torch.view_as_complex(h.view(64, 32, 2)).real).sin().sum() + h @ h / 99,
+}
+
+
+@pytest.mark.usefixtures("_no_codegen")
+@pytest.mark.parametrize("program", AWKWARD)
+@pytest.mark.parametrize("settings", SETTINGS, ids=lambda each: "-".join(each.values()))
+def test_what_cannot_be_seen_through_is_spared(program, settings):
+    def loss(x):
+        return (AWKWARD[program](x @ weight) * scales).sum()
+
+    x, weight, scales = leaf(64, 64), torch.randn(64, 64) / 8, torch.randn(64, 64)
+    step = compiled(loss, "fp8", fullgraph=True, **settings)
+    assert error(gradients(step, x), gradients(loss, x)) < GRADIENT_ERRORS["fp8"]
 
 
 @torch.library.custom_op("jointscope_tests::opaque_slope", mutates_args=())
@@ -213,6 +269,7 @@ def test_an_error_is_followed_through_a_recomputed_matmul():
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu, F.logsigmoid])
+@pytest.mark.usefixtures("_no_codegen")
 def test_the_input_of_an_activation_is_still_packed(activation):
     step = compiled(lambda x, w: (activation(x @ w) * x).sum(), "fp8", backend="inductor")
     (region,) = js.capture(step, (leaf(64, 64), leaf(64, 64))).regions

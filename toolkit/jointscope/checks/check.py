@@ -59,7 +59,7 @@ class Checker(Listener):
         memory.release_free_pages()
         with ExitStack() as stack, isolation.eagerly():
             state = self._step.keep_state(stack)
-            samples, repeats = collect_samples(stack)
+            samples, repeats = collect_samples(stack, state)
             self._step.run(state)
         for name, count in Counter(repeats).items():
             self.note(
@@ -92,6 +92,8 @@ class Checker(Listener):
             except Exception as error:
                 self.note(f"{stage} was not compared with eager: it raised {_brief(error)}")
             else:
+                if names := listed(list(map(self._describe, reference.overflows))):
+                    self.note(f"Eager has more infinities than {stage} in {names}, which was not compared.")
                 if found:
                     key, difference = found
                     mismatch = Mismatch(stage, self._describe(key), difference, self._line_of(key))

@@ -47,6 +47,11 @@ class Sketch:
             )
         return cls(tensor.shape, sums.cpu(), infinities)
 
+    def is_spoilt(self) -> bool:
+        """Whether it has a NaN, or nothing but infinities."""
+        infinities = self.infinities + int(self.values.isinf().sum())
+        return bool(self.values.isnan().any()) or 0 < self.shape.numel() <= infinities
+
     def distance(self, actual: "Sketch") -> float:
         if self.shape != actual.shape or actual.infinities > self.infinities:
             return math.inf

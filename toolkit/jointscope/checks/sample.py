@@ -22,6 +22,7 @@ from jointscope.fx.sources import argument_name, last_return, user_source
 from jointscope.internals import autograd
 from jointscope.internals.patches import function_calls
 from jointscope.internals.patches.function_calls import FunctionClass
+from jointscope.record.state import State
 from jointscope.record.step import noise_like
 
 
@@ -43,14 +44,14 @@ class Call:
 
 
 class Sample:
-    def __init__(self, function: FunctionClass, args: tuple[Any, ...]) -> None:
+    def __init__(self, function: FunctionClass, args: tuple[Any, ...], state: State) -> None:
         self.function = function
         self.name = function_calls.function_name(function)
         self.source = user_source(function_calls.current_stack())
         backward = function_calls.user_backward(function)
         self.return_line = last_return(backward) or self.source
         self.backward_name = getattr(inspect.unwrap(backward), "__name__", "backward")
-        self.args = map_tensors(args, _snapshot)
+        self.args = map_tensors(args, functools.partial(_snapshot, state))
         self.differentiable = [
             at for at, each in enumerate(args) if isinstance(each, Tensor) and each.requires_grad
         ]
@@ -137,17 +138,18 @@ class Sample:
         }
 
 
-def _snapshot(tensor: Tensor) -> Tensor:
-    """A parameter is not copied: the step's state is restored, and each rerun works on a copy of its own."""
-    is_parameter = isinstance(autograd.base_of(tensor), torch.nn.Parameter)
-    return tensor.detach() if is_parameter else padded_copy(tensor.detach())
+def _snapshot(state: State, tensor: Tensor) -> Tensor:
+    """A parameter that `state` will restore is not copied. One that FSDP has just gathered is."""
+    base = autograd.base_of(tensor)
+    is_restored = type(base) is torch.nn.Parameter and state.has_values_of(base)
+    return tensor.detach() if is_restored else padded_copy(tensor.detach())
 
 
 def upcast(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def collect_samples(stack: ExitStack) -> tuple[list[Sample], list[str]]:
+def collect_samples(stack: ExitStack, state: State) -> tuple[list[Sample], list[str]]:
     """Samples the first call of each Function for each input signature. The second list names the rest."""
     samples: list[Sample] = []
     repeats: list[str] = []
@@ -163,7 +165,7 @@ def collect_samples(stack: ExitStack) -> tuple[list[Sample], list[str]]:
             kind = function, *map(describe, args)
             if kind not in seen:
                 seen.add(kind)
-                samples.append(Sample(function, args))
+                samples.append(Sample(function, args, state))
             elif not function_calls.is_in_backward():  # where a checkpoint repeats the same call
                 repeats.append(function_calls.function_name(function))
 

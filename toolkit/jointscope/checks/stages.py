@@ -34,6 +34,7 @@ class Reference:
     def __init__(self, step: Step, precision: torch.dtype) -> None:
         self._step = step
         self._precision = precision
+        self.overflows: list[Key] = []  # what the latest comparison had to leave out
         self.results = _run(step, None)
         self._reseeded = _run(step, None, seed=1)
         perturbed = [_run(step, None, perturbation=(seed, precision)) for seed in (1, 2)]
@@ -59,8 +60,7 @@ class Reference:
 
     def not_finite(self) -> list[Key]:
         """Results with elements that cannot be compared. A few infinities are normal, as masked logits."""
-        values = ((key, each.values) for key, each in self.results.items() if each.shape.numel())
-        return [key for key, each in values if each.isnan().any() or each.isinf().all()]
+        return [key for key, each in self.results.items() if each.is_spoilt()]
 
     def gradients_are_zero(self) -> bool:
         gradients = [each.values for (kind, _), each in self.results.items() if kind == "gradient"]
@@ -69,7 +69,12 @@ class Reference:
     def compare(self, backend: Backend) -> tuple[Key, float] | None:
         """The worst output that disagrees, or else the worst gradient, with its relative error."""
         results = _run(self._step, backend, match_eager_rng=self._is_random)
-        distances = {key: _distance(self.results, results, key) for key in self.results | results}
+        # A sketch cannot leave out just the elements that only eager overflows in.
+        self.overflows = [
+            key for key, each in self.results.items() if results.get(key, each).infinities < each.infinities
+        ]
+        compared = (key for key in self.results | results if key not in self.overflows)
+        distances = {key: _distance(self.results, results, key) for key in compared}
         errors = {
             key: gap / (self._sizes.get(key) or _distance({}, results, key) or 1.0)
             for key, gap in distances.items()

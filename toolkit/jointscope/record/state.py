@@ -60,6 +60,10 @@ class State:
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors
 
+    def has_values_of(self, tensor: Tensor) -> bool:
+        is_plain = tensor.layout == torch.strided and not tensor.is_nested
+        return is_plain and (tensor.device, tensor.untyped_storage().data_ptr()) in self._storages
+
     def keep(self, value: Any) -> None:
         if isinstance(value, Tensor):
             self._keep_tensor(value)

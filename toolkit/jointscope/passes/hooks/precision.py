@@ -9,6 +9,7 @@ scales, and each trial has its own error.
 
 import contextlib
 import heapq
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,60 +60,89 @@ class Tolerance:
 
     def allowed(self, pairs: Sequence[Pair], views: Sequence[fx.Node]) -> list[Pair]:
         """Leaves out the pairs that would harm the saved `views` of one storage, and marks those with why."""
-        saved = [self._placeholders[view] for view in views if fx_meta.value_of(view).is_floating_point()]
         kept = []
         for pair in pairs:
-            with saved_hooks.real_tensors():
-                objection = pair[0] in _allowed_errors and self._objection(pair, saved)
-            if objection:
+            if pair[0] in _allowed_errors and (objection := self._objection(pair, views)):
                 saved_hooks.mark_spared(views, objection)
             else:
                 kept.append(pair)
         return kept
 
-    def _objection(self, pair: Pair, saved: list[fx.Node]) -> str | None:
-        exact = _ExactProbes(self._origins, self._gradients)
-        if any(_is_reduced(exact.of(each)) for each in saved):
-            return "it is a statistic, such as a mean, on which many elements depend"
-        if any(exact.of(each).isneginf().any() for each in saved):
-            return "it may hold -inf, as masked attention scores do"
-        rounded = {each: _round_trip(pair, exact.of(each)) for each in saved}
+    def _objection(self, pair: Pair, views: Sequence[fx.Node]) -> str | None:
+        is_float = {fx_meta.value_of(view).is_floating_point() for view in views}
+        if is_float != {True}:  # a hook leaves other dtypes as they are
+            return "backward also reads its memory as another dtype" if True in is_float else None
+        saved = [self._placeholders[view] for view in views]
+        try:
+            with saved_hooks.real_tensors():
+                return _Rounding(pair, _ExactProbes(self._origins, self._gradients)).objection(saved)
+        except Exception:  # what cannot be judged is spared, and must not fail the compile
+            return "the ops that read it could not be tried out"
 
-        allowed = _allowed_errors[pair[0]]
 
+class _Rounding:
+    """Follows the error that `pair` puts into one storage through backward."""
+
+    def __init__(self, pair: Pair, exact: "_ExactProbes") -> None:
+        self._pair = pair
+        self._exact = exact
+        self._rounded: dict[fx.Node, Any] = {}  # the probes of the nodes that the error has reached
         # A sum of gradients can be zero in theory, as a bias's is before a norm. Only its terms are judged.
-        sums: set[fx.Node] = set()
+        self._sums: set[fx.Node] = set()
 
-        def errors(node: fx.Node) -> Tensor:
-            return probes.relative_errors(exact.of(node) if node in sums else rounded[node], exact.of(node))
-
-        readers = sorted({user for each in saved for user in each.users})  # a heap, in graph order
+    def objection(self, saved: list[fx.Node]) -> str | None:
+        for node in saved:
+            if (probe := self._exact.of(node)).shape[-1:] in ((), (1,)):
+                return "it is a statistic, such as a mean, on which many elements depend"
+            if probe.isneginf().any():
+                return "it may hold -inf, as masked attention scores do"
+            self._rounded[node] = _round_trip(self._pair, probe)
+        readers = sorted({user for node in saved for user in node.users})  # a heap, in graph order
         while readers:
             node = heapq.heappop(readers)
-            sources = [each for each in effects.read_inputs(node) if each in rounded]
-            if node in rounded or not sources or effects.short_name(node).startswith("sym_"):
-                continue
-            is_gradient = node in self._gradients
-            is_past_limit = is_gradient and len(self._gradients.intersection(rounded)) > _MAX_GRADIENT_OPS
-            runs = exact.has_run(node) and not is_past_limit
-            # Backward is linear in the gradients, so any op passes on the error of one as it is.
-            if not runs and not all(each in self._gradients or _tolerates(node, each) for each in sources):
-                return f"backward reads it in {_described(node)}, which is not known to tolerate rounding"
-            if not runs or (is_gradient and effects.is_reduction(node)):
-                worst = torch.stack(list(map(errors, sources))).amax(0)
-                if worst.max() > allowed:
-                    tensors = (each for each in rounded if isinstance(rounded[each], Tensor))
-                    first = next(each for each in tensors if errors(each).max() > allowed)
-                    return f"{_described(first)} can magnify its rounding error to over {allowed:.0%}"
-            if runs:
-                rounded[node] = probes.run(node, lambda each: rounded.get(each, exact.of(each)))
-                if is_gradient and (_is_reduced(rounded[node]) or sums.issuperset(sources)):
-                    sums.add(node)
-            elif not is_gradient and node.op != "output":
-                rounded[node] = probes.with_error(exact.of(node), worst, node.name)
-            for user in node.users if node in rounded else ():
-                heapq.heappush(readers, user)
+            sources = [each for each in effects.read_inputs(node) if each in self._rounded]
+            if sources and node not in self._rounded and not effects.short_name(node).startswith("sym_"):
+                if objection := self._follow(node, sources):
+                    return objection
+                for user in node.users if node in self._rounded else ():
+                    heapq.heappush(readers, user)
         return None
+
+    def _follow(self, node: fx.Node, sources: list[fx.Node]) -> str | None:
+        """Takes the error from `sources` to `node`, unless it ends there or there is an objection."""
+        exact, gradients = self._exact, self._exact.gradients
+        is_past_limit = node in gradients and len(gradients.intersection(self._rounded)) > _MAX_GRADIENT_OPS
+        runs = exact.has_run(node) and not is_past_limit
+        is_sum = (
+            node in gradients and effects.is_reduction(node) and "softmax" not in effects.short_name(node)
+        )
+        # Backward is linear in the gradients, so any op passes on the error of one as it is.
+        if not runs and not all(each in gradients or _tolerates(node, each) for each in sources):
+            return f"backward reads it in {_described(node)}, which is not known to tolerate rounding"
+        if is_sum or not runs:
+            errors = torch.stack([self._errors(each, node) for each in sources])
+            if errors.isnan().all(1).any():
+                return f"what it gives to {_described(node)} could not be tried out"
+            worst = errors.nan_to_num(0, torch.inf).amax(0)
+            if worst.max() > (allowed := _allowed_errors[self._pair[0]]):
+                tensors = (each for each, probe in self._rounded.items() if isinstance(probe, Tensor))
+                first = next((each for each in tensors if (self._errors(each, each) > allowed).any()), node)
+                return f"{_described(first)} can magnify its rounding error to over {allowed:.0%}"
+        if runs:
+            self._rounded[node] = probes.run(node, lambda each: self._rounded.get(each, exact.of(each)))
+            if is_sum or self._sums.issuperset(sources):
+                self._sums.add(node)
+        elif node not in gradients and node.op != "output":
+            self._rounded[node] = probes.with_error(exact.of(node), worst, node.name)
+        return None
+
+    def _errors(self, node: fx.Node, reader: fx.Node) -> Tensor:
+        exact = self._exact.of(node)
+        if node in self._sums:
+            return exact.new_zeros(len(exact))
+        subtracts_mean = re.search("(layer|batch|group)_norm", effects.short_name(reader))
+        mean = exact.float().mean(-1, keepdim=True) if subtracts_mean else 0
+        return probes.relative_errors(self._rounded[node].float() - mean, exact.float() - mean)
 
 
 class _ExactProbes:
@@ -120,7 +150,7 @@ class _ExactProbes:
 
     def __init__(self, origins: dict[fx.Node, fx.Node], gradients: set[fx.Node]) -> None:
         self._origins = origins
-        self._gradients = gradients
+        self.gradients = gradients
         self._probes: dict[fx.Node, Any] = {}
         self._random: set[fx.Node] = set()
 
@@ -131,7 +161,7 @@ class _ExactProbes:
             with contextlib.suppress(RuntimeError, TypeError, IndexError, ValueError):
                 self._probes[node] = probes.run(node, lambda source: self.of(source, depth - 1))
         if node not in self._probes:
-            self._probes[node] = probes.random(node, node in self._gradients)
+            self._probes[node] = probes.random(node, node in self.gradients)
             self._random.add(node)
         return self._probes[node]
 
@@ -144,10 +174,6 @@ def _is_nonlinear(node: fx.Node) -> bool:
     """Whether it is a function such as log, which logcumsumexp's backward takes of the gradient."""
     is_unary = effects.is_pointwise(node) and len(node.all_input_nodes) == 1
     return is_unary and effects.short_name(node) not in ("mul", "div", "neg", "add", "sub", *probes.CASTS)
-
-
-def _is_reduced(probe: Tensor) -> bool:
-    return probe.shape[-1:] in ((), (1,))
 
 
 def _round_trip(pair: Pair, probe: Tensor) -> Tensor:

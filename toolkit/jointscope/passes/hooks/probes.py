@@ -23,11 +23,14 @@ _FILLS = {"zeros": 0.0, "zeros_like": 0.0, "new_zeros": 0.0, "ones": 1.0, "ones_
 def random(node: fx.Node, is_gradient: bool) -> Any:
     """The probe of a node that cannot be run, such as an input or a matmul. Its name is the seed."""
     if effects.is_scalar(node):
-        return fx_meta.size_hint(fx_meta.value_of(node))
+        return fx_meta.size_hint(fx_meta.value_of(node)) or 2  # 0 stands for one that depends on data
     tensors = fx_meta.tensors_of(node)
     noise = _normal(node.name, 2, len(_SCALES), _SIDE, _SIDE)
     if tensors and not tensors[0].is_floating_point():
-        return (noise > 0).flatten(0, 1).to(tensors[0].dtype)
+        flags = (noise > 0).flatten(0, 1)
+        return (
+            flags if tensors[0].dtype == torch.bool else flags.to(tensors[0].dtype) + 1
+        )  # it may be a divisor
     if not is_gradient:
         # In half of the trials, all tensors are positive and nearly equal, as a prediction and its target
         # come to be. One element is almost zero, which shows a division by it.
@@ -43,6 +46,8 @@ def can_run(node: fx.Node) -> bool:
         return True
     # Random numbers are never equal, so probes would miss that rounding breaks a tie.
     if not effects.is_builtin(node) or effects.is_random(node) or name in ("eq", "ne"):
+        return False
+    if any(each.is_complex() for each in fx_meta.tensors_of(node, *node.all_input_nodes)):
         return False
     if effects.is_reduction(node):
         return effects.named_arguments(node).get("dim") is not None
@@ -67,6 +72,8 @@ def run(node: fx.Node, probe_of: Callable[[fx.Node], Any]) -> Any:
     if name in CASTS:
         return first.to(_probe_dtype(node))
     arguments: Any = dict(fx.node.map_arg(effects.named_arguments(node), probe_of))
+    if name in ("add", "sub") and _would_cancel(node, arguments.get("self"), arguments.get("other")):
+        arguments["other"] = arguments["other"].roll(1, -2)
     if effects.is_reduction(node):
         arguments["dim"] = -1 if isinstance(arguments["dim"], int) else [-1]
         arguments |= {} if "softmax" in name else {"keepdim": True}
@@ -81,10 +88,16 @@ def with_error(probe: Tensor, relative_errors: Tensor, seed: str) -> Tensor:
 
 
 def relative_errors(got: Tensor, exact: Tensor) -> Tensor:
-    """The L2 error of each trial, over the elements for which `exact` is finite."""
+    """The L2 error of each trial, over the elements for which `exact` is finite. NaN if all those are 0."""
     got, exact = (each.double().where(exact.isfinite(), 0) for each in (got, exact))
     errors: Tensor = (got - exact).nan_to_num(torch.inf).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))
-    return errors.nan_to_num(0, torch.inf).float()
+    return errors.float()
+
+
+def _would_cancel(node: fx.Node, first: Any, second: Any) -> bool:
+    """Whether two views of one tensor meet, as in `h - h.T`. Their probes are equal, but their values not."""
+    are_probes = all(isinstance(each, Tensor) and each.dim() for each in (first, second))
+    return are_probes and node.args[0] is not node.args[1] and torch.equal(first.abs(), second.abs())
 
 
 def _fill_value(node: fx.Node) -> float | None:
