@@ -139,7 +139,7 @@ class _Rounding:
     def _errors(self, node: fx.Node, reader: fx.Node) -> Tensor:
         exact = self._exact.of(node)
         if node in self._sums:
-            return exact.new_zeros(len(exact))
+            return torch.zeros(len(exact), device="cpu")
         subtracts_mean = re.search("(layer|batch|group)_norm", effects.short_name(reader))
         mean = exact.float().mean(-1, keepdim=True) if subtracts_mean else 0
         return probes.relative_errors(self._rounded[node].float() - mean, exact.float() - mean)

@@ -49,6 +49,10 @@ def can_run(node: fx.Node) -> bool:
         return False
     if any(each.is_complex() for each in fx_meta.tensors_of(node, *node.all_input_nodes)):
         return False
+    # An integer that is made from a float, such as frexp's exponent, jumps too seldom for probes to show it.
+    gives_integers = any(each.dtype in (torch.int32, torch.int64) for each in fx_meta.tensors_of(node))
+    if gives_integers and any(each.is_floating_point() for each in fx_meta.tensors_of(*node.all_input_nodes)):
+        return False
     if effects.is_reduction(node):
         return effects.named_arguments(node).get("dim") is not None
     is_elementwise_backward = name.endswith("_backward") and (
