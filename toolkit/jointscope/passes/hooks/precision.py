@@ -28,7 +28,7 @@ _MAX_DEPTH = 24  # upstream, to compute a probe
 _LINEAR_OPS = {
     *("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "_grouped_mm"),
     *("convolution", "convolution_backward", "sum", "mean"),
-    *("cat", "stack", "constant_pad_nd", "repeat", "flip", "roll", "index", "index_select", "gather"),
+    *("cat", "stack", "constant_pad_nd", "repeat", "roll", "index", "index_select", "gather"),
 }
 # By a part of the op's name, the arguments that it tolerates. A mean, a log-sum-exp or a mask is not one.
 _TOLERATED_ARGUMENTS = {
@@ -116,8 +116,10 @@ class _Rounding:
         is_sum = (
             node in gradients and effects.is_reduction(node) and "softmax" not in effects.short_name(node)
         )
-        # Backward is linear in the gradients, so any op passes on the error of one as it is.
-        if not runs and not all(each in gradients or _tolerates(node, each) for each in sources):
+        # Backward is linear in the gradients, so an op passes on the error of one as it is. A scan does
+        # not: its results differ widely in size, and cumprod's backward goes on to divide the small ones.
+        passed_on = () if effects.short_name(node).startswith("cum") else gradients
+        if not runs and not all(each in passed_on or _tolerates(node, each) for each in sources):
             return f"backward reads it in {_described(node)}, which is not known to tolerate rounding"
         if is_sum or not runs:
             errors = torch.stack([self._errors(each, node) for each in sources])
@@ -173,7 +175,7 @@ class _ExactProbes:
 def _is_nonlinear(node: fx.Node) -> bool:
     """Whether it is a function such as log, which logcumsumexp's backward takes of the gradient."""
     is_unary = effects.is_pointwise(node) and len(node.all_input_nodes) == 1
-    return is_unary and effects.short_name(node) not in ("mul", "div", "neg", "add", "sub", *probes.CASTS)
+    return is_unary and effects.short_name(node) not in ("mul", "div", "neg", "add", "sub", *probes.COPIES)
 
 
 def _round_trip(pair: Pair, probe: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from jointscope.internals import effects, fx_meta
 
 _SCALES = (0.1, 1.0, 3.0, 10.0, 30.0)  # two trials at each
 _SIDE = 64  # of a trial's square matrix
-CASTS = {"convert_element_type", "_to_copy", "clone", "lift_fresh_copy"}
+COPIES = {"convert_element_type", "_to_copy", "clone", "lift_fresh_copy", "flip", "rev"}
 _SLICES = {"slice", "select", "getitem"}
 _FILLS = {"zeros": 0.0, "zeros_like": 0.0, "new_zeros": 0.0, "ones": 1.0, "ones_like": 1.0, "new_ones": 1.0}
 
@@ -58,7 +58,7 @@ def can_run(node: fx.Node) -> bool:
     is_elementwise_backward = name.endswith("_backward") and (
         len({str(each.shape) for each in fx_meta.tensors_of(node, *node.all_input_nodes)}) == 1
     )
-    is_copy = name in CASTS or effects.is_view(node)
+    is_copy = name in COPIES or effects.is_view(node)
     return is_copy or is_elementwise_backward or effects.is_pointwise(node) or _fill_value(node) is not None
 
 
@@ -73,7 +73,7 @@ def run(node: fx.Node, probe_of: Callable[[fx.Node], Any]) -> Any:
         return first.roll(_seed(node.name), -2) if name in _SLICES and first.dim() else first
     if effects.is_getitem(node):  # of an op that was not run, one probe stands for all results
         return first if isinstance(first, Tensor) else first[node.args[1]]
-    if name in CASTS:
+    if name in COPIES:
         return first.to(_probe_dtype(node))
     arguments: Any = dict(fx.node.map_arg(effects.named_arguments(node), probe_of))
     if name in ("add", "sub") and _would_cancel(node, arguments.get("self"), arguments.get("other")):
