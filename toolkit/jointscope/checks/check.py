@@ -78,9 +78,9 @@ class Checker(Listener):
             self.note("The step leaves no gradient behind, so only its outputs were compared with eager.")
         if reference.gradients_are_zero():
             self.note("Every gradient is zero, as for an empty batch, so comparing them shows nothing.")
-        if names := listed(list(map(self._describe, reference.not_finite()))):
+        if names := self._describe_all(reference.not_finite()):
             self.note(f"Eager gives NaN or infinity in {names}, and those elements were not compared.")
-        if names := listed(list(map(self._describe, reference.too_noisy()))):
+        if names := self._describe_all(reference.too_noisy()):
             self.note(f"Rounding alone moves these too much for a useful comparison with eager: {names}.")
         for backend in self._stages:
             stage = _stage(backend)
@@ -92,7 +92,7 @@ class Checker(Listener):
             except Exception as error:
                 self.note(f"{stage} was not compared with eager: it raised {_brief(error)}")
             else:
-                if names := listed(list(map(self._describe, reference.overflows))):
+                if names := self._describe_all(reference.overflows):
                     self.note(f"Eager has more infinities than {stage} in {names}, which was not compared.")
                 if found:
                     key, difference = found
@@ -157,6 +157,9 @@ class Checker(Listener):
         if kind == "output":
             return f"output {number}"
         return f"the gradient of {self._names.get(number, 'a tensor')}"
+
+    def _describe_all(self, keys: list[Key]) -> str:
+        return listed([self._describe(key) for key in keys])
 
     def _line_of(self, key: Key) -> Source | None:
         """The line that computes this result."""

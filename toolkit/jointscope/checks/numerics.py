@@ -22,7 +22,7 @@ class Sketch:
     """Stands in for a result, so that comparing steps takes no copy of the gradients.
 
     A small tensor is kept whole. A large one is a count sketch: its elements, with random signs, are added
-    into a few thousand sums. That preserves norms and distances to about 1%.
+    into `_SKETCH_SIZE` sums. That preserves norms and distances to about 1%.
     """
 
     shape: torch.Size
@@ -47,8 +47,7 @@ class Sketch:
             )
         return cls(tensor.shape, sums.cpu(), infinities)
 
-    def is_spoilt(self) -> bool:
-        """Whether it has a NaN, or nothing but infinities."""
+    def has_nan_or_only_infinities(self) -> bool:
         infinities = self.infinities + int(self.values.isinf().sum())
         return bool(self.values.isnan().any()) or 0 < self.shape.numel() <= infinities
 

@@ -60,7 +60,7 @@ class Reference:
 
     def not_finite(self) -> list[Key]:
         """Results with elements that cannot be compared. A few infinities are normal, as masked logits."""
-        return [key for key, each in self.results.items() if each.is_spoilt()]
+        return [key for key, each in self.results.items() if each.has_nan_or_only_infinities()]
 
     def gradients_are_zero(self) -> bool:
         gradients = [each.values for (kind, _), each in self.results.items() if kind == "gradient"]
