@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
     from jointscope.record.session import Observed
 
+_TIMED_STEPS = 3
+
 
 def capture(
     fn: Callable[..., Any],
@@ -33,6 +35,7 @@ def capture(
     dynamic: bool | None = None,
     steps: int | None = None,
     loss: "Callable[[Any], Tensor] | None" = None,
+    profile: bool | int = False,
 ) -> Run:
     """Compiles `fn` from scratch, runs forward and backward, and returns what the compiler did.
 
@@ -51,15 +54,17 @@ def capture(
         steps: how often to run the step. By default once, or until CUDA graphs replay.
         loss: maps the output to a scalar. By default its `.loss`, or else the sum of the outputs
             that need a gradient.
+        profile: whether to measure warm steps for `run.profile`, or how many to time. True is 3.
     """
     check_arguments("capture", fn, args, kwargs, steps, loss)
     check_dynamic(dynamic)
+    timed_steps = _timed_steps(profile)
     from jointscope.record.capture import capture_step
     from jointscope.record.step import Step
 
     requested = {"backend": None if backend == "inductor" else backend, "mode": mode, "dynamic": dynamic}
     options = {name: value for name, value in requested.items() if value is not None}
-    observed = capture_step(Step(fn, tuple(args), dict(kwargs or {}), loss), options, steps)
+    observed = capture_step(Step(fn, tuple(args), dict(kwargs or {}), loss), options, steps, timed_steps)
     record = _with_findings(observed, _caller())
     return Run(lambda: record)
 
@@ -152,6 +157,12 @@ def _caller() -> records.Source | None:
     # Skip IPython's frames, so that under %%jointscope the caller is the user's cell.
     stack = traceback.extract_stack()
     return user_source([each for each in stack if "IPython" not in Path(each.filename).parts])
+
+
+def _timed_steps(profile: bool | int) -> int:
+    if not isinstance(profile, int) or profile < 0:
+        raise ValueError(f"profile must be True, False or how many steps to time, not {profile!r:.60}.")
+    return _TIMED_STEPS if profile is True else int(profile)
 
 
 def check_arguments(caller: str, fn: Any, args: Any, kwargs: Any, steps: Any, loss: Any) -> None:

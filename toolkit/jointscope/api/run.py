@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from jointscope.api.memory import Memory
+from jointscope.api.profile import Profile
 from jointscope.api.records import Checkpoints, CudaGraphs, Function, Region, with_display
 from jointscope.api.streams import Streams
 from jointscope.model import records, runfile
@@ -26,6 +27,12 @@ class Run:
         """The compiled frames, in order of first appearance."""
         run = self._current()
         return tuple(replace(region, _measured_bytes=run.peak_bytes) for region in with_display(run.regions))
+
+    @property
+    def profile(self) -> Profile | None:
+        """The time and memory of one warm step. None without `profile=`, or if `unchecked` says why."""
+        record = self._current().profile
+        return record and Profile(**vars(record))
 
     @property
     def memory(self) -> Memory:

@@ -8,6 +8,7 @@ from jointscope.model.autograd import Checkpoint
 from jointscope.model.cudagraphs import CudaGraphs
 from jointscope.model.memory import Allocations
 from jointscope.model.plan import Plan
+from jointscope.model.profile import Profile
 from jointscope.model.source import Source
 
 Phase = Literal["forward", "backward"]
@@ -302,6 +303,8 @@ class Run:
     peak_bytes: int | None = None
     measured_kernels: tuple[MeasuredKernel, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()
+    profile: Profile | None = None
+    rank: int | None = None
 
 
 def fullest_stage(region: Region) -> Stage:

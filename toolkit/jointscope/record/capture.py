@@ -19,7 +19,7 @@ from jointscope.record.step import Step
 _MAX_STEPS = 5
 
 
-def capture_step(step: Step, options: dict[str, Any], steps: int | None) -> Observed:
+def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_steps: int = 0) -> Observed:
     """`options` are for `torch.compile`, and hold only what the caller set."""
     is_compiled = calls.is_compiled(step.fn)
     compiled = step if is_compiled else replace(step, fn=torch.compile(step.fn, **options))
