@@ -1,4 +1,4 @@
-"""What the benchmarks of streams and of CUDA graphs share."""
+"""The models and timers that the benchmarks share."""
 
 import time
 
@@ -44,3 +44,22 @@ def interleaved(steps):
         {name: microseconds(step, repeats[name]) for name, step in steps.items()} for _ in range(ROUNDS)
     ]
     return {name: [each[name] for each in rounds] for name in steps}
+
+
+def llama(batch, device="cuda"):
+    """A Llama of 1.2 billion parameters, as Llama 3.2 1B, and a batch of 2,048 tokens a row."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        vocab_size=128_256,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return model, torch.randint(config.vocab_size, (batch, 2048))
