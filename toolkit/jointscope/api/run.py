@@ -32,7 +32,7 @@ class Run:
     def profile(self) -> Profile | None:
         """The time and memory of one warm step. None without `profile=`, or if `unchecked` says why."""
         record = self._current().profile
-        return record and Profile(**vars(record))
+        return Profile(**vars(record)) if record else None
 
     @property
     def memory(self) -> Memory:

@@ -9,6 +9,10 @@ def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
+def heading(text: str) -> str:
+    return f"<p><b>{escape(text)}</b></p>"
+
+
 def code(text: str) -> str:
     return f'<pre style="line-height:1.3;overflow-x:auto">{escape(text.strip())}</pre>'
 

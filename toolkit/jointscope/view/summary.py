@@ -6,7 +6,7 @@ from html import escape
 
 from jointscope.model.records import Finding, Region, Run, op_counts
 from jointscope.model.text import byte_size, count
-from jointscope.view import markup
+from jointscope.view import markup, step_tables
 from jointscope.view.saved_tables import plan_text, saved_size
 from jointscope.view.table import Quantity, aligned
 
@@ -25,7 +25,7 @@ _SEVERITY_COLOURS = {"error": "#D55E00", "warning": "#E69F00", "info": "#56B4E9"
 
 
 def as_text(run: Run) -> str:
-    lines = [headline(run)]
+    lines = [headline(run), *largest_parts(run)]
     if run.regions:
         lines += aligned([COLUMNS, *map(region_row, run.regions[:_MAX_ROWS])])
     lines += (*_omitted_regions(run), *remarks(run))
@@ -35,7 +35,7 @@ def as_text(run: Run) -> str:
 
 
 def as_html(run: Run) -> str:
-    parts = [f"<p><b>{escape(headline(run))}</b></p>"]
+    parts = [markup.heading(headline(run)), *map(markup.paragraph, largest_parts(run))]
     if run.regions:
         parts.append(markup.table(COLUMNS, map(region_row, run.regions[:_MAX_ROWS])))
     parts += map(markup.paragraph, (*_omitted_regions(run), *remarks(run)))
@@ -46,9 +46,16 @@ def as_html(run: Run) -> str:
 
 def headline(run: Run) -> str:
     facts = [count(len(run.regions), "region"), count(len(run.findings), "finding")]
-    if run.peak_bytes is not None:
+    if run.profile:
+        facts[:0] = step_tables.headline(run.profile)
+    if run.peak_bytes is not None and not (run.profile and run.profile.allocations):
         facts.append(f"peak {byte_size(run.peak_bytes)}")
-    return f"{', '.join(facts)} (torch {run.torch_version} on {run.device})"
+    rank = "" if run.rank is None else f", rank {run.rank}"
+    return f"{', '.join(facts)} (torch {run.torch_version} on {run.device}{rank})"
+
+
+def largest_parts(run: Run) -> list[str]:
+    return list(step_tables.largest_parts(run.profile)) if run.profile else []
 
 
 def region_row(region: Region) -> tuple[str, ...]:
