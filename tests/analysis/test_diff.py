@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import jointscope as js
+from jointscope.model.profile import Allocation, Profile, Span
+from profiles import ESTIMATE, MIB, MS, run_of
 from programs.small import Net, leaf
 
 
@@ -93,3 +95,43 @@ def test_names_stay_text_and_a_path_is_refused():
     assert "<img" not in found._repr_html_()
     with pytest.raises(TypeError, match=r"js\.load"):
         js.diff("a.json.gz", "b.json.gz")
+
+
+def layers(ms, mib=(10,) * 8):
+    spans = tuple(Span("k", 0.0, each * MS, module=f"h.{at}.mlp") for at, each in enumerate(ms))
+    blocks = tuple(Allocation(int(each * MIB), "saved", module=f"h.{at}.mlp") for at, each in enumerate(mib))
+    return run_of(Profile(sum(ms) * MS, spans=spans, allocations=blocks))
+
+
+@pytest.mark.parametrize(
+    ("ms", "named"),
+    [
+        ([10.3, 9.8] * 4, []),
+        ([10] * 7 + [12], ["h.7.mlp"]),
+        ([10] * 7 + [30], ["(whole step)", "h.7.mlp"]),
+        ([8] * 8, ["(whole step)", "h.*.mlp"]),
+    ],
+)
+def test_a_change_in_time_is_that_of_one_layer_or_of_all_and_noise_is_none(ms, named):
+    found = js.diff(layers([10] * 8), layers(ms))
+    assert [each.what for each in found.time] == named
+    assert ("within noise" in repr(found)) == ("(whole step)" not in named)
+    assert ("except in time" in repr(found)) == bool(named)
+    assert ("faster" in repr(found)) == (ms[0] == 8)
+    assert not found
+
+
+def test_a_module_that_holds_more_at_the_peak_is_named():
+    a = layers([10] * 8)
+    found = js.diff(a, layers([10] * 8, [10.01] * 7 + [20]))
+    assert found
+    assert changed(found.memory) == {("h.7.mlp", "saved"): (10 * MIB, 20 * MIB)}
+    assert "+10.0 MiB" in found._repr_html_()
+    assert not js.diff(a, layers([10] * 8, [10.01] * 8))
+
+
+@pytest.mark.parametrize("profile", [None, ESTIMATE])
+def test_times_that_one_run_lacks_are_not_compared(profile):
+    found = js.diff(layers([10] * 8), run_of(profile))
+    assert changed(found.totals)["step time", ""] == (pytest.approx(80 * MS), None)
+    assert not found.time

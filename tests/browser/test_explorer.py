@@ -9,13 +9,13 @@ import torch
 
 import jointscope as js
 from browsing import box, row, tab, visit
+from profiles import run_of
 from programs.small import Block
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
 ROOT = Path(__file__).parents[2]
 STORED = sorted([*ROOT.glob("notebooks/recorded/*.gz"), *ROOT.glob("tests/samples/*.gz")])
-TABS = ("Summary", "Graphs", "Functions", "Saved tensors", "Streams", "CUDA graphs")
 OVERLAPS = """svg => {
     const closed = [...svg.querySelectorAll(".node, .fold, .tag")];
     const boxes = closed.map(each => each.querySelector(".body").getBoundingClientRect());
@@ -52,13 +52,15 @@ def select(explorer, name):
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
 def test_every_tab_and_stage_of_a_stored_run_draws_without_overlap(explore, path):
-    explorer = explore(js.load(path))
-    for name in TABS:
+    explorer = explore(run := js.load(path))
+    expect(explorer).to_be_visible()
+    for name in explorer.get_by_role("tab").all_inner_texts():
         tab(explorer, name)
         assert not re.search(
             "undefined|NaN|object Object", explorer.get_by_role("tabpanel").inner_html()[:50_000]
         )
-    tab(explorer, "Graphs")
+    if run.regions:
+        tab(explorer, "Graphs")
     for stage in explorer.get_by_role("group", name="Stage").get_by_role("button").all():
         stage.click()
         for _ in range(min(3, explorer.locator(".fold").count())):
@@ -202,7 +204,61 @@ def test_a_run_with_no_region_says_so(explore):
     with js.watch() as run:
         pass
     explorer = explore(run)
-    for name in TABS:
-        tab(explorer, name)
-    tab(explorer, "Graphs")
-    expect(explorer).to_contain_text("Nothing was compiled")
+    expect(explorer.get_by_role("tab")).to_have_text(["Summary"])
+    expect(explorer).to_contain_text("No compiled graph was seen")
+
+
+def test_the_step_tab_leads_from_a_span_to_its_line_its_module_and_its_node(explore):
+    explorer = explore(run_of(rank=1), color_scheme="dark")
+    expect(explorer.get_by_role("tab")).to_have_text(["Summary", "Step", "Graphs", "Saved tensors"])
+    expect(explorer.get_by_role("tabpanel")).to_contain_text(re.compile(r"rank 1.*Most time: h\.\*\.mlp"))
+    explorer.get_by_role("button", name="Open Step").click()
+    timeline, heading = explorer.get_by_label("Timeline"), explorer.locator(".panel h3")
+    press, mouse, area = explorer.page.keyboard.press, explorer.page.mouse, timeline.bounding_box()
+
+    def main_lane_at(share):
+        return area["x"] + 124 + share * (area["width"] - 136), area["y"] + 42
+
+    mouse.click(*main_lane_at(0.2))
+    expect(row(explorer, "module")).to_have_text("h.1.mlp.fc")
+    expect(row(explorer, "rate")).to_have_text("100 TFLOP/s")
+    press("ArrowRight")
+    expect(row(explorer, "phase")).to_have_text("recompute, in region 0/0")
+    expect(row(explorer, "source")).to_contain_text("return gelu(x) if a < b else x")
+    press("ArrowDown")
+    expect(row(explorer, "not hidden by compute")).to_have_text("1.0 ms")
+    press("ArrowDown")
+    press("ArrowLeft")
+    expect(explorer.locator(".panel")).to_contain_text(re.compile(r"Idle.*aten::item.*train\.py:30"))
+    press("p")
+    expect(row(explorer, "allocated")).to_contain_text("60.0 MiBsaved 32.0 MiB")
+
+    press("Escape")
+    for _ in range(2):  # to the middle quarter of the step, which is then dragged to its start
+        press("+")
+    mouse.click(*main_lane_at(0.9))
+    expect(row(explorer, "phase")).to_contain_text("backward")
+    mouse.move(*main_lane_at(0))
+    mouse.down()
+    mouse.move(*main_lane_at(1.3), steps=2)
+    mouse.up()
+    mouse.click(*main_lane_at(0.5))
+    expect(row(explorer, "phase")).to_contain_text("forward")
+
+    layer = explorer.locator('[data-module="h.1"] td')
+    expect(layer).to_contain_text(["1", "3.0 ms", "6.0 ms", "1.0 ms", "10.0 ms"])
+    explorer.get_by_label("Children of h.0", exact=True).press("Enter")
+    explorer.locator('[data-module="h.0.mlp"]').get_by_role("button", name="mlp", exact=True).click()
+    expect(explorer.locator(".panel")).to_contain_text("h.0.mlp: 2 spans, 2.0 ms in all")
+    explorer.get_by_role("button", name="Highlight this line's spans").click()
+    press("Enter")
+    expect(explorer.get_by_role("tab", selected=True)).to_have_text("Graphs")
+    expect(row(explorer, "time of its kernels in a step")).to_be_visible()
+    explorer.get_by_label("Colour").select_option("time")
+    expect(explorer.locator(".legend")).to_contain_text("up to")
+    tab(explorer, "Step")
+    explorer.get_by_role("button", name="Show all").click()
+    press("0")
+    mouse.click(*main_lane_at(0.6))
+    row(explorer, "nodes in the graph").get_by_role("button").click()
+    expect(heading).to_have_text("mm_1")

@@ -1,11 +1,17 @@
 """The tables, pictures and summary of a step's profile."""
 
+import io
+import json
 import re
 from dataclasses import replace
+from itertools import pairwise
 
+import matplotlib.image
 import pytest
+from matplotlib.colors import to_rgb
 
 from jointscope.model.profile import Profile, Span
+from jointscope.view.step_lanes import PHASE_FILLS, ROLE_FILLS
 from profiles import ESTIMATE, MIB, MS, PROFILE, run_of
 
 
@@ -100,3 +106,57 @@ def test_every_view_qualifies_the_peak(profile, words):
     for view in (run, run.profile, run.profile.memory_by("role")):
         assert words in repr(view)
         assert words in view._repr_html_()
+
+
+def pixels(picture, fill):
+    image = matplotlib.image.imread(io.BytesIO(picture.png))[:, :800, :3]  # without the legends
+    return (abs(image - to_rgb(fill)) < 0.02).all(axis=-1)
+
+
+def test_the_picture_gives_each_phase_its_share_of_the_axis_and_marks_the_peak():
+    picture = run_of(replace(PROFILE, allocations=())).profile.show()
+    forward, recompute = (
+        pixels(picture, PHASE_FILLS[it]).any(axis=0).sum() for it in ("forward", "recompute")
+    )
+    assert forward / recompute == pytest.approx(5, rel=0.1)
+    assert "<!-- peak 60.0 MiB -->" in run_of().profile.show().svg
+
+
+def test_an_estimates_picture_counts_allocations():
+    picture = run_of(ESTIMATE).profile.show()
+    assert "allocations, in order" in picture.svg
+    saved, parameter = (pixels(picture, ROLE_FILLS[it]).any(axis=1).sum() for it in ("saved", "parameter"))
+    assert parameter / saved == pytest.approx(8, rel=0.1)
+    with pytest.raises(ValueError, match="nothing to show"):
+        run_of(Profile()).profile.show()
+
+
+def test_a_trace_has_every_span_on_tracks_without_overlap_and_memory_as_counters(tmp_path):
+    at_once = Span("beside", 3 * MS, 1 * MS, "main"), Span("early", 5 * MS - 1e-6, 1 * MS, "main")
+    run_of(replace(PROFILE, spans=PROFILE.spans + at_once)).profile.to_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    slices = [each for each in events if each["ph"] == "X"]
+    spans = [each for each in slices if "phase" in each["args"]]
+    assert sum(each["dur"] for each in spans) == pytest.approx(19_500, abs=2)
+    assert {"module": "h.0.mlp.fc", "line": "model.py:7", "nodes": "mm"}.items() <= spans[0]["args"].items()
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices) if a["tid"] == b["tid"])
+    allocated = {each["ts"]: each["args"]["bytes"] for each in events if each["name"] == "allocated"}
+    assert max(allocated.values()) == allocated[10_000] == 60 * MIB
+
+
+@pytest.mark.parametrize(
+    ("stage", "times"),
+    [("dynamo", ["10.0 ms", "2.0 ms"]), ("joint", ["4.0 ms", "2.0 ms", "2.0 ms", "6.0 ms"])],
+)
+def test_a_graph_is_coloured_by_the_time_of_its_kernels(stage, times):
+    graph = getattr(run_of().regions[0], stage)
+    assert re.findall(r"its kernels: ([^<]+)", graph.to_dot("time")) == times
+    fills = set(re.findall(r'its kernels.*fillcolor="(#\w+)"', graph.to_dot("time")))
+    assert len(fills) == (2 if stage == "dynamo" else 1)  # a step of the ramp is a factor of four
+    assert "4.0 ms" in run_of().regions[0].forward.within("h.0.mlp").to_dot("time")
+
+
+@pytest.mark.parametrize("profile", [None, ESTIMATE])
+def test_without_times_the_error_says_how_to_get_them(profile):
+    with pytest.raises(ValueError, match="profile=True"):
+        run_of(profile).regions[0].joint.to_dot("time")

@@ -2,19 +2,26 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
+from jointscope.analysis import step_memory
 from jointscope.analysis.folding import wildcard_indices
 from jointscope.analysis.timeline import timeline
+from jointscope.model.profile import Allocation, Profile, Span
 from jointscope.model.records import Finding, Region, Run, op_counts
 from jointscope.model.text import tensor_type
 
+WHOLE_STEP = "(whole step)"
 _MIN_SIMILARITY = 0.3  # the fraction of ops that two differently named regions must share to be paired
 _PEAK_NOISE = 0.01
+# A time has changed if it is off by this share of itself, this share of the step, and this many seconds.
+_TIME_NOISE = {"cuda": (0.05, 0.005, 50e-6), "cpu": (0.3, 0.03, 1e-3)}
+_MEASURED_PEAKS = ("measured peak", "step's peak")
 _Amounts = Counter[tuple[str, str]]  # by a Change's `what` and `where`
+_Parts = defaultdict[tuple[str, str], float]  # the same, for what a profile measured
 
 
 @dataclass(frozen=True)
@@ -23,8 +30,8 @@ class Change:
 
     what: str
     where: str
-    a: int | None
-    b: int | None
+    a: float | None
+    b: float | None
 
 
 @dataclass(frozen=True)
@@ -43,13 +50,15 @@ class Changes:
     saved: tuple[Change, ...]
     new_findings: tuple[Finding, ...]
     gone_findings: tuple[Finding, ...]
+    time: tuple[Change, ...] = ()
+    memory: tuple[Change, ...] = ()
 
     def __bool__(self) -> bool:
-        """Whether the runs differ. Measured peaks within 1% of each other count as equal."""
+        """Whether the runs differ. Measured peaks within 1% count as equal, and times never count."""
         differs = any(
-            abs(each.a - each.b) > (_PEAK_NOISE * each.a if each.what == "measured peak" else 0)
+            abs(each.a - each.b) > (_PEAK_NOISE * each.a if each.what in _MEASURED_PEAKS else 0)
             for each in self.totals
-            if each.a is not None and each.b is not None
+            if each.a is not None and each.b is not None and each.what != "step time"
         )
         return differs or any((self.regions, self.ops, self.saved, self.new_findings, self.gone_findings))
 
@@ -66,13 +75,29 @@ class _Op(NamedTuple):
 def changes(a: Run, b: Run) -> Changes:
     ops = [[Counter(_ops(region)) for region in run.regions] for run in (a, b)]
     totals_b = _totals(b)
+    totals = [Change(what, "", total, totals_b[what]) for what, total in _totals(a).items()]
+    time: list[Change] = []
+    memory: list[Change] = []
+    if a.profile or b.profile:
+        peaks = [_step_peak(run.profile) for run in (a, b)]
+        seconds = [run.profile.seconds if run.profile and run.profile.spans else None for run in (a, b)]
+        totals += (Change("step time", "", *seconds), Change("step's peak", "", *peaks))
+        if a.profile and b.profile and all(seconds):
+            time = _changed_times(
+                a.profile, b.profile, _TIME_NOISE["cpu" if "cpu" in (a.device, b.device) else "cuda"]
+            )
+        if a.profile and b.profile and all(peaks):
+            noise = _PEAK_NOISE * max(filter(None, peaks))
+            memory = _changed_parts(_at_peak(a.profile), _at_peak(b.profile), lambda x, y: abs(x - y) > noise)
     return Changes(
-        tuple(Change(what, "", total, totals_b[what]) for what, total in _totals(a).items()),
+        tuple(totals),
         tuple(_regions(a, b, *ops)),
         tuple(_changed_ops(*(sum(per_region, Counter()) for per_region in ops))),
         tuple(_differences(_saved(a), _saved(b))),
         _only_in(b, a),
         _only_in(a, b),
+        tuple(time),
+        tuple(memory),
     )
 
 
@@ -170,9 +195,65 @@ def _saved(run: Run) -> _Amounts:
     return found
 
 
-def _differences(a: _Amounts, b: _Amounts) -> list[Change]:
-    found = (Change(*key, a[key], b[key]) for key in {**a, **b} if a[key] != b[key])
+def _step_peak(profile: Profile | None) -> int | None:
+    return step_memory.peak(profile.allocations)[1] if profile and profile.allocations else None
+
+
+def _part(each: Span | Allocation) -> str:
+    return each.module or (each.source.text if each.source else "") or "(no module)"
+
+
+def _at_peak(profile: Profile) -> _Parts:
+    found: _Parts = defaultdict(int)
+    for each in step_memory.alive_at_peak(profile.allocations):
+        found[_part(each), each.role] += each.nbytes
+    return found
+
+
+def _changed_times(a: Profile, b: Profile, noise: tuple[float, float, float]) -> list[Change]:
+    def parts(profile: Profile) -> _Parts:
+        found: _Parts = defaultdict(float, {("(idle)", ""): profile.idle_seconds})
+        for span in profile.spans:
+            special = (
+                "(optimizer)" if span.phase == "optimizer" else "(collectives)" * (span.kind == "collective")
+            )
+            found[special or _part(span), ""] += span.seconds
+        return found
+
+    share, share_of_step, seconds = noise
+    least = max(seconds, share_of_step * max(a.seconds, b.seconds))
+
+    def differs(x: float, y: float) -> bool:
+        return abs(x - y) > max(least, share * max(x, y))
+
+    step = [Change(WHOLE_STEP, "", a.seconds, b.seconds)] * differs(a.seconds, b.seconds)
+    return step + _changed_parts(parts(a), parts(b), differs)
+
+
+def _changed_parts(a: _Parts, b: _Parts, differs: Callable[[float, float], bool]) -> list[Change]:
+    """Repeated layers share a row, unless a few of them account for the change."""
+    layers = defaultdict(list)
+    for name, where in {**a, **b}:
+        layers[_layer_pattern(name), where].append((name, where))
+    found = []
+    for pattern, keys in layers.items():
+        own = [key for key in keys if differs(a[key], b[key])]
+        total_a, total_b = (sum(each[key] for key in keys) for each in (a, b))
+        explained = abs(sum(b[key] - a[key] for key in own)) >= 0.75 * abs(total_b - total_a)
+        is_few = explained and 2 * len(own) <= len(keys)
+        if len(keys) > 1 and differs(total_a, total_b) and not is_few:
+            found.append(Change(*pattern, total_a, total_b))
+        else:
+            found += (Change(*key, a[key], b[key]) for key in own)
+    return _largest_first(found)
+
+
+def _largest_first(found: Iterable[Change]) -> list[Change]:
     return sorted(found, key=lambda each: -abs((each.a or 0) - (each.b or 0)))
+
+
+def _differences(a: _Amounts, b: _Amounts) -> list[Change]:
+    return _largest_first(Change(*key, a[key], b[key]) for key in {**a, **b} if a[key] != b[key])
 
 
 def _only_in(run: Run, other: Run) -> tuple[Finding, ...]:

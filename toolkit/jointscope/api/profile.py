@@ -1,13 +1,15 @@
 """`run.profile`: the time and the memory of one warm step, as numbers, tables and pictures."""
 
+import os
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from jointscope.analysis import step_memory, step_time
 from jointscope.analysis.step_time import Collective, TimeKey
-from jointscope.model import profile
+from jointscope.model import profile, runfile
 from jointscope.model.profile import MemoryRole
-from jointscope.view import markup, step_tables
+from jointscope.view import markup, step_tables, step_trace
+from jointscope.view.picture import Picture
 from jointscope.view.step_tables import MemoryKey
 from jointscope.view.table import Table
 
@@ -65,6 +67,18 @@ class Profile(profile.Profile):
         groups = step_time.grouped(alive, step_tables.HOLDER_OF[key], "nbytes")
         nbytes = {name: sum(each.nbytes for each in blocks) for name, blocks in groups.items()}
         return Breakdown(nbytes, step_tables.memory_table(self, key))
+
+    def show(self) -> Picture:
+        """Shows time and memory on one axis in a notebook, and returns the picture."""
+        from jointscope.view.step_plot import figure  # matplotlib takes longer to import than a run to load
+
+        if not (self.spans or self.allocations):
+            raise ValueError("There is nothing to show: the step ran no op and allocated nothing.")
+        return Picture.of_figure(figure(self), "step's " + "time and " * bool(self.spans) + "memory").show()
+
+    def to_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a JSON trace for Perfetto: each span with its module and line, and memory as counters."""
+        runfile.write_atomically(step_trace.as_json(self).encode(), path)
 
     def __repr__(self) -> str:
         return "\n\n".join([step_tables.lead(self), *map(repr, step_tables.overview(self, _OVERVIEW_ROWS))])

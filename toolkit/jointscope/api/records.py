@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from jointscope.analysis import links
+from jointscope.analysis import links, step_time
 from jointscope.api.memory import Memory
 from jointscope.model import cudagraphs, records
 from jointscope.model.autograd import Checkpoint
@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from jointscope.view.cudagraph_view import TreeView
 
 
+@dataclass(frozen=True, repr=False)
 class Graph(records.Graph):
     """The FX graph of one compiler stage, or of an `autograd.Function`'s forward or backward."""
+
+    _place: tuple[records.Run, int, Stage] | None = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return f"<{self.title}: {count(len(self.nodes), 'node')}>"
@@ -42,7 +45,8 @@ class Graph(records.Graph):
 
     def to_dot(self, color: Colouring = "stream") -> str:
         """The picture as DOT text. Needs no Graphviz."""
-        return graph_to_dot(self, color)
+        seconds = step_time.node_seconds(*self._place) if color == "time" and self._place else None
+        return graph_to_dot(self, color, seconds)
 
     def to_svg(self, color: Colouring = "stream", *, timeout: float = layout.TIME_LIMIT) -> str:
         """The picture as SVG text. Raises LayoutError after `timeout` seconds."""
@@ -144,6 +148,16 @@ _DISPLAY_CLASSES: dict[type, type] = {
     records.Region: Region,
     cudagraphs.CudaGraphs: CudaGraphs,
 }
+
+
+def regions_of(run: records.Run) -> tuple[Region, ...]:
+    """Its regions, with what the whole run measured of them."""
+    found = []
+    for index, region in enumerate(with_display(run.regions)):
+        stages = (stage for stage in records.STAGES if getattr(region, stage))
+        graphs = {it: dataclasses.replace(getattr(region, it), _place=(run, index, it)) for it in stages}
+        found.append(dataclasses.replace(region, _measured_bytes=run.peak_bytes, **graphs))
+    return tuple(found)
 
 
 def with_display(value: Any) -> Any:

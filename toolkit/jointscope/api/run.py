@@ -3,11 +3,10 @@
 import difflib
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from jointscope.api.memory import Memory
 from jointscope.api.profile import Profile
-from jointscope.api.records import Checkpoints, CudaGraphs, Function, Region, with_display
+from jointscope.api.records import Checkpoints, CudaGraphs, Function, Region, regions_of, with_display
 from jointscope.api.streams import Streams
 from jointscope.model import records, runfile
 from jointscope.model.records import Finding
@@ -25,8 +24,7 @@ class Run:
     @property
     def regions(self) -> tuple[Region, ...]:
         """The compiled frames, in order of first appearance."""
-        run = self._current()
-        return tuple(replace(region, _measured_bytes=run.peak_bytes) for region in with_display(run.regions))
+        return regions_of(self._current())
 
     @property
     def profile(self) -> Profile | None:

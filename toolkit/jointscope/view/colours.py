@@ -7,9 +7,9 @@ from typing import Literal, get_args
 
 from jointscope.analysis.folding import wildcard_indices
 from jointscope.model.records import CALLER, Command, MeasuredKernel, Node
-from jointscope.model.text import byte_size
+from jointscope.model.text import byte_size, duration
 
-Colouring = Literal["stream", "phase", "saved", "bytes", "module"]
+Colouring = Literal["stream", "phase", "saved", "bytes", "module", "time"]
 
 # Okabe and Ito's palette, which holds up under each common colour blindness. Its two darkest
 # are lightened to carry black text.
@@ -32,8 +32,8 @@ class Colours:
     entry_of: Callable[[Node], str]
 
 
-def colours(colouring: str, nodes: Sequence[Node]) -> Colours:
-    """The legend has only what `nodes` use."""
+def colours(colouring: str, nodes: Sequence[Node], seconds: dict[str, float] | None = None) -> Colours:
+    """The legend has only what `nodes` use. `seconds` is each node's time, if the run has a profile."""
     match colouring:
         case "stream":
             chosen = _categories(
@@ -45,7 +45,19 @@ def colours(colouring: str, nodes: Sequence[Node]) -> Colours:
             legend = {"saved": ORANGE, "recomputed": BLUE, "neither": NEUTRAL}
             chosen = Colours(legend, lambda node: node.fate or "neither")
         case "bytes":
-            chosen = _by_bytes(nodes)
+            chosen = _ramp(nodes, lambda node: node.nbytes, byte_size, {"not one tensor": OVERFLOW})
+        case "time":
+            if seconds is None:
+                raise ValueError(
+                    'color="time" needs measured times, and this graph has none. Record with profile=True, '
+                    "on a real device, and draw a graph of run.regions."
+                )
+            chosen = _ramp(
+                nodes,
+                lambda node: seconds.get(node.name) if node.computes else None,
+                duration,
+                {"no kernel": NEUTRAL},
+            )
         case "module":
             chosen = _by_module(nodes)
         case _:
@@ -62,16 +74,22 @@ def lane_fills(commands: Sequence[Command], kernels: Sequence[MeasuredKernel]) -
     return {CALLER: NEUTRAL} | dict.fromkeys(names, OVERFLOW) | dict(zip(names, CATEGORIES, strict=False))
 
 
-def _by_bytes(nodes: Sequence[Node]) -> Colours:
-    largest = max((node.nbytes or 0 for node in nodes), default=0)
-    limits = [largest // 4**steps for steps in reversed(range(len(_RAMP)))]
-    entries = [f"up to {byte_size(limit)}" for limit in limits]
-    legend = dict(zip(entries, _RAMP, strict=True))
+def _ramp(
+    nodes: Sequence[Node],
+    amount: Callable[[Node], float | None],
+    as_text: Callable[[float], str],
+    without: dict[str, str],
+) -> Colours:
+    """In steps of four. `without` is the legend's entry for the nodes that have no amount."""
+    largest = max((amount(node) or 0 for node in nodes), default=0)
+    limits = [largest / 4**steps for steps in reversed(range(len(_RAMP)))]
+    entries = [f"up to {as_text(limit)}" for limit in limits]
 
     def entry(node: Node) -> str:
-        return "not one tensor" if node.nbytes is None else entries[bisect.bisect_left(limits, node.nbytes)]
+        found = amount(node)
+        return next(iter(without)) if found is None else entries[bisect.bisect_left(limits, found)]
 
-    return Colours(legend | {"not one tensor": OVERFLOW}, entry)
+    return Colours(dict(zip(entries, _RAMP, strict=True)) | without, entry)
 
 
 def _by_module(nodes: Sequence[Node]) -> Colours:

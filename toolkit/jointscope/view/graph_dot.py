@@ -9,7 +9,7 @@ import graphviz
 
 from jointscope.analysis.folding import drawn_nodes, sides_of
 from jointscope.model.records import CALLER, Graph, Node, Phase
-from jointscope.model.text import byte_size, tensor_type
+from jointscope.model.text import byte_size, duration, tensor_type
 from jointscope.view import dot
 from jointscope.view.colours import NEUTRAL, RACE, colours
 from jointscope.view.dot import Style
@@ -45,17 +45,18 @@ _MAX_FAN_OUT = 8
 _LARGE = 600
 
 
-def graph_to_dot(graph: Graph, color: str) -> str:
-    return _Drawing(graph, color).source()
+def graph_to_dot(graph: Graph, color: str, seconds: dict[str, float] | None = None) -> str:
+    return _Drawing(graph, color, seconds).source()
 
 
 class _Drawing:
-    def __init__(self, graph: Graph, color: str) -> None:
+    def __init__(self, graph: Graph, color: str, seconds: dict[str, float] | None) -> None:
+        self._seconds = seconds or {}
         self._graph = graph
         self._nodes = {node.name: node for node in drawn_nodes(graph)}
         readers = Counter(name for node in self._nodes.values() for name in node.inputs)
         self._repeated = {name for name, number in readers.items() if number > _MAX_FAN_OUT}
-        self._colours = colours(color, list(self._nodes.values()))
+        self._colours = colours(color, list(self._nodes.values()), seconds)
         self._sides = sides_of(list(self._nodes.values()))
         self._is_joint = len(set(self._sides.values())) > 1
         saved = [name for name, node in self._nodes.items() if node.fate == "saved"]
@@ -99,7 +100,8 @@ class _Drawing:
 
     def _add_node(self, node: Node) -> None:
         side = self._sides[node.name]
-        here = self._add(("node", node.name), side, role_of(node), _label(node), node)
+        text = _label(node, self._seconds.get(node.name))
+        here = self._add(("node", node.name), side, role_of(node), text, node)
         for name in node.inputs:
             if source := self._nodes.get(name):
                 style = _RACE_EDGE if name in node.races_with else {}
@@ -182,7 +184,7 @@ def heading(node: Node) -> str:
     return node.launch.name if node.launch else "Σ " * (node.kind == "accumulation") + node.name
 
 
-def _label(node: Node) -> str:
+def _label(node: Node, seconds: float | None) -> str:
     tensor = tensor_type(node.dtype, node.shape)
     if not node.computes:
         return dot.label(heading(node), tensor)
@@ -193,6 +195,7 @@ def _label(node: Node) -> str:
     return dot.label(
         heading(node),
         " · ".join(filter(None, (op if renamed else "", tensor, node.stream and f"on {node.stream}"))),
+        "" if seconds is None else f"its kernels: {duration(seconds)}",
         STREAM_RULES.get(node.stream_rule or "", ""),
         f"eager: on {node.eager_stream}" if node.eager_stream else "",
         node.module or "",

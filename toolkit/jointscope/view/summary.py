@@ -50,8 +50,12 @@ def headline(run: Run) -> str:
         facts[:0] = step_tables.headline(run.profile)
     if run.peak_bytes is not None and not (run.profile and run.profile.allocations):
         facts.append(f"peak {byte_size(run.peak_bytes)}")
+    return f"{', '.join(facts)} ({machine(run)})"
+
+
+def machine(run: Run) -> str:
     rank = "" if run.rank is None else f", rank {run.rank}"
-    return f"{', '.join(facts)} (torch {run.torch_version} on {run.device}{rank})"
+    return f"torch {run.torch_version} on {run.device}{rank}"
 
 
 def largest_parts(run: Run) -> list[str]:

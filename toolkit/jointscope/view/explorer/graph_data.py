@@ -8,7 +8,7 @@ from typing import Any
 from jointscope.analysis import folding
 from jointscope.analysis.folding import Fold
 from jointscope.model.records import CALLER, Graph, Node, Region, Source, Stage
-from jointscope.model.text import byte_size, count, listed, tensor_type
+from jointscope.model.text import byte_size, count, duration, listed, tensor_type
 from jointscope.view.colours import colours
 from jointscope.view.graph_dot import STREAM_RULES, heading, role_of
 
@@ -64,7 +64,7 @@ class Folded:
         return [line for line in lines if isinstance(line, str)]
 
 
-def graph_data(folded: Folded) -> dict[str, Any]:
+def graph_data(folded: Folded, seconds: dict[str, float] | None) -> dict[str, Any]:
     sources: dict[Source | None, int] = {}
     graph = folded.graph
     nodes = graph.nodes
@@ -83,12 +83,18 @@ def graph_data(folded: Folded) -> dict[str, Any]:
         "heading": list(map(heading, nodes)),
         "notes": list(map(_notes, nodes)),
     }
+    colourings = {each: _colouring(each, nodes, columns[field]) for each, field in _COLOURED_BY.items()}
+    if seconds is not None:
+        colourings["time"] = _colouring("time", nodes, columns["name"], seconds)
+        for node, notes in zip(nodes, columns["notes"], strict=True):
+            if node.computes and node.name in seconds:
+                notes.append(("time of its kernels in a step", duration(seconds[node.name])))
     return {
         "columns": columns,
         "sources": list(map(source_data, sources)),
         "sides": list(map(tree, folded.sides)),
         "outputs": [(positions[each.node], each.label) for each in graph.outputs if each.node in positions],
-        "colourings": {each: _colouring(each, nodes, columns[field]) for each, field in _COLOURED_BY.items()},
+        "colourings": colourings,
     }
 
 
@@ -110,9 +116,11 @@ def _notes(node: Node) -> list[tuple[str, str]]:
     return [(key, text) for key, text in notes.items() if text]
 
 
-def _colouring(colouring: str, nodes: tuple[Node, ...], column: list[Any]) -> dict[str, Any]:
+def _colouring(
+    colouring: str, nodes: tuple[Node, ...], column: list[Any], seconds: dict[str, float] | None = None
+) -> dict[str, Any]:
     examples = dict(zip(column, nodes, strict=True))
-    chosen = colours(colouring, list(examples.values()))
+    chosen = colours(colouring, list(examples.values()), seconds)
     entries = list(chosen.legend)
     numbers = {key: entries.index(chosen.entry_of(node)) for key, node in examples.items()}
     return {"legend": list(chosen.legend.items()), "of": list(map(numbers.__getitem__, column))}

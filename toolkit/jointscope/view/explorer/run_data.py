@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from itertools import zip_longest
 from typing import Any, get_args
 
-from jointscope.analysis import links
-from jointscope.model.records import STAGES, Finding, Function, Region, Run, fullest_graph, fullest_stage
+from jointscope.analysis import links, step_time
+from jointscope.model.records import STAGES, Finding, Function, Run, Stage, fullest_graph, fullest_stage
 from jointscope.model.text import count
 from jointscope.view import function_steps, summary
-from jointscope.view.explorer import chart_data
+from jointscope.view.explorer import chart_data, step_data
 from jointscope.view.explorer.graph_data import Folded, graph_data, source_data
 from jointscope.view.saved_tables import Grouping, checkpoint_table, saved_table
 from jointscope.view.table import Table
@@ -37,6 +37,8 @@ def first_part(run: Run) -> dict[str, Any]:
     overview = [chart_data.row(summary.region_row(each), region=at) for at, each in enumerate(run.regions)]
     return {
         "headline": summary.headline(run),
+        "largest": summary.largest_parts(run),
+        "step": run.profile and step_data.step(run.profile),
         "overview": {"header": summary.COLUMNS, "rows": overview},
         "remarks": list(summary.remarks(run)),
         "eager": list(_ran_eagerly(run)),
@@ -44,7 +46,7 @@ def first_part(run: Run) -> dict[str, Any]:
         "findings": [_finding(each, run) for each in run.findings],
         "unchecked": run.unchecked,
         "peak": run.peak_bytes,
-        "regions": [_region(run, region) for region in run.regions],
+        "regions": [_region(run, at) for at in range(len(run.regions))],
         "functions": list(_functions(run)),
         "tree": chart_data.tree(run.cudagraphs),
     }
@@ -55,7 +57,12 @@ def _table(table: Table) -> dict[str, Any]:
     return {"title": table.title, "header": table.header, "rows": rows}
 
 
-def _region(run: Run, region: Region) -> dict[str, Any]:
+def _graph(run: Run, index: int, stage: Stage) -> dict[str, Any]:
+    return graph_data(Folded(run.regions[index], stage), step_time.node_seconds(run, index, stage))
+
+
+def _region(run: Run, index: int) -> dict[str, Any]:
+    region = run.regions[index]
     stage = fullest_stage(region)
     choices = region.plan.choices if region.plan else ()
     return {
@@ -63,7 +70,7 @@ def _region(run: Run, region: Region) -> dict[str, Any]:
         "id": region.compile_id,
         "fullest": stage,
         "size": len(fullest_graph(region).nodes),
-        "graphs": {stage: graph_data(Folded(region, stage))},
+        "graphs": {stage: _graph(run, index, stage)},
         "listings": {},
         "code": {},
         "reasons": [(each.packs or each.node, each.reason) for each in (*region.recomputed, *region.saved)],
@@ -79,9 +86,9 @@ def _region(run: Run, region: Region) -> dict[str, Any]:
 def rest(run: Run) -> list[dict[str, Any]]:
     """What `first_part` leaves out, for each region."""
     found = []
-    for region in run.regions:
+    for index, region in enumerate(run.regions):
         stages = [stage for stage in STAGES if getattr(region, stage)]
-        graphs = {each: graph_data(Folded(region, each)) for each in stages if each != fullest_stage(region)}
+        graphs = {each: _graph(run, index, each) for each in stages if each != fullest_stage(region)}
         listings = {stage: getattr(region, stage).code for stage in stages}
         code = {"forward": region.forward_code, "backward": region.backward_code}
         found.append({"graphs": graphs, "listings": listings, "code": code})

@@ -5,6 +5,7 @@ import { cudagraphsTab } from "./tab_cudagraphs.js";
 import { functionsTab } from "./tab_functions.js";
 import { GraphsTab } from "./tab_graphs.js";
 import { savedTab } from "./tab_saved.js";
+import { StepTab } from "./tab_step.js";
 import { streamsTab } from "./tab_streams.js";
 import { summaryTab } from "./tab_summary.js";
 
@@ -14,7 +15,19 @@ class App {
     this.grouping = "tensor"; // of the table of saved tensors
     this.region = data.regions.reduce((best, region) => (region.size > best.size ? region : best), data.regions[0]);
     this.graphsTab = new GraphsTab(this);
-    this.tabs = { Summary: summaryTab, Graphs: null, Functions: functionsTab, "Saved tensors": savedTab, Streams: streamsTab, "CUDA graphs": cudagraphsTab };
+    /** @type {StepTab | undefined} */
+    this.stepTab = undefined; // built on first use
+    // A tab with nothing to show is left out. Step and Graphs keep their state, and fill the panel.
+    const tabs = {
+      Summary: summaryTab,
+      Step: data.step && (() => (this.stepTab ??= new StepTab(this)).element),
+      Graphs: this.region && (() => this.graphsTab.element),
+      Functions: data.functions.length && functionsTab,
+      "Saved tensors": data.regions.some((region) => region.saved) && savedTab,
+      Streams: data.regions.some((region) => region.lanes) && streamsTab,
+      "CUDA graphs": data.tree.boxes.length + data.tree.events.length && cudagraphsTab,
+    };
+    this.tabs = Object.fromEntries(Object.entries(tabs).filter(([, draw]) => draw));
     const tab = (name) => button(name, () => this.show(name), { role: "tab" });
     this.bar = h("div", { role: "tablist", onkeydown: (event) => this.onTabKey(event) }, Object.keys(this.tabs).map(tab));
     this.body = h("div", { role: "tabpanel" });
@@ -48,6 +61,7 @@ class App {
     const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
     const hostIsDark = jpThemeLight ? jpThemeLight === "false" : vscodeThemeKind && !vscodeThemeKind.includes("light");
     this.root.classList.toggle("dark", this.isDark ?? hostIsDark ?? matchMedia("(prefers-color-scheme: dark)").matches);
+    this.stepTab?.timeline.draw();
   }
 
   show(name) {
@@ -57,9 +71,9 @@ class App {
       if (tab.textContent === name && hadFocus) tab.focus({ preventScroll: true });
     }
     this.tab = name;
-    this.body.className = this.tabs[name] ? "prose" : "";
-    refill(this.body, this.tabs[name]?.(this) ?? this.graphsTab.element).scrollTop = 0;
-    if (!this.tabs[name]) this.graphsTab.shown();
+    this.body.className = name === "Step" || name === "Graphs" ? "" : "prose";
+    refill(this.body, this.tabs[name](this)).scrollTop = 0;
+    if (name === "Graphs") this.graphsTab.shown();
   }
 
   onTabKey({ key, target }) {

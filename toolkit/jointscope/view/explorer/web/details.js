@@ -1,5 +1,5 @@
 // The side panel's facts about the selected node, with links to related nodes and kernels.
-import { byteSize, h, hint, link, refill } from "./dom.js";
+import { byteSize, facts, h, hint, link, refill, sourceLines } from "./dom.js";
 import { STAGES } from "./graph.js";
 
 const FIRST_LINKS = 8;
@@ -51,7 +51,7 @@ export function details(app, node) {
     ["op", node.computes ? node.op : node.kind],
     ["tensor", node.type && `${node.type}${node.nbytes == null ? "" : `, ${byteSize(node.nbytes)}`}`],
     ["module", node.module],
-    ["source", node.source && [h("span", { title: node.source.file }, `${node.source.place}${node.source.in && ` in ${node.source.in}`}`), node.source.text && h("pre", {}, node.source.text)]],
+    ["source", node.source && sourceLines(node.source)],
     [node.fate, node.fate && (reason ?? "yes")],
     ["stream", node.stream],
     ...node.notes,
@@ -67,6 +67,6 @@ export function details(app, node) {
   return [
     h("h3", {}, node.heading),
     !node.parent && hint("No op reads this, so it is not drawn."),
-    h("dl", {}, rows.filter(([, value]) => value).map(([name, value]) => h("div", { "data-row": name }, h("dt", {}, name), h("dd", {}, value)))),
+    facts(rows),
   ];
 }

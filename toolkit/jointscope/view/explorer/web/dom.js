@@ -38,6 +38,15 @@ export function byteSize(bytes) {
   return `${(bytes / 1024 ** power).toFixed([0, 1, 1, 2][power])} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
+export const duration = (seconds) =>
+  seconds < 1e-3 ? `${(seconds * 1e6).toFixed(seconds < 1e-5 ? 1 : 0)} µs` : seconds < 1 ? `${(seconds * 1e3).toFixed(1)} ms` : `${seconds.toFixed(1)} s`;
+
+// A side panel's list of names and values, without those that have no value.
+export const facts = (rows) =>
+  h("dl", {}, rows.filter(([, value]) => value).map(([name, value]) => h("div", { "data-row": name }, h("dt", {}, name), h("dd", {}, value))));
+export const keyList = (keys) => h("dl", { class: "keys" }, keys.map(([key, text]) => h("div", {}, h("dt", {}, key), h("dd", {}, text))));
+export const sourceLines = (source) => [h("span", { title: source.file }, `${source.place}${source.in && ` in ${source.in}`}`), source.text && h("pre", {}, source.text)];
+
 const ruler = /** @type {OffscreenCanvasRenderingContext2D} */ (new OffscreenCanvas(1, 1).getContext("2d"));
 export function textWidth(text, size, weight = 400) {
   ruler.font = `${weight} ${size}px system-ui, sans-serif`;

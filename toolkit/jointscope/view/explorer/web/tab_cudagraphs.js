@@ -6,7 +6,6 @@ const MAX_CALLS = 24;
 
 export function cudagraphsTab(app) {
   const { boxes, events, columns, kinds } = app.data.tree;
-  if (!boxes.length && !events.length) return hint('No CUDA graph was used. That takes a GPU, and mode="reduce-overhead" or js.graphed.');
   const last = events.reduce((latest, { first, repeats }) => Math.max(latest, first + repeats - 1), 0);
   const [tree, strip, calls, inputs] = [h("div", { class: "scrolls" }), h("div"), h("div"), h("div")];
   const number = h("output");

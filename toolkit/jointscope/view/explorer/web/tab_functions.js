@@ -1,9 +1,8 @@
 // The Functions tab, which steps through each custom autograd.Function.
-import { chooser, h, hint, link, refill, switcher } from "./dom.js";
+import { chooser, h, link, refill, switcher } from "./dom.js";
 
 export function functionsTab(app) {
   const { functions } = app.data;
-  if (!functions.length) return hint("The compiled code calls no autograd.Function of yours.");
   const body = h("div");
   const draw = ({ state, steps, links }) => {
     const page = h("div", { class: "page" });

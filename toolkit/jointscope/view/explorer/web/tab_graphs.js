@@ -1,7 +1,7 @@
 // The Graphs tab: a region's FX graph at each stage, its code, a search, and the side panel.
 import { Canvas, MAX_NEIGHBOURS } from "./canvas.js";
 import { details } from "./details.js";
-import { button, chooser, count, h, hint, link, refill, s, swatch, switcher } from "./dom.js";
+import { button, chooser, count, h, hint, keyList, link, refill, s, swatch, switcher } from "./dom.js";
 import { STAGES } from "./graph.js";
 
 const STAGE_HINTS = {
@@ -45,8 +45,7 @@ export class GraphsTab {
 
   shown() {
     const region = this.app.region;
-    if (!region) refill(this.element, hint("Nothing was compiled, so there is no graph. The summary says why."));
-    else if (this.state.graph?.region !== region) this.open(this.app.graph(region, region.fullest));
+    if (this.state.graph?.region !== region) this.open(this.app.graph(region, region.fullest));
   }
 
   open(graph) {
@@ -152,7 +151,7 @@ export class GraphsTab {
         h("p", {}, "Click a ▸ box to open it, and a node to see its line and its links. A box's bar has the colours of its ops."),
         h("p", {}, "A round tag stands for something outside its box, and leads there."),
         hint("Drag to pan. Ctrl and the wheel zoom."),
-        h("dl", { class: "keys" }, KEYS.map(([key, text]) => h("div", {}, h("dt", {}, key), h("dd", {}, text)))),
+        keyList(KEYS),
       ],
     );
     this.panel.scrollTop = 0;

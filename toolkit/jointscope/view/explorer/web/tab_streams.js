@@ -5,7 +5,6 @@ const LANE_HEIGHT = 30;
 
 export function streamsTab(app) {
   const regions = app.data.regions.filter((region) => region.lanes);
-  if (!regions.length) return hint("No op of this run has a stream of its own. js.compile(fn, streams=\"auto\") looks for branches to overlap.");
   const body = h("div");
   let [region, zoom] = [regions.includes(app.region) ? app.region : regions[0], 1];
   const draw = () => {

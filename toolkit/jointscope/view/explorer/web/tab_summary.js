@@ -6,8 +6,9 @@ export function summaryTab(app) {
   const toRegion = (row) => () => ((app.region = data.regions[row.region]), app.show("Graphs"));
   const list = (texts) => h("ul", {}, texts.map((text) => h("li", {}, text)));
   return [
+    data.step && [h("h2", {}, "Step"), hint(data.headline), list(data.largest), link("Open Step", () => app.show("Step"))],
     h("h2", {}, "Compiled"),
-    hint(data.headline),
+    !data.step && hint(data.headline),
     data.regions.length ? table(data.overview.header, data.overview.rows, toRegion) : hint("Nothing."),
     data.remarks.length > 0 && list(data.remarks),
     h("h2", {}, "Ran eagerly"),
@@ -21,7 +22,7 @@ export function summaryTab(app) {
 }
 
 function findingCard(app, { severity, code, message, source, fix, link: place, exact }) {
-  const tab = { cudagraph: "CUDA graphs", stream: "Streams", saved: "Saved tensors" }[code.split("-")[0]];
+  const tab = { cudagraph: "CUDA graphs", stream: "Streams", saved: "Saved tensors", host: "Step" }[code.split("-")[0]];
   return h(
     "div",
     { class: `finding ${severity}` },
@@ -32,7 +33,7 @@ function findingCard(app, { severity, code, message, source, fix, link: place, e
       "p",
       { class: "links" },
       place && link(exact ? "Show its node" : code === "graph-break" ? "Show the node before it" : "Show its region", () => app.jump(...place)),
-      tab && link(`Open ${tab}`, () => ((app.region = app.data.regions[place?.[0]] ?? app.region), app.show(tab))),
+      app.tabs[tab] && link(`Open ${tab}`, () => ((app.region = app.data.regions[place?.[0]] ?? app.region), app.show(tab))),
     ),
   );
 }
