@@ -11,6 +11,7 @@ from jointscope.analysis.findings import frames
 from jointscope.analysis.findings.autograd import autograd_findings
 from jointscope.analysis.findings.cudagraphs import cudagraph_findings
 from jointscope.analysis.findings.gradients import gradient_findings
+from jointscope.analysis.findings.out_of_memory import out_of_memory_findings
 from jointscope.analysis.findings.saved import with_saved_findings
 from jointscope.analysis.findings.streams import with_stream_findings
 from jointscope.api.compile import check_dynamic
@@ -40,7 +41,8 @@ def capture(
     """Compiles `fn` from scratch, runs forward and backward, and returns what the compiler did.
 
     Parameters, buffers, gradients, inputs and random state are left as they were. If the compiler
-    fails, the run has the stages that it reached and a `compile-error` finding.
+    fails, the run has the stages that it reached and a `compile-error` finding. If the step runs out of
+    memory, it has an `out-of-memory` finding.
 
     >>> import torch, jointscope as js
     >>> run = js.capture(torch.nn.Linear(4, 2), (torch.ones(3, 4),), backend="aot_eager")
@@ -91,13 +93,25 @@ def check(
     from jointscope.checks.check import Checker
     from jointscope.record import progress
     from jointscope.record.capture import capture_step
+    from jointscope.record.out_of_memory import OutOfMemoryLog
     from jointscope.record.step import Step
 
     step = Step(fn, tuple(args), dict(kwargs or {}), None, weighted=True)
     observed = capture_step(step, {} if backend == "inductor" else {"backend": backend}, None)
     captured = _with_findings(observed, _caller())
-    with progress.shown(lambda: "checking the gradients"):
-        checker = Checker(step, backend, captured, observed.input_names)
+    checker = None
+    with ExitStack() as stack, progress.shown(lambda: "checking the gradients"):
+        memory = OutOfMemoryLog(stack)  # eager may need more memory than the compiled step
+        with memory.adding_errors(suppress=True):
+            if not observed.out_of_memory or observed.out_of_memory.was_caught:
+                checker = Checker(step, backend, captured, observed.input_names)
+    if checker is None:
+        stopped = replace(
+            captured,
+            findings=(*out_of_memory_findings(memory.found, ()), *captured.findings),
+            unchecked=(*captured.unchecked, "The gradients were not checked: the step ran out of memory."),
+        )
+        return Run(lambda: stopped)
     known_functions = {function.name for region in captured.regions for function in region.functions}
     known_functions |= {function.name for function in captured.uncaptured}
     eager_functions = (each for each in checker.called if each.name not in known_functions)
@@ -140,8 +154,9 @@ def watch() -> Iterator[Run]:
 
 
 def _with_findings(observed: "Observed", caller: records.Source | None) -> records.Run:
-    findings = frames.frame_findings(observed.frames)
-    has_failed = any(frame.failure for frame in observed.frames)
+    findings = out_of_memory_findings(observed.out_of_memory, observed.run.regions)
+    has_failed = findings or any(frame.failure for frame in observed.frames)
+    findings += frames.frame_findings(observed.frames)
     if not (observed.ran_compiled_code or has_failed):
         findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
     run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))

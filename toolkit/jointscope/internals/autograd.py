@@ -23,6 +23,19 @@ def is_overwritten(tensor: Tensor) -> bool:
     return False
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """False for fake, meta, sparse and lazy tensors, and for wrappers such as those of vmap."""
+    try:
+        is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_nested
+        return is_plain and tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def without_torch_function() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from jointscope.model.profile import StepPhase
+from jointscope.model.source import Source
+
 
 @dataclass(frozen=True)
 class Block:
@@ -20,3 +23,35 @@ class Allocations:
     blocks: tuple[Block, ...]
     inputs_freed: dict[str, int] = field(hash=False)
     fused: bool = False
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A variable, and the bytes of the tensors that it holds. `name` is None for a tensor in no variable."""
+
+    name: str | None
+    nbytes: int
+    tensor_type: str  # of its largest
+    tensors: int = 1
+    histories: int = 0  # how many of them have an autograd graph
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    """What was alive on `device` when an allocation of `asked` bytes failed. Each storage counts once."""
+
+    device: str
+    asked: int | None
+    phase: StepPhase
+    source: Source | None
+    in_compiled_code: bool
+    parameters: int
+    gradients: int
+    optimizer: int
+    holders: tuple[Holder, ...]  # of the other tensors, largest first
+    # Only a GPU's allocator has these counts.
+    allocated: int | None = None
+    reserved: int = 0
+    used_by_others: int = 0
+    capacity: int = 0
+    was_caught: bool = False

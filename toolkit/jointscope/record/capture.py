@@ -26,15 +26,16 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_s
     with isolation.exclusive, ExitStack() as stack:
         session = Session(stack)
         recorder = session.recorder
+        stack.enter_context(session.out_of_memory.adding_errors(suppress=True))
         isolation.isolate(stack)
         stack.enter_context(progress.shown(recorder.activity))
         if is_compiled and options:
             recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
         failure = None
         try:
-            peak, device = _run(compiled, steps, recorder)
+            peak, device = _run(compiled, steps, session)
         except Exception as error:
-            if not errors.involves_compiler(error):
+            if session.out_of_memory.add(error) or not errors.involves_compiler(error):
                 raise
             failure = error
         finally:
@@ -52,6 +53,8 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_s
         observed = session.observed()
         run = _with_measured_streams(observed.run, compiled, recorder)
         run = _with_measured_plans(run, compiled)
+    if session.out_of_memory.ended_the_step:
+        return session.observed()
     if not run.regions:
         run = replace(run, device=device_name(device))
     if run.peak_bytes is None and run.device.startswith(device):  # else the peak is that of another device
@@ -104,8 +107,9 @@ def _with_measured_plans(run: Run, step: Step) -> Run:
     return replace(run, regions=tuple(regions), peak_bytes=nbytes)
 
 
-def _run(step: Step, steps: int | None, recorder: Recorder) -> tuple[memory.Peak, str]:
+def _run(step: Step, steps: int | None, session: Session) -> tuple[memory.Peak, str]:
     """Runs `steps` times, or else until CUDA graphs only replay. Returns the peak and its device."""
+    recorder = session.recorder
     with ExitStack() as stack:
         state = step.keep_state(stack)
         stack.callback(setattr, recorder, "on_graph_input", recorder.on_graph_input)
@@ -114,7 +118,8 @@ def _run(step: Step, steps: int | None, recorder: Recorder) -> tuple[memory.Peak
         peak = stack.enter_context(memory.peak_on(device))
         for _ in range(steps or _MAX_STEPS):
             before = recorder.tree.warmups_and_recordings
-            differentiated = step.run(state).differentiated
+            with session.out_of_memory.adding_errors():  # before the gradients and the state are restored
+                differentiated = step.run(state).differentiated
             if steps is None and recorder.tree.warmups_and_recordings == before:
                 break
     has_joint = any(log.lowerings and log.lowerings[0].joint for log in recorder.frame_logs)

@@ -37,7 +37,7 @@ from jointscope.internals.listener import (
     Listener,
     Stack,
 )
-from jointscope.internals.patches import calls
+from jointscope.internals.patches import calls, out_of_memory
 from jointscope.internals.patches.dynamo import current_compile_id
 from jointscope.model.autograd import HooksAround, PartialBackward, Refusal, Restrided
 from jointscope.model.cudagraphs import Skip
@@ -155,7 +155,7 @@ class Recorder(Listener):
             log.frame = replace(log.frame, hit_recompile_limit=True)
         elif errors.is_graph_break(error):
             log.frame = _with_break(log.frame, error)
-        if fullgraph or not errors.is_graph_break(error):
+        if (fullgraph or not errors.is_graph_break(error)) and not out_of_memory.cause_of(error):
             log.frame = with_failure(log.frame, error, while_compiling=True)
 
     def on_recompile(self, guard_failure: str) -> None:

@@ -16,10 +16,12 @@ from jointscope.internals.listener import Listener, call_or_report
 from jointscope.internals.patches import observers, table
 from jointscope.model.autograd import Restrided
 from jointscope.model.frames import Frame
+from jointscope.model.memory import OutOfMemory
 from jointscope.model.records import Region, Run, Source
 from jointscope.record import history
 from jointscope.record.frame_log import FrameLog
 from jointscope.record.graph_steps import MAX_EVENTS
+from jointscope.record.out_of_memory import OutOfMemoryLog
 from jointscope.record.recorder import Recorder, with_failure
 
 _RECOMPILE_HINT = "Call torch.compiler.reset() before the block so that it recompiles, or use js.capture."
@@ -35,6 +37,7 @@ class Observed:
     entry: tuple[str, Source | None] | None
     input_names: dict[int, str]
     autograd: tuple[object, ...]
+    out_of_memory: OutOfMemory | None
 
 
 class Session:
@@ -46,12 +49,15 @@ class Session:
         for event in (name for name in vars(Listener) if not name.startswith("_")):
             setattr(listener, event, functools.partial(call_or_report, getattr(self.recorder, event)))
         observers.observe(stack, listener)
+        self.out_of_memory = OutOfMemoryLog(stack)
         # If one of these patches does not fit this torch, a call or a graph may happen without being seen.
         needed = table.CALLS, table.FRAMES, table.AOT_GRAPHS, table.CACHE_MISSES, table.INDUCTOR_CODE
         self._lacks_patches = not all(feature.is_available() for feature in needed)
 
     def blame_compiler(self, error: BaseException) -> None:
         """Records an exception that escaped the step, if it is the compiler's and was not reported yet."""
+        if self.out_of_memory.add(error):
+            return
         if (made_by := errors.overwritten_output(error)) is not None:
             self.recorder.tree.read_overwritten(made_by, traceback.extract_tb(error.__traceback__))
             return
@@ -109,6 +115,7 @@ class Session:
             (first.name, first.source) if first else None,
             recorder.input_names,
             tuple(recorder.autograd.facts),
+            self.out_of_memory.found,
         )
 
     def _limitations(self) -> Iterator[str]:

@@ -107,14 +107,17 @@ class State:
         if storage.nbytes() and key not in self._storages:
             self._storages.add(key)
             # On the host, so that a step that barely fits on the GPU still does.
-            self._stack.callback(_restore_bytes, storage, _as_bytes(storage).to("cpu", copy=True))
+            # As a storage, so that it is not listed among the tensors of a step that runs out of memory.
+            kept = _as_bytes(storage).to("cpu", copy=True).untyped_storage()
+            self._stack.callback(_restore_bytes, storage, kept)
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _restore_bytes(storage: torch.UntypedStorage, kept: Tensor) -> None:
+def _restore_bytes(storage: torch.UntypedStorage, copy: torch.UntypedStorage) -> None:
+    kept = _as_bytes(copy)
     current = _as_bytes(storage)[: len(kept)]
     # Write to host memory only if it changed, since it may be a read-only mmap.
     if not current.is_cpu or not torch.equal(current, kept):

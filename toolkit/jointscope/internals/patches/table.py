@@ -33,6 +33,9 @@ CALLS = Feature(
 FRAMES = Feature(
     "Dynamo's graphs were not recorded, so the run has no regions", _COMPILE_FRAME, _CALL_BACKEND
 )
+CAUGHT_OUT_OF_MEMORY = Feature(
+    "Out-of-memory errors that the program caught were not seen", Target("torch:OutOfMemoryError.__init__")
+)
 RECOMPILES = Feature(
     "Recompiles were not explained",
     Target("torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons", "..., frame, backend, ..."),
