@@ -40,7 +40,7 @@ def test_one_more_op_is_all_that_is_listed_though_it_renames_the_rest():
     )
     found = js.diff(a, b)
     assert changed(found.ops) == {("aten.sin.default", "forward"): (2, 3)}
-    assert [(each.a.name, each.b.name) for each in found.regions] == [("<lambda>", "<lambda>")]
+    assert [(each.a.name, each.b.name) for each in found.regions] == [(a.regions[0].name, b.regions[0].name)]
 
 
 def test_the_same_ops_in_another_order_or_dtype_differ():

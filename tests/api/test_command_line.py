@@ -139,6 +139,7 @@ def test_diff_finds_a_break_on_one_of_two_ranks(tmp_path, capsys):
     )
     files = [str(tmp_path / f"run.rank{rank}.json.gz") for rank in (0, 1)]
     first, second = map(js.load, files)
+    assert (first.rank, second.rank) == (0, 1)
 
     found = js.diff(first, second)
     assert [(each.code, each.source.text) for each in found.new_findings] == [
@@ -152,6 +153,23 @@ def test_diff_finds_a_break_on_one_of_two_ranks(tmp_path, capsys):
     for graph in (first.regions[0].dynamo, first.regions[0].forward):
         assert {node.op.split(".")[1] for node in graph.nodes if node.is_collective} >= {"all_reduce"}
         assert "octagon" in graph.to_dot()
+
+
+@pytest.mark.full
+def test_ranks_that_no_torchrun_started_keep_their_own_files(tmp_path):
+    script = "import sys, torch.distributed as dist\n"
+    script += (
+        f"dist.init_process_group('gloo', 'file://{tmp_path}/store', rank=int(sys.argv[1]), world_size=2)\n"
+    )
+    (tmp_path / "train.py").write_text(script + "dist.barrier()\ndist.destroy_process_group()")
+    command = [sys.executable, "-m", "jointscope", "record", "-o", "run.gz", "train.py"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([*command, rank], cwd=tmp_path, env=env) for rank in "01"]
+    assert [each.wait(timeout=120) for each in ranks] == [0, 0]
+    assert {path.name: js.load(path).rank for path in tmp_path.glob("*.gz")} == {
+        "run.gz": 0,
+        "run.rank1.gz": 1,
+    }
 
 
 @pytest.mark.parametrize(("argument", "is_kept"), [("--typo", True), ("--help", True), ("--skip", False)])

@@ -1,5 +1,6 @@
 """The cell magic and the progress line, in a real kernel."""
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,7 +58,7 @@ def test_a_cell_that_compiles_nothing_is_blamed_itself(outputs):
 
 def test_a_long_capture_says_what_it_is_doing(outputs):
     assert any(WIDGET in each.get("data", {}) for each in outputs["long"])
-    assert "jointscope: <lambda>: running the step" in texts(outputs["long"])
+    assert re.search(r"jointscope: lambda at In\[\d+\]:\d+: running the step", texts(outputs["long"]))
 
 
 def test_running_a_cell_again_closes_its_earlier_explorers(monkeypatch):

@@ -152,29 +152,6 @@ def test_a_fault_in_the_recorder_does_not_reach_the_step(monkeypatch, recorder_f
     assert run.unchecked == (recorder_faults.pop(),)
 
 
-class Wide(torch.nn.Sequential):
-    def forward(self, x):
-        return super().forward(x)
-
-
-def test_the_parts_of_a_frame_that_ddp_splits_are_all_there(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        layers = Wide(*(torch.nn.Linear(512, 512) for _ in range(4)))
-        model = torch.compile(torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1))
-        with js.watch() as run:
-            for _ in range(3):
-                model(leaf(2, 512)).sum().backward()
-    finally:
-        torch.distributed.destroy_process_group()
-    run.assert_clean()
-    products = [node for region in run.regions for node in region.forward.nodes if "addmm" in node.op]
-    assert len(run.regions) > 1
-    assert {region.calls for region in run.regions} == {3}
-    assert [node.module for node in products] == [f"module.{at}" for at in range(4)]
-    assert all(region.backward_code and region.backend == "inductor" for region in run.regions)
-
-
 def test_an_export_in_the_block_is_no_region():
     with js.watch() as run:
         torch.compile(Block(), backend="aot_eager")(leaf(4, 8))

@@ -14,6 +14,7 @@ from jointscope.model.records import (
     Region,
     Source,
     Stage,
+    frame_name,
     fullest_graph,
 )
 
@@ -59,7 +60,8 @@ def node_of(finding: Finding, regions: Sequence[Region]) -> tuple[int, Node] | N
     candidates: list[tuple[tuple[int, ...], int, Node]] = []
     for number, region in enumerate(regions):
         calls = {at for at, each in enumerate(region.functions) if each.name == finding.function}
-        is_named = finding.message.startswith((f"The graph of {region.name} breaks", f"{region.name} was"))
+        name = frame_name(region)
+        is_named = finding.message.startswith((f"The graph of {name} breaks", f"{name} was"))
         region_rank = number if finding.code == "recompile" else -number
         for at, node in enumerate(fullest_graph(region).nodes):
             if node.computes and (any(score := evidence(node, calls)) or is_named):

@@ -81,6 +81,11 @@ class Run:
     def device(self) -> str:
         return self._current().device
 
+    @property
+    def rank(self) -> int | None:
+        """This process's rank in the default process group. None if there was none during the run."""
+        return self._current().rank
+
     def assert_clean(self, ignore: str | Iterable[str] = ()) -> None:
         """Raises AssertionError for errors and warnings. `ignore` takes "code" or "code:FunctionName"."""
         __tracebackhide__ = True

@@ -15,17 +15,20 @@ from jointscope.model import runfile
 
 
 def output_path(output: str, script: str) -> Path:
-    """The run file of this rank. It is validated up front, so that a bad path fails before training."""
+    """The run file is validated up front, so that a bad path fails before training."""
     target = runfile.target_of(output)
     if target.suffix == ".py" or target == Path(script).resolve():
         raise OSError(f"Will not save a run over {output}. Write -o run.json.gz, and then the script.")
-    if runfile.is_stream(target):
-        return target
-    if not os.access(target.parent, os.W_OK):
+    if not runfile.is_stream(target) and not os.access(target.parent, os.W_OK):
         raise OSError(f"Cannot save to {output}: its folder is not writable.")
+    return target
+
+
+def _file_of_rank(target: Path, rank: int | str | None) -> Path:
+    if rank is None or runfile.is_stream(target):
+        return target
     stem, dot, suffixes = target.name.partition(".")
-    rank = os.environ.get("RANK")
-    return target if rank is None else target.with_name(f"{stem}.rank{rank}{dot}{suffixes}")
+    return target.with_name(f"{stem}.rank{rank}{dot}{suffixes}")
 
 
 def find_script(script: str, is_module: bool) -> ModuleSpec:
@@ -47,7 +50,7 @@ def find_script(script: str, is_module: bool) -> ModuleSpec:
     return spec
 
 
-def record(target: Path, spec: ModuleSpec, argv: list[str]) -> None:
+def record(output: Path, spec: ModuleSpec, argv: list[str]) -> None:
     """Avoids runpy, which restores `__main__` before the script's threads and atexit hooks finish."""
     code = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -60,6 +63,7 @@ def record(target: Path, spec: ModuleSpec, argv: list[str]) -> None:
         sys.argv[0] = spec.origin or ""
     stack = ExitStack()
     pid = os.getpid()
+    launched_as = os.environ.get("RANK")
     run = stack.enter_context(watch())
 
     has_finished = False
@@ -68,6 +72,8 @@ def record(target: Path, spec: ModuleSpec, argv: list[str]) -> None:
         if pid != os.getpid():  # forked children inherit this handler, and must not save
             return
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # srun and mpirun set no RANK. There, rank 0 keeps the plain name, as a group of one process must.
+        target = _file_of_rank(output, launched_as or run.rank or None)
         is_empty = not run.regions and all(each.code == "nothing-compiled" for each in run.findings)
         # A script that did finish replaces the file anyway, or a check of that file would pass on stale data.
         if is_empty and not run.cudagraphs.events and not has_finished and target.is_file():

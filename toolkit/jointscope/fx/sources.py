@@ -1,7 +1,6 @@
 """Finds the user's source lines: in a stack trace, and for a function, a module or a hook."""
 
 import contextlib
-import functools
 import inspect
 import itertools
 import linecache
@@ -10,7 +9,6 @@ import re
 import sys
 import sysconfig
 import textwrap
-import traceback
 from collections.abc import Callable, Sequence
 from traceback import FrameSummary
 from types import CodeType
@@ -20,6 +18,7 @@ import torch
 from torch import fx
 
 from jointscope.internals import fx_meta
+from jointscope.internals.patches import calls
 from jointscope.model.records import Source
 
 # The folders of torch and of jointscope.
@@ -69,24 +68,6 @@ def definition(code: CodeType) -> Source:
         at for at in lines if not linecache.getline(code.co_filename, at).lstrip().startswith("@")
     )
     return source_at(code.co_filename, below_decorators, code.co_name)
-
-
-def describe_callable(target: Any) -> tuple[str, Source | None]:
-    """The name of a function or a module, and its definition, or else the line that is calling."""
-    function = function_of(target)
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    name = (function.__qualname__ if code else function.__name__).rpartition("<locals>.")[2]
-    source = definition(code) if code else user_source(traceback.extract_stack())
-    return type(target).__name__ if isinstance(target, torch.nn.Module) else name, source
-
-
-def function_of(target: Any) -> Any:
-    """The function that a call of `target` runs."""
-    if isinstance(target, functools.partial):
-        return function_of(target.func)
-    if isinstance(target, torch.nn.Module):
-        return target.forward
-    return target if inspect.isroutine(target) else type(target).__call__
 
 
 def argument_name(function: Callable[..., Any], position: int) -> str:
@@ -143,6 +124,7 @@ def class_text(function: type) -> str:
 
 
 def source_at(file: str, line: int, function: str) -> Source:
+    function = calls.original_name(function)
     return Source(_cell_name(file) or file, line, function, linecache.getline(file, line).strip())
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from torch import fx, nn
 
 from jointscope.internals.graph_calls import CallInStep, Overwrite, ReplayQueue
+from jointscope.model.frames import DdpSplit
 from jointscope.model.memory import Allocations
 from jointscope.model.plan import Plan
 from jointscope.model.records import Phase
@@ -22,7 +23,7 @@ Stack = Sequence[FrameSummary]
 class FrameStart:
     compile_id: str
     code: CodeType
-    name: str
+    code_before_break: CodeType | None  # rewritten by Dynamo
     variables: dict[str, Any]
     calling_modules: list[nn.Module]  # outermost first
 
@@ -128,6 +129,10 @@ class Listener:
     def on_graph_break(self, error: Exception) -> None: ...
 
     def on_dynamo_graph(self, graph: DynamoGraph) -> None: ...
+
+    def on_ddp_split(self, split: DdpSplit) -> None: ...
+
+    def on_rank(self, rank: int) -> None: ...
 
     def on_joint_traced(self, joint: fx.GraphModule) -> None:
         """The joint graph before any pass."""

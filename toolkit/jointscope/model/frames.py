@@ -31,6 +31,14 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class DdpSplit:
+    """DDP cut a frame's graph at the borders of its gradient buckets."""
+
+    pieces: int
+    bucket_bytes: int
+
+
+@dataclass(frozen=True)
 class Frame:
     name: str
     source: Source
@@ -40,3 +48,5 @@ class Frame:
     guard_source: Source | None = None
     hit_recompile_limit: bool = False
     failure: Failure | None = None
+    shares_code: bool = False  # it is a wrapper that was so far compiled only for what else it wraps
+    ddp_split: DdpSplit | None = None

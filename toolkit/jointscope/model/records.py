@@ -320,6 +320,15 @@ def find_region(run: Run, compile_id: str) -> Region | None:
     return next((region for region in run.regions if region.compile_id == compile_id), None)
 
 
+def piece_name(frame: str, number: int, pieces: int) -> str:
+    return f"{frame} (DDP piece {number} of {pieces})"
+
+
+def frame_name(region: Region) -> str:
+    """The name that all regions with this `compile_id` have in common."""
+    return region.name.partition(" (DDP piece ")[0]
+
+
 def op_counts(region: Region) -> tuple[int | None, ...]:
     """The number of ops in forward, and in backward (None if there is no backward)."""
     graphs = region.forward or region.dynamo, region.backward

@@ -25,6 +25,7 @@ from jointscope.model.records import (
     Region,
     Schedule,
     Stage,
+    piece_name,
 )
 from jointscope.record import saved
 from jointscope.record.functions import with_bodies_from
@@ -39,7 +40,6 @@ class FrameLog:
     compile_id: str
     frame: Frame
     module_id: int | None
-    shares_frame: bool = False  # torch compiles other modules through the same code object
     backend: str = ""
     device: str = "cpu"
     converter: GraphConverter | None = None
@@ -121,7 +121,7 @@ class FrameLog:
             saved_tensors = saved.with_inductors_copies(saved_tensors, forward, forward_code.computed_outputs)
         return Region(
             compile_id=self.compile_id,
-            name=self.frame.name,
+            name=self._name(lowering),
             source=self.frame.source,
             backend=self.backend,
             calls=calls,
@@ -138,6 +138,11 @@ class FrameLog:
             allocations=dict(lowering.allocations),
             plan=lowering.plan,
         )
+
+    def _name(self, lowering: Lowering) -> str:
+        if self.frame.ddp_split and len(self.lowerings) > 1:
+            return piece_name(self.frame.name, self.lowerings.index(lowering) + 1, len(self.lowerings))
+        return self.frame.name
 
     def _schedule(self, lowering: Lowering, labels: dict[str, str]) -> Schedule | None:
         def labelled(commands: Iterable[Command]) -> tuple[Command, ...]:

@@ -14,13 +14,12 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jointscope.fx import backward_streams
+from jointscope.fx.callables import describe_callable, describe_frame, function_of
 from jointscope.fx.commands import CommandBuilder
 from jointscope.fx.sources import (
     breaks_on_purpose,
     class_text,
     definition,
-    describe_callable,
-    function_of,
     hook_name,
     hook_source,
     user_source,
@@ -37,11 +36,11 @@ from jointscope.internals.listener import (
     Listener,
     Stack,
 )
-from jointscope.internals.patches import calls, out_of_memory
+from jointscope.internals.patches import out_of_memory
 from jointscope.internals.patches.dynamo import current_compile_id
 from jointscope.model.autograd import HooksAround, PartialBackward, Refusal, Restrided
 from jointscope.model.cudagraphs import Skip
-from jointscope.model.frames import Frame
+from jointscope.model.frames import DdpSplit, Frame
 from jointscope.model.memory import Allocations
 from jointscope.model.plan import Plan
 from jointscope.model.records import Phase, Schedule, Source
@@ -60,7 +59,8 @@ class Recorder(Listener):
         self.frame_logs: list[FrameLog] = []
         self.from_earlier_runs: set[FrameLog] = set()
         self.call_counters: dict[FrameLog, list[CallCounter]] = {}
-        self.entries: dict[int, history.EntryPoint] = {}
+        self.entries: dict[tuple[int, str], history.EntryPoint] = {}
+        self.rank: int | None = None
         self.compiled_unseen: dict[str, Source] = {}  # entry points that were compiled outside any run
         self.tree = TreeLog(self._input_name)
         self.autograd = AutogradLog(self._compile_id)
@@ -78,10 +78,10 @@ class Recorder(Listener):
 
     def on_entry_call(self, target: Any, counter: CallCounter) -> None:
         code = getattr(function_of(target), "__code__", None)
-        if id(code) not in self.entries:
-            self.entries[id(code)] = history.EntryPoint(*describe_callable(target), code)
+        name, source = describe_callable(target)
+        entry = self.entries.setdefault((id(code), name), history.EntryPoint(name, source, code))
         owner = weakref.ref(getattr(target, "__self__", None) or target)
-        self._entered.append((counter, self.entries[id(code)], owner))
+        self._entered.append((counter, entry, owner))
 
     def activity(self) -> str:
         return next((f"{log.frame.name}: {log.activity}" for log in reversed(self.frame_logs)), "starting")
@@ -121,17 +121,11 @@ class Recorder(Listener):
         entry = self._entry
         target = self._target()
         self._names.add_frame(frame, target)
-        is_wrapper = calls.is_shared_wrapper(frame.code)
-        if entry.source and (is_wrapper or frame.code is entry.code):
-            described = Frame(entry.name, entry.source)
-        else:
-            described = Frame(frame.name, definition(frame.code))
+        before = frame.code_before_break and history.by_rewritten_code.get(frame.code_before_break)
+        name, source, wraps = describe_frame(frame, before[0].frame.name if before else None)
+        shares_code = wraps is not None and history.is_first_use_of_shared_code(frame, wraps)
+        described = Frame(name, source, shares_code=shares_code)
         log = self._by_id[frame.compile_id] = FrameLog(frame.compile_id, described, id(frame.module))
-        # Dynamo reports the first compile of each further built-in module as a recompile of `wrap_inline`,
-        # whose code object they share (pytorch/pytorch#163503).
-        log.shares_frame = is_wrapper and target not in history.wrapped_before
-        if is_wrapper and target is not None:
-            history.wrapped_before[target] = None
         self._compiling[frame.compile_id] = log
         self.frame_logs.append(log)
         entry.reached_compiler = True
@@ -160,7 +154,7 @@ class Recorder(Listener):
 
     def on_recompile(self, guard_failure: str) -> None:
         condition, stack = errors.describe_guard(guard_failure)
-        if (log := self._current()) and not (log.shares_frame and "fn" in condition):
+        if (log := self._current()) and not log.frame.shares_code:
             log.frame = replace(log.frame, failed_guard=condition, guard_source=user_source(stack))
 
     def on_graph_break(self, error: Exception) -> None:
@@ -186,6 +180,13 @@ class Recorder(Listener):
             builder = CommandBuilder(with_host=log.device == "cpu")
             written = builder.as_written(graph.module, lambda node: provenance.of_dynamo(node).source)
             log.schedule = Schedule(tuple(written), honoured=backends.honours_streams(graph.backend))
+
+    def on_ddp_split(self, split: DdpSplit) -> None:
+        if log := self._current():
+            log.frame = replace(log.frame, ddp_split=split)
+
+    def on_rank(self, rank: int) -> None:
+        self.rank = rank
 
     def on_own_streams(self, honours_streams: bool) -> None:
         if log := self._current():

@@ -93,6 +93,7 @@ class Session:
             regions=tuple(regions),
             cudagraphs=replace(tree, skips=(*skips, *tree.skips)),
             checkpoints=recorder.autograd.checkpoints(),
+            rank=recorder.rank,
             unchecked=tuple(dict.fromkeys(self._limitations())),
         )
         frames = tuple(

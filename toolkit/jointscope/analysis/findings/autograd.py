@@ -10,7 +10,7 @@ from jointscope.model.autograd import (
     Refusal,
     Restrided,
 )
-from jointscope.model.records import Finding, Run, Severity, find_region
+from jointscope.model.records import Finding, Run, Severity, find_region, frame_name
 from jointscope.model.text import listed
 
 _ONE_NODE = "A compiled region is one autograd node, which cannot be split"
@@ -34,7 +34,7 @@ def autograd_findings(run: Run, facts: Sequence[object]) -> tuple[Finding, ...]:
 
 def _name(run: Run, compile_id: str) -> str:
     region = find_region(run, compile_id)
-    return f"{region.name} [{compile_id}]" if region else compile_id
+    return f"{frame_name(region)} [{compile_id}]" if region else compile_id
 
 
 def _partial_backward(run: Run, calls: list[PartialBackward]) -> Finding:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jointscope.model.cudagraphs import Churn, Skip, subject
-from jointscope.model.records import Finding, Run, Source, find_region
+from jointscope.model.records import Finding, Run, Source, find_region, frame_name
 from jointscope.model.text import graph_name, listed
 
 # Fewer re-recordings than this are normal, as for a second set of weights or a short last batch.
@@ -154,4 +154,4 @@ def _overwrites(run: Run) -> Iterator[Finding]:
 
 def _region(run: Run, compile_id: str) -> tuple[str, Source | None]:
     region = find_region(run, compile_id)
-    return (region.name, region.source) if region else (graph_name(compile_id), None)
+    return (frame_name(region), region.source) if region else (graph_name(compile_id), None)

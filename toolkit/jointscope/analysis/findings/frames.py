@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from jointscope.analysis.findings import advice
 from jointscope.model.frames import Break, Frame
 from jointscope.model.records import Finding, Function, Severity, Source
+from jointscope.model.text import byte_size
 
 
 def frame_findings(frames: Sequence[Frame]) -> tuple[Finding, ...]:
-    return (*_failures(frames), *_breaks(frames), *_recompiles(frames))
+    return (*_failures(frames), *_breaks(frames), *_ddp_splits(frames), *_recompiles(frames))
 
 
 def uncaptured_functions(frames: Sequence[Frame]) -> tuple[Function, ...]:
@@ -68,6 +69,22 @@ def _breaks(frames: Sequence[Frame]) -> Iterator[Finding]:
         yield Finding("graph-break", "warning", message, source, fix, found.function)
 
 
+def _ddp_splits(frames: Sequence[Frame]) -> Iterator[Finding]:
+    splits = {(frame.name, frame.source): frame.ddp_split for frame in frames if frame.ddp_split}
+    for (name, source), split in splits.items():
+        message = (
+            f"DDP cut the graph of {name} into {split.pieces} pieces at its gradient buckets of "
+            f"{byte_size(split.bucket_bytes)}, so that a bucket's all-reduce can run during the rest of "
+            "backward. Ops are not fused across a cut."
+        )
+        fewer = "Raise DDP's bucket_cap_mb for fewer pieces, down to two. " * (split.pieces > 2)
+        fix = (
+            f"None is needed. {fewer}For one graph, set torch._dynamo.config.optimize_ddp = False; "
+            "its gradients are then reduced only after its whole backward."
+        )
+        yield Finding("graph-break", "info", message, source, fix)
+
+
 def _explain(found: Break) -> tuple[str, str]:
     cause, fix = advice.explain_break(found)
     if found.function:
@@ -95,6 +112,11 @@ def _recompiles(frames: Sequence[Frame]) -> Iterator[Finding]:
             sentences.append(
                 f"{name} hit the recompile limit: calls that match no compiled variant run eagerly."
             )
+        if first.shares_code:
+            sentences.append(
+                "All that runs under the same decorator, or wrapper of torch's, shares that limit."
+            )
+            fix = "Raise torch._dynamo.config.recompile_limit."
         severity: Severity = "error" if gave_up else "warning"
         yield Finding("recompile", severity, " ".join(sentences), first.guard_source or source, fix)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from typing import Any
 from torch import nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._dynamo import eval_frame
+from torch._dynamo.resume_execution import ContinueExecutionCache
 
 from jointscope.internals.listener import CallCounter, Listener, call_or_report
 from jointscope.internals.patches import table
 
-_RESUME_PREFIX = "torch_dynamo_resume_in_"
+_RESUME_NAME = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 _GRAPH_PREFIX = "__compiled_fn"
 _MODULE_CALL = (nn.modules.module.__file__, eval_frame.__file__)  # the files of those frames
 
@@ -109,21 +111,31 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
 
 
-def frame_name(code: CodeType) -> str:
-    """The name of a function, also where Dynamo made it to resume another after a break."""
-    if not code.co_name.startswith(_RESUME_PREFIX):
-        return code.co_qualname.rpartition("<locals>.")[2]
-    function, _, line = code.co_name.removeprefix(_RESUME_PREFIX).rpartition("_at_")
-    return f"{function} after line {line}"
+def original_code(code: CodeType) -> CodeType:
+    """The function's own code, if Dynamo made `code` to resume it after a graph break."""
+    resumed = ContinueExecutionCache.generated_code_metadata.get(code)
+    return resumed.code if resumed else code
 
 
-def is_shared_wrapper(code: CodeType) -> bool:
+def original_name(function: str) -> str:
+    return _RESUME_NAME.sub(r"\1", function)
+
+
+def code_before_break(code: CodeType) -> CodeType | None:
+    """If `code` resumes after a graph break, the rewritten code that is calling it."""
+    if original_code(code) is code:
+        return None
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((each for each in callers if each.co_filename == code.co_filename), None)
+
+
+def _is_shared_wrapper(code: CodeType) -> bool:
     """Whether this is the wrapper frame that Dynamo shares among all built-in modules, such as nn.Linear."""
     return code.co_filename.endswith("external_utils.py") and code.co_name == "inner"
 
 
 def _user_callable(fn: Any) -> Any:
-    if inspect.isfunction(fn) and is_shared_wrapper(fn.__code__):
+    if inspect.isfunction(fn) and _is_shared_wrapper(fn.__code__):
         fn = getattr(fn, "__wrapped__", fn)
     if inspect.ismethod(fn) and fn.__name__ in ("_wrapped_call_impl", "_call_impl", "__call__"):
         return fn.__self__

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo import eval_frame
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
@@ -17,6 +18,7 @@ from torch._guards import CompileContext, TracingContext
 from jointscope.internals import errors
 from jointscope.internals.listener import DynamoGraph, FrameStart, FunctionCall, GraphInput, Listener
 from jointscope.internals.patches import calls, table
+from jointscope.model.frames import DdpSplit
 
 
 def current_compile_id() -> str:
@@ -32,7 +34,7 @@ def _frame(
     compile_id: str, code: CodeType, global_names: dict[str, Any], local_names: dict[str, Any]
 ) -> FrameStart:
     variables = {name: global_names[name] for name in code.co_names if name in global_names} | local_names
-    return FrameStart(compile_id, code, calls.frame_name(code), variables, calls.calling_modules())
+    return FrameStart(compile_id, code, calls.code_before_break(code), variables, calls.calling_modules())
 
 
 def graph_inputs(module: fx.GraphModule, examples: list[Any]) -> dict[str, GraphInput]:
@@ -86,7 +88,10 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             call.inlined[:] = [node for node in call.inlined if not node._erased]
         graph = DynamoGraph(module, backend_name(output), graph_inputs(module, examples), functions)
         listener.on_dynamo_graph(graph)
-        return original(output, module, examples)
+        compiled = original(output, module, examples)
+        if (splitter := _ddp_optimizer(output)) and len(splitter.buckets) > 1:
+            listener.on_ddp_split(DdpSplit(len(splitter.buckets), splitter.bucket_bytes_cap))
+        return compiled
 
     table.FRAMES.observe(stack, "_compile", compile_frame)
     table.RECOMPILES.observe(stack, "get_and_maybe_log_recompilation_reasons", explain_recompile)
@@ -95,10 +100,16 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     table.FRAMES.observe(stack, "call_user_compiler", call_backend)
 
 
-def backend_name(output: OutputGraph) -> str:
+def _ddp_optimizer(output: OutputGraph) -> DDPOptimizer | None:
+    """Under DDP, Dynamo wraps the user's backend in this, which calls it once for each gradient bucket."""
     backend: Any = output.compiler_fn
-    splitter = getattr(eval_frame.innermost_backend(backend), "__self__", None)
-    backend = getattr(splitter, "backend_compile_fn", backend)  # DDPOptimizer wraps the user's
+    owner = getattr(eval_frame.innermost_backend(backend), "__self__", None)
+    return owner if isinstance(owner, DDPOptimizer) else None
+
+
+def backend_name(output: OutputGraph) -> str:
+    splitter = _ddp_optimizer(output)
+    backend = splitter.backend_compile_fn if splitter else output.compiler_fn
     return str(getattr(backend, "__name__", None) or getattr(backend, "_compiler_name", "custom"))
 
 

@@ -15,6 +15,7 @@ from jointscope.internals.patches import (
     interpreter,
     kernel_access,
     lifetimes,
+    ranks,
 )
 from jointscope.internals.support import require_supported_torch
 
@@ -32,6 +33,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         kernel_access,
         accumulation,
         lifetimes,
+        ranks,
     ):
         module.observe(stack, listener)
     interpreter.allow_cpu_kernels(stack)

@@ -36,6 +36,10 @@ FRAMES = Feature(
 CAUGHT_OUT_OF_MEMORY = Feature(
     "Out-of-memory errors that the program caught were not seen", Target("torch:OutOfMemoryError.__init__")
 )
+RANKS = Feature(
+    "The rank in a process group that was made during the run was not recorded",
+    Target("torch.distributed.distributed_c10d:_update_default_pg", "pg"),
+)
 RECOMPILES = Feature(
     "Recompiles were not explained",
     Target("torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons", "..., frame, backend, ..."),

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from jointscope.fx import objects
+from jointscope.fx.callables import describe_callable
 from jointscope.fx.objects import reachable
-from jointscope.fx.sources import describe_callable, user_source
+from jointscope.fx.sources import user_source
 from jointscope.internals import autograd, cuda_capture, tree_nodes
 from jointscope.internals.cuda_capture import CaptureChecker, Uncapturable
 from jointscope.internals.fx_meta import storage_of

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from jointscope.fx import objects
-from jointscope.fx.sources import describe_callable
+from jointscope.fx.callables import describe_callable
 from jointscope.internals import cuda_capture, graph_calls
 from jointscope.internals.cuda_capture import NeedsCompiling
 from jointscope.internals.graph_calls import Difference, GraphCall
