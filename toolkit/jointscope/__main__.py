@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _EXIT_BAD_INPUT
     start = len(argv) - len(args.arguments)
     start -= argv[start - 1] == "--"  # argparse drops a leading "--", which belongs to the script
-    script.record(output, spec, [args.script, *argv[start:]])
+    script.record(output, spec, [args.script, *argv[start:]], args.profile)
     return 0
 
 
@@ -72,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument(
         "-m", "--module", action="store_true", help="the script is a module, as for python -m"
     )
+    record.add_argument("--profile", action="store_true", help="measure where a step's time and memory go")
     record.add_argument("script")
     record.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     show = add_command("show", "print a run's summary, or write its explorer", 1)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from jointscope.analysis import step_memory
 from jointscope.analysis.folding import wildcard_indices
 from jointscope.analysis.timeline import timeline
+from jointscope.model import step_memory
 from jointscope.model.profile import Allocation, Profile, Span
 from jointscope.model.records import Finding, Region, Run, op_counts
 from jointscope.model.text import tensor_type

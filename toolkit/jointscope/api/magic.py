@@ -19,15 +19,16 @@ def load_ipython_extension(shell: Any) -> None:
     from IPython.display import display
 
     def jointscope(line: str, cell: str) -> Run:
-        """Runs the cell under js.watch, and shows the run. `%%jointscope NAME` also keeps it as NAME."""
-        if (name := line.partition("#")[0].strip()) and not name.isidentifier():
-            raise UsageError(f"%%jointscope takes a name for the run, or nothing, and not {name!r}.")
+        """`%%jointscope [--profile] [NAME]` runs the cell under js.watch, shows the run and keeps it as NAME."""
+        words = line.partition("#")[0].split()
+        if (name := " ".join(each for each in words if each != "--profile")) and not name.isidentifier():
+            raise UsageError(f"%%jointscope takes --profile and a name for the run, and not {name!r}.")
         source = "\n" + shell.transform_cell(cell)  # so that line numbers are the cell's
         file = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1, raw_code=source)
         tree = ast.parse(source, file)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         scopes = shell.user_global_ns, shell.user_ns
-        with watch() as run:
+        with watch(profile="--profile" in words) as run:
             if name:
                 shell.user_ns[name] = run
             try:

@@ -12,6 +12,7 @@ from jointscope.analysis.findings.autograd import autograd_findings
 from jointscope.analysis.findings.cudagraphs import cudagraph_findings
 from jointscope.analysis.findings.gradients import gradient_findings
 from jointscope.analysis.findings.out_of_memory import out_of_memory_findings
+from jointscope.analysis.findings.profile import profile_findings
 from jointscope.analysis.findings.saved import with_saved_findings
 from jointscope.analysis.findings.streams import with_stream_findings
 from jointscope.api.compile import check_dynamic
@@ -125,10 +126,12 @@ def check(
 
 
 @contextmanager
-def watch() -> Iterator[Run]:
+def watch(*, profile: bool | int = False) -> Iterator[Run]:
     """Records what `torch.compile` does inside a `with` block, and changes nothing about it.
 
-    An exception propagates, and the run still holds everything recorded before it.
+    An exception propagates, and the run still holds everything recorded before it. With `profile`,
+    it finds the steps of a training loop, traces one warm step for `run.profile`, and times that many
+    others. True is 3.
 
     >>> import torch, jointscope as js
     >>> with js.watch() as run:
@@ -136,11 +139,17 @@ def watch() -> Iterator[Run]:
     >>> [region.calls for region in run.regions]
     [1]
     """
+    timed_steps = _timed_steps(profile)
+    from jointscope.record.profile.loop import Loop
+    from jointscope.record.profile.profiler import Profiler
     from jointscope.record.session import Session
 
     caller = _caller()
     with ExitStack() as stack:
         session = Session(stack)
+        if timed_steps:
+            session.profiler = Profiler(stack, session.recorder, timed_steps)
+            Loop(stack, session.profiler)
         run = Run(lambda: _with_findings(session.observed(), caller))
         try:
             yield run
@@ -161,6 +170,7 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
         findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
     run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))
     findings += cudagraph_findings(run) + autograd_findings(run, observed.autograd)
+    findings += profile_findings(run, observed.waste, observed.frames)
     run = replace(run, findings=findings)
     run = with_saved_findings(run)
     return with_stream_findings(run, is_whole=not any(frame.breaks for frame in observed.frames))

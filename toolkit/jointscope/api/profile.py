@@ -4,9 +4,9 @@ import os
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-from jointscope.analysis import step_memory, step_time
+from jointscope.analysis import step_time
 from jointscope.analysis.step_time import Collective, TimeKey
-from jointscope.model import profile, runfile
+from jointscope.model import profile, runfile, step_memory
 from jointscope.model.profile import MemoryRole
 from jointscope.view import markup, step_tables, step_trace
 from jointscope.view.picture import Picture

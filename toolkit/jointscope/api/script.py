@@ -50,7 +50,7 @@ def find_script(script: str, is_module: bool) -> ModuleSpec:
     return spec
 
 
-def record(output: Path, spec: ModuleSpec, argv: list[str]) -> None:
+def record(output: Path, spec: ModuleSpec, argv: list[str], profile: bool = False) -> None:
     """Avoids runpy, which restores `__main__` before the script's threads and atexit hooks finish."""
     code = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -64,7 +64,7 @@ def record(output: Path, spec: ModuleSpec, argv: list[str]) -> None:
     stack = ExitStack()
     pid = os.getpid()
     launched_as = os.environ.get("RANK")
-    run = stack.enter_context(watch())
+    run = stack.enter_context(watch(profile=profile))
 
     has_finished = False
 

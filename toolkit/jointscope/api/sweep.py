@@ -1,6 +1,7 @@
 """`sweep`: step time against peak memory, for `peak=` and for torch's `activation_memory_budget`."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,6 +16,9 @@ from jointscope.view.table import Table
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from jointscope.record.step import Step
+
+_TIMED_ROUNDS = 5
 _PEAK_FRACTIONS = (0.7, 0.5, 0.35, 0.25)  # the default limits, relative to the budgets' highest peak
 
 
@@ -85,7 +89,7 @@ def sweep(
             stack.enter_context(partitions.budget(amount if kind == "budget" else 1.0))
             compiled = compile_fn(peak=int(amount) if kind == "peak" else None)
             try:
-                nbytes, seconds = Step(compiled, tuple(args), dict(kwargs or {}), loss).measure()
+                nbytes, seconds = _measure(Step(compiled, tuple(args), dict(kwargs or {}), loss))
             except torch.OutOfMemoryError:
                 return Point(kind, label, failure="out of memory")
             except PeakError as error:
@@ -106,6 +110,19 @@ def sweep(
     with isolation.exclusive, ExitStack() as stack:
         is_on_gpu = Step(fn, tuple(args), dict(kwargs or {}), loss).keep_state(stack).device.type == "cuda"
     return Sweep(tuple(points), is_on_gpu)
+
+
+def _measure(step: "Step") -> tuple[int | None, float]:
+    """Peak bytes and seconds after a warm-up. On a GPU, the time leaves out launch overhead."""
+    from jointscope.measure import memory, timer
+
+    with ExitStack() as stack:
+        step.run(state := step.keep_state(stack))
+        state.reset_gradients()
+        with memory.peak_on(state.device) as peak:
+            step.run(state)
+        times = timer.seconds(lambda: step.run(state), state.device, _TIMED_ROUNDS)
+    return peak.nbytes, statistics.median(times)
 
 
 def _as_list(given: Any) -> list[Any]:

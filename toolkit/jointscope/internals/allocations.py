@@ -101,23 +101,23 @@ def of_code(
     if (call := next(calls, None)) is None:
         return None
     counts, multi_outputs = _RefCounts(lowering.graph_input_names), set()
-    assigned = set(_names(call))
-    for statement in _statements(call):
+    assigned = set(names_in(call))
+    for statement in statements(call):
         if isinstance(statement, ast.Delete):
-            for name in _names(statement):
+            for name in names_in(statement):
                 counts.drop(name)
         elif isinstance(statement, ast.Return):
             for name, value in zip(outputs, getattr(statement.value, "elts", ()), strict=False):
-                counts.return_as(name, _names(value))
+                counts.return_as(name, names_in(value))
         elif isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
-            buffer, sources = lowering.name_to_buffer.get(target.id), _names(statement.value)
+            buffer, sources = lowering.name_to_buffer.get(target.id), names_in(statement.value)
             if buffer is None:
                 continue
             is_alias = isinstance(statement.value, ast.Name) or sources[:1] == ["reinterpret_tensor"]
             aliased = buffer.get_inputs_that_alias_output()
             if results := _multi_outputs(buffer, device):  # allocated while the arguments are still alive
                 for each in results:
-                    counts.allocate(each.get_name(), _origin(each, known), _nbytes(each, lowering))
+                    counts.allocate(each.get_name(), origin(each, known), buffer_bytes(each, lowering))
                 names = {each.get_name() for each in results}
                 counts.alias(target.id, names)
                 multi_outputs |= names
@@ -130,7 +130,7 @@ def of_code(
             elif str(buffer.get_device()) == device:
                 for source in sources if is_alias else ():  # its memory is reused
                     counts.drop(source)
-                counts.allocate(target.id, _origin(buffer, known), _nbytes(buffer, lowering))
+                counts.allocate(target.id, origin(buffer, known), buffer_bytes(buffer, lowering))
     return Allocations(tuple(counts.blocks), counts.inputs_freed, fused=True)
 
 
@@ -144,12 +144,12 @@ def _multi_outputs(buffer: Any, device: str) -> list[Any]:
     return [each for each in results if _owns_memory(each) and str(each.get_device()) == device]
 
 
-def _statements(block: Any) -> Iterator[ast.stmt]:
+def statements(block: Any) -> Iterator[ast.stmt]:
     for statement in block.body:
-        yield from _statements(statement) if hasattr(statement, "body") else [statement]
+        yield from statements(statement) if hasattr(statement, "body") else [statement]
 
 
-def _names(tree: ast.AST) -> list[str]:
+def names_in(tree: ast.AST) -> list[str]:
     return [each.id for each in ast.walk(tree) if isinstance(each, ast.Name)]
 
 
@@ -158,14 +158,14 @@ def _owns_memory(buffer: Any) -> bool:
     return isinstance(buffer.layout, ir.Layout) and not isinstance(buffer.layout, non_owning)
 
 
-def _origin(buffer: Any, known: Collection[str]) -> str:
+def origin(buffer: Any, known: Collection[str]) -> str:
     """The last node that went into the buffer, of those that the graph had before Inductor's passes."""
     nodes = [buffer.origin_node] if buffer.origin_node else sorted(buffer.origins, reverse=True)
     nodes += [user for node in nodes for user in node.users]
     return str(next((node.name for node in nodes if node.name in known), buffer.get_name()))
 
 
-def _nbytes(buffer: Any, lowering: Any) -> int:
+def buffer_bytes(buffer: Any, lowering: Any) -> int:
     def hint(size: Any) -> int:
         value = sympy.sympify(size).xreplace(lowering.sizevars.shape_env.backed_var_to_val)
         return int(value) if isinstance(value, int) or value.is_scalar else 0

@@ -1,6 +1,7 @@
 """Private state of autograd and nn.Module: version counters, graph nodes, hooks and reference counts."""
 
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +31,16 @@ def has_memory(tensor: Tensor) -> bool:
         return is_plain and tensor.untyped_storage().data_ptr() != 0
     except RuntimeError:
         return False
+
+
+def plain_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors that have memory of their own, also those inside a subclass such as DTensor."""
+    for value in values:
+        if issubclass(type(value), Tensor):
+            if (inner := wrapped_tensors(value)) is not None:
+                yield from plain_tensors(inner)
+            elif has_memory(value):
+                yield value
 
 
 def without_torch_function() -> Any:

@@ -67,12 +67,23 @@ class DynamoGraph:
 
 
 @dataclass(frozen=True)
+class WrapperLine:
+    """The nodes that a line of Inductor's wrapper works for. A launch has its `kernel` and its buffers' bytes."""
+
+    nodes: tuple[str, ...]
+    kernel: str = ""
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
 class GeneratedCode:
     is_backward: bool
     text: str
     kernels: dict[str, list[str]]  # for every node of the graph that Inductor was given
     computed_outputs: set[str]  # those that a kernel writes, even if the graph only passes them through
     copies_left: dict[tuple[int, int], Sequence[str]]  # by launch, the arguments that are still copied
+    lines: dict[str, dict[int, WrapperLine]]  # by the name of the wrapper's file, and the line's number
+    seconds: float
 
 
 @dataclass(slots=True)

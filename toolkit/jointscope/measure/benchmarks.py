@@ -7,7 +7,7 @@ import json
 import os
 import platform
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.nn.functional import scaled_dot_product_attention
 
 from jointscope.internals import blas, fx_meta, profiling
 from jointscope.measure import timer
@@ -56,6 +57,65 @@ class Benchmarks:
             return None
         return float(self._cached("link", lambda: self._copy_rate(torch.device("cpu"))))
 
+    def copy_rate(self) -> float | None:
+        """`memory_bandwidth`, if there is room to measure it."""
+        return self._between_steps("memory", 2 * _SAMPLE_BYTES, lambda: 2 * self._copy_rate(self._device))
+
+    def matmul_rate(self, dtype_name: str) -> float | None:
+        """The FLOPs a second of a large matmul."""
+        dtype = getattr(torch, dtype_name)
+        size = 512 if self._device.type == "cpu" else 4096
+
+        def measure() -> float:
+            matrix = _Layout((size, size), (size, 1), dtype, self._device).make()
+            return 2 * size**3 / min(timer.seconds(lambda: matrix @ matrix.T, self._device, _ROUNDS))
+
+        return self._between_steps(f"matmul {dtype}", 2 * size**2 * dtype.itemsize, measure)
+
+    def attention_without_mask(
+        self,
+        query: Sequence[int],
+        key: Sequence[int],
+        mask: Sequence[int],
+        dtype: torch.dtype,
+        is_causal: bool,
+    ) -> float | None:
+        """The time of attention's forward and backward with a flag, relative to that with a mask."""
+
+        def measure() -> float:
+            q, k, v = (torch.randn(each, dtype=dtype, device=self._device) for each in (query, key, key))
+            inputs = [each.requires_grad_() for each in (q, k, v)]
+            bias = q.new_full((1, 1, *mask[-2:]), -torch.inf if is_causal else 0).triu_(1)
+
+            def seconds(**options: Any) -> float:
+                def run() -> None:
+                    output = scaled_dot_product_attention(q, k, v, enable_gqa=query[1] != key[1], **options)
+                    torch.autograd.grad(output, inputs, output)
+
+                with torch.enable_grad():
+                    return min(timer.seconds(run, self._device, _ROUNDS))
+
+            return seconds(is_causal=is_causal) / seconds(attn_mask=bias)
+
+        return self._between_steps(f"attention {query, key, dtype, is_causal}", 0, measure)
+
+    def _between_steps(self, what: str, nbytes: int, measure: Callable[[], float]) -> float | None:
+        """Measures in the user's loop. None if that fails, or if its `nbytes` would raise their peak."""
+
+        def attempt() -> float | None:
+            is_gpu = self._device.type == "cuda"
+            if is_gpu and torch.cuda.memory_allocated(
+                self._device
+            ) + nbytes > torch.cuda.max_memory_allocated(self._device):
+                return None
+            with contextlib.suppress(RuntimeError), torch.autocast(self._device.type, enabled=False):
+                return measure()
+            return None
+
+        # A new thread would get a cuBLAS workspace of its own, which is never freed.
+        found = self._cached(what, attempt, in_new_thread=False)
+        return None if found is None else float(found)
+
     def run_op(self, node: fx.Node, channels_last: bool) -> tuple[float, int] | None:
         """An op's seconds and workspace bytes on random inputs. None if it does not run on those."""
 
@@ -73,7 +133,7 @@ class Benchmarks:
         found = self._cached(f"{node.target}{call}", lambda: self._run(node.target, call))
         return (found[0], found[1]) if found else None
 
-    def _cached(self, what: str, measure: Callable[[], Any]) -> Any:
+    def _cached(self, what: str, measure: Callable[[], Any], in_new_thread: bool = True) -> Any:
         if what not in self._results:
             digest = hashlib.sha256(repr((self._cache_key, what)).encode()).hexdigest()
             file = cache_folder() / f"{digest[:32]}.json"
@@ -81,8 +141,12 @@ class Benchmarks:
                 self._results[what] = json.loads(file.read_bytes())
             except (OSError, ValueError):
                 # Fake tensor mode, autocast and the profiler are thread-local, so a new thread has none.
-                with ThreadPoolExecutor(1) as pool:
-                    found = self._results[what] = pool.submit(self._on_device, measure).result()
+                if in_new_thread:
+                    with ThreadPoolExecutor(1) as pool:
+                        found = pool.submit(self._on_device, measure).result()
+                else:
+                    found = self._on_device(measure)
+                self._results[what] = found
                 with contextlib.suppress(OSError):  # without the cache, it is measured again
                     if found is not None:
                         file.parent.mkdir(parents=True, exist_ok=True)

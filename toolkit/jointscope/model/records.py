@@ -34,6 +34,7 @@ FINDING_CODES = (
     *("saved-overridden", "recompute-mismatch", "split-backward", "hooks-not-inlined", "hook-layout"),
     *("stream-race", "stream-ignored"),
     *("cudagraph-rerecord", "cudagraph-skipped", "cudagraph-pending-backward", "cudagraph-overwritten"),
+    *("unused-output", "dense-mask", "host-sync", "host-bound", "worse-than-eager"),
 )
 _COLLECTIVES = ("_c10d_functional", "c10d_functional.", "c10d.", "_dtensor.shard_dim_alltoall")
 

@@ -6,17 +6,21 @@ from typing import Any
 
 import torch
 
-from jointscope.internals import errors, profiling, streams
+from jointscope.internals import errors, profiling
 from jointscope.internals.patches import calls, interpreter, isolation
-from jointscope.measure import memory, profiler, triton_launches
-from jointscope.model.records import CALLER, Run
+from jointscope.measure import memory, triton_launches
+from jointscope.model import step_memory
+from jointscope.model.records import MeasuredKernel, Run
 from jointscope.record import progress
+from jointscope.record.profile import warm_steps
+from jointscope.record.profile.profiler import Profiler
 from jointscope.record.recorder import Recorder
-from jointscope.record.session import Observed, Session, device_name, stream_labels
+from jointscope.record.session import Observed, Session, device_name
 from jointscope.record.step import Step
 
 # CUDA graphs need three steps: warm-up, record and replay. The limit is for steps that keep re-recording.
 _MAX_STEPS = 5
+_TIMED_STEPS = 3
 
 
 def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_steps: int = 0) -> Observed:
@@ -33,7 +37,7 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_s
             recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
         failure = None
         try:
-            peak, device = _run(compiled, steps, session)
+            peak, device = _run(compiled, steps, session, timed_steps)
         except Exception as error:
             if session.out_of_memory.add(error) or not errors.involves_compiler(error):
                 raise
@@ -47,12 +51,11 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_s
                 step.run(step.keep_state(eager))
             session.blame_compiler(failure)
             return session.observed()
-        if peak.nbytes is None:
+        if peak.nbytes is None and not (session.profiler and session.profiler.reading):
             recorder.note("peak_bytes was not measured: on the CPU, a running profiler is in its way.")
         _time_kernels(step, recorder)
         observed = session.observed()
-        run = _with_measured_streams(observed.run, compiled, recorder)
-        run = _with_measured_plans(run, compiled)
+        run = _with_measurements(observed.run, compiled, recorder)
     if session.out_of_memory.ended_the_step:
         return session.observed()
     if not run.regions:
@@ -78,36 +81,39 @@ def _time_kernels(step: Step, recorder: Recorder) -> None:
             recorder.note(f"Not all Triton kernels were timed: the eager step raised {error!r:.200}")
 
 
-def _with_measured_streams(run: Run, step: Step, recorder: Recorder) -> Run:
-    """Profiles which kernels run on which stream, in two more steps."""
-    if not run.device.startswith("cuda") or not any(region.schedule for region in run.regions):
+def _with_measurements(run: Run, step: Step, recorder: Recorder) -> Run:
+    """Adds what a warm step shows of streams and memory plans. For those it is measured without `profile=` too."""
+    has_streams = run.device.startswith("cuda") and any(region.schedule for region in run.regions)
+    profile = run.profile
+    if profile is None and (has_streams or any(region.plan for region in run.regions)):
+        with ExitStack() as stack:
+            step.run(state := step.keep_state(stack))
+            profiler = Profiler(stack, recorder, _TIMED_STEPS, is_brief=True, stalls=has_streams)
+            warm_steps.measure(step, state, profiler)
+        if (profile := profiler.profile()) is None:
+            missed = (
+                f"Streams and memory plans were not measured. {each}" for each in profiler.limitations()
+            )
+            return replace(run, unchecked=(*run.unchecked, *missed))
+    if profile is None:
         return run
-    if profiling.is_running():
-        limitation = "The kernels on each stream were not measured, because a profiler was running already."
-        return replace(run, unchecked=(*run.unchecked, limitation))
-    labels = stream_labels(recorder.frame_logs)
-    named = {label: streams.from_key(key) for key, label in labels.items() if key.startswith("cuda")}
-    named[CALLER] = torch.accelerator.current_stream()
-    with ExitStack() as stack:
-        state = step.keep_state(stack)
-        return replace(run, measured_kernels=profiler.kernels_of(lambda: step.run(state), named))
-
-
-def _with_measured_plans(run: Run, step: Step) -> Run:
-    """Measures a warm step, which has no one-off allocations, for each memory plan and for the run."""
-    if not any(region.plan for region in run.regions):
-        return run
-    nbytes, seconds = step.measure()
+    nbytes = step_memory.peak_above_start(profile.allocations)
+    # On a GPU, a plan's time leaves out launch overhead, as its prediction does.
+    seconds = profile.seconds - profile.idle_seconds * run.device.startswith("cuda")
     regions = (
-        replace(
-            region, plan=region.plan and replace(region.plan, measured_bytes=nbytes, measured_seconds=seconds)
-        )
-        for region in run.regions
+        replace(each, plan=each.plan and replace(each.plan, measured_bytes=nbytes, measured_seconds=seconds))
+        for each in run.regions
     )
-    return replace(run, regions=tuple(regions), peak_bytes=nbytes)
+    kernels = (
+        MeasuredKernel(
+            span.name, span.stream, 1e6 * (span.start - profile.spans[0].start), 1e6 * span.seconds
+        )
+        for span in (profile.spans if has_streams else ())
+    )
+    return replace(run, regions=tuple(regions), peak_bytes=nbytes, measured_kernels=tuple(kernels))
 
 
-def _run(step: Step, steps: int | None, session: Session) -> tuple[memory.Peak, str]:
+def _run(step: Step, steps: int | None, session: Session, timed_steps: int) -> tuple[memory.Peak, str]:
     """Runs `steps` times, or else until CUDA graphs only replay. Returns the peak and its device."""
     recorder = session.recorder
     with ExitStack() as stack:
@@ -115,13 +121,23 @@ def _run(step: Step, steps: int | None, session: Session) -> tuple[memory.Peak, 
         stack.callback(setattr, recorder, "on_graph_input", recorder.on_graph_input)
         recorder.on_graph_input = state.keep
         device = state.device
-        peak = stack.enter_context(memory.peak_on(device))
+        # From the start, since a CUDA graph's kernels can be told apart only while it is captured.
+        session.profiler = Profiler(stack, recorder, timed_steps) if timed_steps else None
+        is_profiled = timed_steps and not profiling.is_running()
+        peak = memory.Peak() if is_profiled else stack.enter_context(memory.peak_on(device))
         for _ in range(steps or _MAX_STEPS):
             before = recorder.tree.warmups_and_recordings
             with session.out_of_memory.adding_errors():  # before the gradients and the state are restored
                 differentiated = step.run(state).differentiated
             if steps is None and recorder.tree.warmups_and_recordings == before:
                 break
+        if session.profiler:
+            with session.out_of_memory.adding_errors():
+                warm_steps.measure(step, state, session.profiler)
+        if session.profiler and session.profiler.reading:
+            recorder.autograd.is_closed = True
+            with session.out_of_memory.paused():
+                session.eager = warm_steps.measure_eager(step, state, recorder, timed_steps)
     has_joint = any(log.lowerings and log.lowerings[0].joint for log in recorder.frame_logs)
     if not differentiated and not has_joint:
         recorder.note("No output needs a gradient, so the step was captured as inference, without backward.")

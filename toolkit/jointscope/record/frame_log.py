@@ -50,6 +50,9 @@ class FrameLog:
     timings: Timings = field(default_factory=dict)
     schedule: Schedule | None = None
     cudagraph_skips: dict[Skip, None] = field(default_factory=dict)
+    # For each name of a module, a variable of the frame and the path from that. Other calls may have others.
+    module_paths: dict[str, tuple[str, str]] = field(default_factory=dict)
+    compile_seconds: float = 0.0
 
     @property
     def kernel_names(self) -> set[str]:
@@ -180,3 +183,15 @@ class FrameLog:
                 config = next((each for each in kernel.configs if set(each.split(", ")) <= settings), None)
                 return replace(kernel, binary=replace(binary, config=config))
         return kernel
+
+
+def stream_labels(logs: list[FrameLog]) -> dict[str, str]:
+    """A unique display name for each stream's key."""
+    labels: dict[str, str] = {}
+    for log in logs:
+        for key, name in log.converter.stream_names.items() if log.converter else ():
+            if key not in labels:
+                number = len(labels) + 1
+                label = name or f"stream {number}"
+                labels[key] = f"{label} ({number})" if label in labels.values() else label
+    return labels

@@ -100,6 +100,7 @@ class Lowering:
                 text=f"{earlier.text}\n\n{code.text}",
                 kernels=earlier.kernels | appended,
                 computed_outputs=earlier.computed_outputs | code.computed_outputs,
+                lines=earlier.lines | code.lines,
                 copies_left=earlier.copies_left | code.copies_left,
             )
         self.code[phase_of(code)] = code

@@ -40,13 +40,24 @@ class QualifiedNames:
             if root is None or id(root) in names:
                 continue
             for path, module in root.named_modules(prefix=prefix):
-                names.setdefault(id(module), Name(_without_orig_mod(path) or type(root).__name__, "module"))
+                names.setdefault(id(module), Name(without_orig_mod(path) or type(root).__name__, "module"))
             for path, parameter in root.named_parameters(prefix):
-                names.setdefault(id(parameter), Name(_without_orig_mod(path), "parameter"))
+                names.setdefault(id(parameter), Name(without_orig_mod(path), "parameter"))
             for path, buffer in root.named_buffers(prefix):
-                names.setdefault(id(buffer), Name(_without_orig_mod(path), "buffer"))
+                names.setdefault(id(buffer), Name(without_orig_mod(path), "buffer"))
         return names
 
 
-def _without_orig_mod(path: str) -> str:
+def module_paths(modules: dict[str, nn.Module], names: dict[int, Name]) -> dict[str, tuple[str, str]]:
+    """For each name of a submodule, the nearest of these variables and the path from that."""
+    found = [
+        (names[id(each)].text, variable, without_orig_mod(path))
+        for variable, module in modules.items()
+        for path, each in module.named_modules()
+        if id(each) in names
+    ]
+    return {name: (variable, path) for name, variable, path in sorted(found, key=lambda each: -len(each[2]))}
+
+
+def without_orig_mod(path: str) -> str:
     return ".".join(part for part in path.split(".") if part != "_orig_mod")

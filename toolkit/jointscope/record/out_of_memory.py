@@ -1,7 +1,6 @@
 """Records what is alive when a step runs out of memory. It needs no history: often the first step fails."""
 
 import gc
-import inspect
 import re
 import sys
 import traceback
@@ -18,7 +17,7 @@ from jointscope.fx.objects import tensors_in
 from jointscope.fx.sources import is_users, user_source
 from jointscope.internals import autograd
 from jointscope.internals.listener import call_or_report
-from jointscope.internals.patches import out_of_memory
+from jointscope.internals.patches import calls, out_of_memory
 from jointscope.internals.patches.out_of_memory import Frames
 from jointscope.model.memory import Holder, OutOfMemory
 from jointscope.model.profile import StepPhase
@@ -59,6 +58,13 @@ class OutOfMemoryLog:
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the step's tensors, often in a cycle
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a step that is not the user's."""
+        found = self.found
+        yield
+        self.found = found
+
     def _on_failure(self, frames: Frames, device: torch.device, asked: int) -> None:
         self._latest = None if self.found else _describe(frames, device, asked)
 
@@ -73,7 +79,7 @@ def _describe(frames: Frames, device: torch.device, asked: int | None) -> OutOfM
     def count(tensors: Iterable[Any]) -> list[tuple[int, Tensor]]:
         """Those that are on `device` and have not been counted, each with the size of its storage."""
         found = []
-        for tensor in _plain_tensors(tensors):
+        for tensor in autograd.plain_tensors(tensors):
             if tensor.device == device and (storage := tensor.untyped_storage()).data_ptr() not in counted:
                 counted.add(storage.data_ptr())
                 found.append((storage.nbytes(), tensor))
@@ -92,7 +98,7 @@ def _describe(frames: Frames, device: torch.device, asked: int | None) -> OutOfM
     with autograd.without_torch_function():
         roles = (
             total(parameters),
-            total(each.grad for each in (*parameters, *_plain_tensors(tensors)) if each.is_leaf),
+            total(each.grad for each in (*parameters, *autograd.plain_tensors(tensors)) if each.is_leaf),
             total(tensors_in([each.get("state") for each in optimizers])),
         )
         held: list[tuple[str | None, list[tuple[int, Tensor]]]]
@@ -120,27 +126,13 @@ def _describe(frames: Frames, device: torch.device, asked: int | None) -> OutOfM
     )
 
 
-def _plain_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
-    """The tensors that have memory of their own, also those inside a subclass such as DTensor."""
-    for value in values:
-        if issubclass(type(value), Tensor):
-            if (inner := autograd.wrapped_tensors(value)) is not None:
-                yield from _plain_tensors(inner)
-            elif autograd.has_memory(value):
-                yield value
-
-
 def _variables(frames: Frames) -> Iterator[tuple[str, list[Any]]]:
     """The user's variables, innermost first, each with its value and what that directly contains."""
     for frame in dict.fromkeys(frame for frame, _ in reversed(frames) if is_users(frame.f_code.co_filename)):
-        variables = frame.f_locals
-        for name, value in [*variables.items(), *frame.f_globals.items()]:
+        for name, value in [*calls.variables_of(frame).items(), *frame.f_globals.items()]:
             items = value.values() if issubclass(type(value), dict) else ()
             if name.isidentifier() and not _DYNAMO_VARIABLE.match(name):
                 yield name, [value, *(value if type(value) in (list, tuple) else items)]
-        # Before Python 3.13 this is a copy that the frame keeps, and it would keep the tensors alive.
-        if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            variables.clear()
 
 
 def _holder(name: str | None, found: list[tuple[int, Tensor]]) -> Holder:

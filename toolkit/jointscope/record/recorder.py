@@ -4,6 +4,7 @@ An "entry point" is a function or module that was given to `torch.compile`. A "l
 compile of a frame's graph.
 """
 
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,7 +37,7 @@ from jointscope.internals.listener import (
     Listener,
     Stack,
 )
-from jointscope.internals.patches import out_of_memory
+from jointscope.internals.patches import calls, out_of_memory
 from jointscope.internals.patches.dynamo import current_compile_id
 from jointscope.model.autograd import HooksAround, PartialBackward, Refusal, Restrided
 from jointscope.model.cudagraphs import Skip
@@ -51,7 +52,7 @@ from jointscope.record.frame_log import FrameLog
 from jointscope.record.functions import record_functions
 from jointscope.record.graphs import GraphConverter
 from jointscope.record.lowering import Lowering, phase_of
-from jointscope.record.names import QualifiedNames
+from jointscope.record.names import QualifiedNames, module_paths
 
 
 class Recorder(Listener):
@@ -67,12 +68,14 @@ class Recorder(Listener):
         self.input_names: dict[int, str] = {}
         self.notes: dict[str, None] = {}
         self.on_graph_input: Callable[[Any], None] = lambda value: None
+        self.on_compile: list[Callable[[], None]] = []
         self._by_id: dict[str, FrameLog] = {}
         self._compiling: dict[str, FrameLog] = {}  # torch.export also traces, but with no frame of its own
+        self._frames: dict[str, tuple[float, dict[str, nn.Module]]] = {}  # when each began, and its modules
         self._by_code = WeakIdKeyDictionary()  # a nested run overwrites the history with its own logs
         self._entered: list[tuple[CallCounter, history.EntryPoint, Callable[[], Any]]] = []
         self._latest = 0
-        self._names = QualifiedNames()
+        self.names = QualifiedNames()
         self._entry = history.EntryPoint("", None, None)
         self._target: Callable[[], Any] = lambda: None
 
@@ -116,11 +119,22 @@ class Recorder(Listener):
                 self.from_earlier_runs.add(log)
                 self._by_id.setdefault(log.compile_id, log)
 
+    def log_of(self, rewritten: CodeType) -> FrameLog | None:
+        known = self._by_code.get(rewritten) or history.by_rewritten_code.get(rewritten)
+        return known[0] if known else None
+
+    def _announce_compile(self) -> None:
+        for callback in self.on_compile:
+            callback()
+
     def on_frame_start(self, frame: FrameStart) -> None:
+        self._announce_compile()
+        modules = calls.modules_in(frame.variables, frame.calling_modules)
+        self._frames[frame.compile_id] = time.perf_counter(), modules
         self._update_entry_point()
         entry = self._entry
         target = self._target()
-        self._names.add_frame(frame, target)
+        self.names.add_frame(frame, target)
         before = frame.code_before_break and history.by_rewritten_code.get(frame.code_before_break)
         name, source, wraps = describe_frame(frame, before[0].frame.name if before else None)
         shares_code = wraps is not None and history.is_first_use_of_shared_code(frame, wraps)
@@ -135,6 +149,9 @@ class Recorder(Listener):
 
     def on_frame_end(self, compile_id: str, rewritten: CodeType | None) -> None:
         log = self._compiling.pop(compile_id)
+        began, modules = self._frames.pop(compile_id)
+        log.compile_seconds = time.perf_counter() - began
+        log.module_paths = module_paths(modules, self.names.by_id()) if log.dynamo else {}
         if rewritten:
             known = log, self._entry.logs_of_this_call, id(self._entry.code)
             self._by_code[rewritten] = history.by_rewritten_code[rewritten] = known
@@ -168,7 +185,7 @@ class Recorder(Listener):
             # The other inputs are arguments, or the step's own results from before a break.
             if isinstance(given.value, nn.Parameter) or given.expression.startswith("G["):
                 self.on_graph_input(given.value)
-        log.converter = GraphConverter(graph, self._names, log.module_id, log.frame.source)
+        log.converter = GraphConverter(graph, self.names, log.module_id, log.frame.source)
         log.backend = graph.backend
         log.lowerings = []
         log.device = str(fx_meta.device_of(graph.module.graph))
@@ -241,7 +258,9 @@ class Recorder(Listener):
             lowering.add_commands(module, phase, log.device)
 
     def on_inductor_code(self, code: GeneratedCode, read: Callable[[str], Allocations | None]) -> None:
+        self._announce_compile()
         if (log := self._by_id.get(current_compile_id())) and log.lowerings:
+            log.compile_seconds += code.seconds  # for a backward, which is compiled after its frame
             # If the frame was split, as under DDP, the backward graphs are compiled last to first.
             lowering = max(reversed(log.lowerings), key=lambda lowering: lowering.match_score(code))
             lowering.add_code(code)

@@ -1,7 +1,6 @@
 """Runs one training step: forward, the loss, and a backward that stays out of the caller's own graph."""
 
 import functools
-import statistics
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,10 +11,7 @@ from torch import Tensor
 
 from jointscope.fx.objects import map_tensors, tensors_in
 from jointscope.internals import autograd
-from jointscope.measure import memory, timer
 from jointscope.record.state import State
-
-_TIMED_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -66,17 +62,6 @@ class Step:
             if id(leaf) in originals or leaf in state
         }
         return Result(output, True, state.gradients() | known)
-
-    def measure(self) -> tuple[int | None, float]:
-        """Peak bytes and seconds after a warm-up. On a GPU, the time leaves out launch overhead."""
-        with ExitStack() as stack:
-            state = self.keep_state(stack)
-            self.run(state)
-            state.reset_gradients()
-            with memory.peak_on(state.device) as peak:
-                self.run(state)
-            times = timer.seconds(lambda: self.run(state), state.device, _TIMED_ROUNDS)
-        return peak.nbytes, statistics.median(times)
 
     def _backward(self, loss: Tensor, first_seq_nr: int, state: State) -> list[tuple[Tensor, Tensor]]:
         leaves, older = autograd.graph_boundary(loss, first_seq_nr)

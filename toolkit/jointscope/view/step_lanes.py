@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import groupby
 from operator import attrgetter, itemgetter
 
-from jointscope.analysis import step_memory
+from jointscope.model import step_memory
 from jointscope.model.profile import MemoryRole, Profile, Span
 from jointscope.view.colours import BLUE, GREEN, ORANGE, OVERFLOW, PINK, YELLOW
 

@@ -8,7 +8,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from jointscope.analysis import step_memory, step_time
+from jointscope.analysis import step_time
+from jointscope.model import step_memory
 from jointscope.model.profile import Profile, Span
 from jointscope.model.text import byte_size, duration
 from jointscope.view import step_lanes, step_tables

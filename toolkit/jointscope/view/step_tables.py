@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from jointscope.analysis import step_memory, step_time
+from jointscope.analysis import step_time
 from jointscope.analysis.folding import wildcard_indices
 from jointscope.analysis.step_time import NAME_OF, TimeKey, grouped, total
+from jointscope.model import step_memory
 from jointscope.model.profile import Allocation, Profile, Span
 from jointscope.model.source import Source
 from jointscope.model.text import byte_size, count, duration

@@ -20,7 +20,8 @@ from jointscope.internals.patches import table
 
 _RESUME_NAME = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 _GRAPH_PREFIX = "__compiled_fn"
-_MODULE_CALL = (nn.modules.module.__file__, eval_frame.__file__)  # the files of those frames
+WRAPPER_FILE = eval_frame.__file__
+_MODULE_CALL = (nn.modules.module.__file__, WRAPPER_FILE)  # the files of those frames
 
 # For each run that is being recorded, callbacks that remove its call counters from torch's wrappers.
 _installed_counters: list[ExitStack] = []
@@ -35,7 +36,7 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
     installed = ExitStack()
 
     def report_first_call(callback: Any, wrapper: FrameType | None) -> None:
-        while wrapper and wrapper.f_code.co_filename != eval_frame.__file__:
+        while wrapper and wrapper.f_code.co_filename != WRAPPER_FILE:
             wrapper = wrapper.f_back
         if wrapper is None or wrapper.f_back is None:
             return
@@ -45,11 +46,9 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
             listener.on_entry_call(_user_callable(fn), entries[callback])
         elif isinstance(context, eval_frame.DisableContext):
             if context not in graphs:
-                # A backend may return an nn.Module, as DDP's does. Its __call__ then stands in between.
-                callers = (frame for frame, _ in traceback.walk_stack(wrapper.f_back))
-                caller = next(frame for frame in callers if frame.f_code.co_filename not in _MODULE_CALL)
-                graphs[context] = CallCounter(is_graph=_is_compiled_graph(fn, caller))
-                if graphs[context].is_graph:
+                caller = graph_caller(wrapper)
+                graphs[context] = CallCounter(is_graph=bool(caller))
+                if caller:
                     listener.on_graph_call(caller.f_code, graphs[context])
             graphs[context].count += 1
             if _top_saved_tensors_default_hooks(False):
@@ -87,11 +86,34 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
     stack.enter_context(installed)
 
 
-def _is_compiled_graph(fn: Any, caller: FrameType) -> bool:
-    """Dynamo's bytecode loads its graph from a generated global. Other disabled functions are the user's."""
+def graph_caller(wrapper: FrameType) -> FrameType | None:
+    """If this frame of one of Dynamo's wrappers is around a compiled graph, the frame that called it."""
+    # A backend may return an nn.Module, as DDP's does. Its __call__ then stands in between.
+    callers = (frame for frame, _ in traceback.walk_stack(wrapper))
+    caller = next(frame for frame in callers if frame.f_code.co_filename not in _MODULE_CALL)
+    # Dynamo's bytecode loads its graph from a generated global. Other disabled functions are the user's.
     loaded = (caller.f_globals.get(name) for name in caller.f_code.co_names if name.startswith(_GRAPH_PREFIX))
-    wrappers = (each.forward if isinstance(each, nn.Module) else each for each in loaded if each is not None)
-    return any(inspect.unwrap(wrapper) is inspect.unwrap(fn) for wrapper in wrappers)
+    graphs = (each.forward if isinstance(each, nn.Module) else each for each in loaded if each is not None)
+    is_graph = any(inspect.unwrap(each) is inspect.unwrap(variables_of(wrapper)["fn"]) for each in graphs)
+    return caller if is_graph else None
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, `f_locals` is a copy that the frame keeps, and it would keep tensors alive."""
+    variables = dict(copy := frame.f_locals)
+    if type(copy) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        copy.clear()
+    return variables
+
+
+def modules_in(variables: dict[str, Any], calling: list[nn.Module]) -> dict[str, nn.Module]:
+    """The modules that a frame can see, by variable. The one that is being called has the name ""."""
+    given = {
+        name: getattr(each, "__self__", each) if inspect.ismethod(each) else each
+        for name, each in variables.items()
+    }
+    found = {name: uncompiled(each) for name, each in given.items() if issubclass(type(each), nn.Module)}
+    return found | {"": each for each in calling[-1:]}
 
 
 def is_compiled(fn: Any) -> bool:

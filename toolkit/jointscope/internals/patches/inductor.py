@@ -1,6 +1,7 @@
 """Reports Inductor's code, and which kernel each node went into."""
 
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,18 +11,19 @@ from typing import Any
 from torch import fx
 from torch._inductor import ir
 
-from jointscope.internals import allocations
+from jointscope.internals import allocations, wrapper_code
 from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.patches import table
 from jointscope.internals.triton_kernels import copied_arguments, is_launch, launch_key
+from jointscope.internals.wrapper_code import Launch
 
-Kernels = dict[str, list[str]]
+Launches = dict[str, list[Launch]]
 
 
 @dataclass
 class _Compilation:
     lowering: Any = None
-    placements: list[tuple[fx.Node, str]] = field(default_factory=list)
+    placements: list[tuple[fx.Node, Launch]] = field(default_factory=list)
     computed_outputs: set[int] = field(default_factory=set)
     copies_left: dict[tuple[int, int], Sequence[str]] = field(default_factory=dict)
 
@@ -36,27 +38,38 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         returned: Any = module.graph.output_node().args[0]
         output_names = [getattr(value, "name", "") for value in returned]
         compiling.append(compilation := _Compilation())
+        began = time.perf_counter()
         try:
             compiled = original(module, *args, **kwargs)
         finally:
             compiling.pop()
         text = getattr(compiled, "source_code", None) or ""
         # Fusion and autotuning define kernels that they then discard.
-        launched = {kernel for kernel in {kernel for _, kernel in compilation.placements} if kernel in text}
-        kernels: Kernels = defaultdict(list)
-        for node, kernel in dict.fromkeys(compilation.placements):
-            if node.graph is module.graph and kernel in launched:
+        placed = {launch.kernel for _, launch in compilation.placements}
+        launched = {kernel for kernel in placed if kernel in text}
+        launches: Launches = defaultdict(list)
+        for node, launch in dict.fromkeys(compilation.placements):
+            if node.graph is module.graph and launch.kernel in launched:
                 name = launches_before.get(launch_key(node), node.name) if is_launch(node) else node.name
-                kernels[name].append(kernel)
-        _follow_replacements(kernels, inputs_before, module.graph)
+                launches[name].append(launch)
+        _follow_replacements(launches, inputs_before, module.graph)
+        nodes_of: dict[Launch, list[str]] = {launch: [] for _, launch in compilation.placements}
+        for name in inputs_before:
+            for launch in launches[name]:
+                nodes_of[launch].append(name)
+        lines = wrapper_code.lines_of(text, compilation.lowering, nodes_of, inputs_before)
         code = GeneratedCode(
             is_backward=bool(kwargs.get("is_backward")),
             text=text,
-            kernels={name: kernels[name] for name in inputs_before},
+            kernels={
+                name: list(dict.fromkeys(each.kernel for each in launches[name])) for name in inputs_before
+            },
             computed_outputs={
                 name for at, name in enumerate(output_names) if at in compilation.computed_outputs
             },
             copies_left=compilation.copies_left,
+            lines={getattr(compiled, "cache_key", ""): lines},
+            seconds=time.perf_counter() - began,
         )
         read = functools.partial(allocations.of_code, text, compilation.lowering, inputs_before, output_names)
         listener.on_inductor_code(code, read)
@@ -87,7 +100,9 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         name = original(scheduling, source, schedule, *args, **kwargs)
         # A schedule also holds markers for the start and end of a reduction loop.
         members = [member for item in schedule if hasattr(item, "get_nodes") for member in item.get_nodes()]
-        place([origin for member in members if member.node for origin in member.node.origins], name)
+        buffers = frozenset(buffer for member in members for buffer in member.get_buffer_names())
+        origins = [origin for member in members if member.node for origin in member.node.origins]
+        place(origins, Launch(name, buffers))
         return name
 
     def call_extern(
@@ -95,11 +110,11 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     ) -> None:
         original(op, wrapper, kernel_name)
         if name := kernel_name or op.try_get_kernel_name():
-            place([op.fx_node] if op.fx_node else [], name)
+            place([op.fx_node] if op.fx_node else [], Launch(name, frozenset([op.name])))
 
-    def place(nodes: list[fx.Node], kernel: str) -> None:
+    def place(nodes: list[fx.Node], launch: Launch) -> None:
         if compiling:
-            compiling[-1].placements.extend((node, kernel) for node in nodes)
+            compiling[-1].placements.extend((node, launch) for node in nodes)
 
     table.INDUCTOR_CODE.observe(stack, "_compile_fx_inner", compile_graph)
     table.INDUCTOR_KERNELS.observe(stack, "reinplace_inplaceable_ops", reinplace)
@@ -110,10 +125,10 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     table.CACHE_MISSES.wrap(stack, "_lookup_graph", lambda *args, **kwargs: (None, {}))
 
 
-def _follow_replacements(kernels: Kernels, inputs_before: dict[str, list[str]], graph: fx.Graph) -> None:
+def _follow_replacements(kernels: Launches, inputs_before: dict[str, list[str]], graph: fx.Graph) -> None:
     """Gives a node that Inductor's passes replaced the kernels of what took its place."""
     after = {node.name: node for node in graph.nodes}
-    inherited_kernels: Kernels = {}
+    inherited_kernels: Launches = {}
     for node in graph.nodes:
         if node.name not in inputs_before:
             inherited = [kernel for name in _input_names(node) for kernel in inherited_kernels.get(name, ())]

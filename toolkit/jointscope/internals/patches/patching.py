@@ -79,8 +79,7 @@ class Feature:
         for owner, attribute in self._find(name):
             original = getattr(owner, attribute)
             wrapper = functools.wraps(original)(make(original))
-            # Eager code between graph breaks can call a wrapper, and Dynamo would then compile it.
-            eval_frame.set_code_exec_strategy(wrapper.__code__, _NEVER_COMPILE)  # type: ignore[attr-defined]
+            never_compile(wrapper)
             is_static = isinstance(inspect.getattr_static(owner, attribute), staticmethod)
             _install(stack, owner, attribute, staticmethod(wrapper) if is_static else wrapper)
 
@@ -131,6 +130,11 @@ class Feature:
         return [target.resolve() for target in named] if self.is_available() else []
 
 
+def never_compile(function: Function) -> None:
+    """Eager code between graph breaks can call one of our functions, and Dynamo would then compile it."""
+    eval_frame.set_code_exec_strategy(function.__code__, _NEVER_COMPILE)  # type: ignore[attr-defined]
+
+
 def _is_set_in_init(owner: Any, name: str) -> bool:
     inits = (inspect.unwrap(vars(base).get("__init__", print)) for base in getattr(owner, "__mro__", ()))
     return any(name in init.__code__.co_names for init in inits if inspect.isfunction(init))
@@ -177,7 +181,7 @@ def _call_observed(around: Function, original: Function, /, *args: Any, **kwargs
         if error in errors:
             errors.clear()  # a cycle through the traceback would keep the step's tensors alive
             raise
-        report_bug(around, error)
+        report_bug(getattr(around, "func", around), error)
     if errors:
         raise errors.pop()
     return results[0] if results else original(*args, **kwargs)

@@ -155,6 +155,25 @@ TRITON_ON_CPU = Feature(
     Target("torch._dynamo.output_graph:OutputGraph.compiler_fn"),
 )
 
+# profile=.
+PROFILER = Feature(
+    "The step was not profiled",
+    Target("torch.autograd.profiler:_is_profiler_enabled"),
+    Target("torch.autograd.profiler:_prepare_profiler"),
+    Target("torch.autograd.profiler:_run_on_profiler_start", ""),
+    Target("torch.profiler.python_tracer:_prefix_regex", ""),
+)
+STEPS = Feature(
+    "Steps may have been cut wrongly, and shared graphs not told apart", _CHOOSE_CALLBACK, _RUN_BACKWARD
+)
+CUDA_GRAPHS = Feature(
+    "The kernels of CUDA graphs were not given their modules and lines",
+    Target("torch.cuda:CUDAGraph.capture_begin", "self, ..."),
+    Target("torch.cuda:CUDAGraph.capture_end", "self"),
+    Target("torch.cuda:CUDAGraph.replay", "self"),
+)
+ATTENTION_MASKS = Feature("Attention's masks were not looked at", Target("torch._ops:OpOverload._op"))
+
 # capture, check and sweep.
 PRIVATE_DYNAMO_CACHE = Feature(
     "The step shared Dynamo's cache with your own compiled code",

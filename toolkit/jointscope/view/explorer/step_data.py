@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jointscope.analysis import step_memory, step_time
+from jointscope.analysis import step_time
+from jointscope.model import step_memory
 from jointscope.model.profile import Profile, Span
 from jointscope.model.source import Source
 from jointscope.view import step_lanes, step_tables

@@ -1,0 +1,71 @@
+"""Finds the steps of an unchanged training loop.
+
+A step ends with an optimizer's. Until one is seen it ends with a backward, and until then at the next call of
+the first compiled function. Each of these that turns up starts the profile again.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jointscope.internals.patches import steps
+from jointscope.record.profile.profiler import Profiler
+
+_CALL, _BACKWARD, _OPTIMIZER = range(3)
+
+
+class Loop:
+    def __init__(self, stack: ExitStack, profiler: Profiler) -> None:
+        self._profiler = profiler
+        self._level = _CALL
+        self._ender: object = None  # the compiled function, or the id of the optimizer, that ends a step
+        self._has_worked = False
+        self._is_finished = False
+        self._capturing: list[tuple[int, object]] = []
+        self._in_graph: WeakKeyDictionary[Any, list[tuple[int, object]]] = WeakKeyDictionary()
+        self._calls = profiler.patches.enter_context(ExitStack())
+        steps.before_entry_calls(self._calls, lambda entry: self._signal(_CALL, entry))
+        steps.after_backward_calls(profiler.patches, lambda: self._signal(_BACKWARD, None))
+        # Torch is going through its hooks when this one runs, so it cannot be removed until the block ends.
+        steps.after_optimizer_steps(stack, lambda optimizer: self._signal(_OPTIMIZER, id(optimizer)))
+        steps.after_cuda_graphs(profiler.patches, self._captured, self._replayed)
+
+    def _captured(self, graph: object) -> None:
+        self._in_graph[graph], self._capturing = self._capturing, []
+
+    def _replayed(self, graph: object) -> None:
+        """A replay stands for the backward and the optimizer step that were captured in it."""
+        for level, ender in self._in_graph.get(graph, ()):
+            self._signal(level, ender)
+
+    def _signal(self, level: int, ender: Any) -> None:
+        profiler = self._profiler
+        if self._is_finished or profiler.is_working:
+            return
+        if steps.is_capturing():
+            self._capturing += [(level, ender)] * (level > _CALL)
+            return
+        if level == _CALL and self._ender is None:
+            self._ender = ender
+            return
+        # With several optimizers, the one that came last in the first step ends each.
+        is_new = level > self._level or (level == _OPTIMIZER and ender not in profiler.optimizers)
+        if is_new:
+            self._level, self._ender = level, ender
+            self._calls.close()
+        if level == _OPTIMIZER:
+            profiler.optimizers.add(ender)
+        # An optimizer that calls its base class's step reports twice in a row.
+        if (
+            level == self._level
+            and ender == self._ender
+            and (is_new or self._has_worked or level < _OPTIMIZER)
+        ):
+            self._has_worked = False
+            if is_new or not profiler.is_done:
+                profiler.next_step(restart=is_new)
+        else:
+            self._has_worked = True
+        if profiler.is_done and self._level == _OPTIMIZER:
+            self._is_finished = True
+            profiler.patches.close()

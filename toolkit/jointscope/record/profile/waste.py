@@ -1,0 +1,91 @@
+"""Finds work in a trace that the step does not need: gradients of zeros, and masks that say nothing."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from jointscope.internals import trace
+from jointscope.internals.trace import Event
+from jointscope.measure import work
+from jointscope.measure.benchmarks import Benchmarks
+from jointscope.model.profile import GraphRef
+from jointscope.model.records import Node
+from jointscope.model.waste import DenseMask, UnusedOutput
+from jointscope.record.profile.blocks import Block
+from jointscope.record.profile.graph_lines import GraphLines
+from jointscope.record.profile.masks import Attention, Masks, mask_in
+from jointscope.record.profile.places import Place, Places
+from jointscope.record.profile.spans import Timed
+
+
+def unused_outputs(
+    places: Places, lines: GraphLines, blocks: list[Block], spans: list[Timed]
+) -> Iterator[UnusedOutput]:
+    """Autograd makes zeros for each output of a compiled graph that got no gradient."""
+    zeros: dict[tuple[GraphRef, Node], list[Event]] = defaultdict(list)
+    for event, place in [*places.of.items(), *places.replayed]:
+        if event.name != "CompiledFunctionBackward" or event.kind != "range":
+            continue
+        made = [each for each in event.children if each.name == "aten::zeros"]
+        missing = [at for at, given in enumerate(event.inputs) if given is None]
+        for output in _outputs(event, place, lines, missing) if made else ():
+            if made:
+                zeros[output].append(made.pop(0))
+    for (graph, node), ops in zeros.items():
+        inside = set(trace.descendants(ops))
+        made_here = [at for at, block in enumerate(blocks) if block.made in inside]
+        for at in made_here:
+            blocks[at].role = "output"
+            blocks[at].place = Place(module=node.module, source=node.source)
+        own = (at for at, block in enumerate(blocks) if _is_value_of(block, graph, node))
+        seconds = sum(span.end - span.start for span in spans if span.place.op in inside) / 1e9
+        yield UnusedOutput(graph.index, node.name, tuple(made_here), tuple(own), seconds)
+
+
+def dense_masks(
+    places: Places, masks: Masks, spans: list[Timed], benchmarks: Benchmarks
+) -> Iterator[DenseMask]:
+    calls: dict[Attention, list[Place]] = defaultdict(list)
+    attention_of: dict[Event, Attention] = {}
+    for event, place in [*places.of.items(), *places.replayed]:
+        op = event.name.removesuffix("_backward")
+        if op in work.ATTENTION and place.line and (mask := mask_in(given := work.arguments(event))):
+            query, key = given["query"], given["key"]
+            attention = Attention(op, tuple(query.shape), tuple(key.shape), tuple(mask.shape), query.dtype)
+            attention_of[event] = attention
+            calls[attention] += [place] * (op == event.name and not place.recomputed)
+    for attention, called in calls.items():
+        # Lengths can change from step to step, while what the mask is for does not.
+        looked_at = [
+            kinds
+            for seen, kinds in masks.seen.items()
+            if seen.op == attention.op and seen.query[1] == attention.query[1]
+        ]
+        kinds = {kind for each in looked_at for kind in each}
+        if not called or not kinds or "needed" in kinds:
+            continue
+        seconds = sum(
+            each.end - each.start for each in spans if attention_of.get(each.place.work) == attention
+        )  # type: ignore[arg-type]
+        is_causal = "causal" in kinds
+        ratio = benchmarks.attention_without_mask(*attention[1:], is_causal)
+        yield DenseMask(
+            called[0].source, called[0].module, attention.mask, len(called), is_causal, seconds / 1e9, ratio
+        )
+
+
+def _outputs(
+    backward: Event, place: Place, lines: GraphLines, positions: list[int]
+) -> Iterator[tuple[GraphRef, Node]]:
+    """The outputs of the forward graph that are at those positions, and need a gradient."""
+    log = place.call and place.call.log
+    for reference, graph in lines.graphs_of(log) if log else ():
+        if reference.stage == "forward" and len(graph.outputs) == len(backward.inputs):
+            nodes = {node.name: node for node in graph.nodes}
+            yield from ((reference, nodes[graph.outputs[at].node]) for at in positions)
+            return
+
+
+def _is_value_of(block: Block, graph: GraphRef, node: Node) -> bool:
+    line = block.place.line
+    is_made_there = bool(line and line.graph == graph and line.nodes and line.nodes[0].origin == node.origin)
+    return is_made_there and block.role in ("saved", "output")
