@@ -33,6 +33,9 @@ class QualifiedNames:
         for name, value in frame.variables.items():
             self.add(value, "" if name == "self" else name)
 
+    def roots(self) -> list[nn.Module]:
+        return [root for reference, _ in self._roots if (root := reference()) is not None]
+
     def by_id(self) -> dict[int, Name]:
         names: dict[int, Name] = {}
         for reference, prefix in self._roots:

@@ -6,7 +6,7 @@ It keeps ids and addresses, and no object alive.
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -37,12 +37,15 @@ class Owner(NamedTuple):
 
 
 class Census:
-    def __init__(self) -> None:
+    def __init__(self, known: Iterable[object]) -> None:
+        """`known` are modules and optimizers, which the garbage collector does not list after `gc.freeze`."""
         everything = gc.get_objects()
+        for each in known:
+            everything += each.modules() if isinstance(each, nn.Module) else [each]
         # isinstance would run the __class__ property of every lazy proxy in the process.
         kinds = set(map(type, everything))
         wanted = {kind for kind in kinds if issubclass(kind, _KINDS)}
-        found = [each for each in everything if type(each) in wanted]
+        found = list({id(each): each for each in everything if type(each) in wanted}.values())
         self.has_other_profiler = any(map(trace.is_prepared, found))
         self.owners: dict[Address, Owner] = {}
         self.blocks: dict[Address, int] = {}

@@ -18,7 +18,7 @@ class Loop:
     def __init__(self, stack: ExitStack, profiler: Profiler) -> None:
         self._profiler = profiler
         self._level = _CALL
-        self._ender: object = None  # the compiled function, or the id of the optimizer, that ends a step
+        self._ender: int | None = None  # the id of the compiled function or the optimizer that ends a step
         self._has_worked = False
         self._is_finished = False
         self._capturing: list[tuple[int, object]] = []
@@ -27,7 +27,7 @@ class Loop:
         steps.before_entry_calls(self._calls, lambda entry: self._signal(_CALL, entry))
         steps.after_backward_calls(profiler.patches, lambda: self._signal(_BACKWARD, None))
         # Torch is going through its hooks when this one runs, so it cannot be removed until the block ends.
-        steps.after_optimizer_steps(stack, lambda optimizer: self._signal(_OPTIMIZER, id(optimizer)))
+        steps.after_optimizer_steps(stack, lambda optimizer: self._signal(_OPTIMIZER, optimizer))
         steps.after_cuda_graphs(profiler.patches, self._captured, self._replayed)
 
     def _captured(self, graph: object) -> None:
@@ -46,19 +46,19 @@ class Loop:
             self._capturing += [(level, ender)] * (level > _CALL)
             return
         if level == _CALL and self._ender is None:
-            self._ender = ender
+            self._ender = id(ender)
             return
         # With several optimizers, the one that came last in the first step ends each.
         is_new = level > self._level or (level == _OPTIMIZER and ender not in profiler.optimizers)
         if is_new:
-            self._level, self._ender = level, ender
+            self._level, self._ender = level, id(ender)
             self._calls.close()
         if level == _OPTIMIZER:
             profiler.optimizers.add(ender)
         # An optimizer that calls its base class's step reports twice in a row.
         if (
             level == self._level
-            and ender == self._ender
+            and id(ender) == self._ender
             and (is_new or self._has_worked or level < _OPTIMIZER)
         ):
             self._has_worked = False

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -52,7 +52,7 @@ class Profiler:
         stalls: bool = False,
     ) -> None:
         self.reading: Reading | None = None
-        self.optimizers: set[int] = set()
+        self.optimizers: WeakSet[object] = WeakSet()
         self.is_working = False  # its own benchmarks are no steps
         self.patches = stack.enter_context(ExitStack())  # closed as soon as nothing more is needed
         self._recorder = recorder
@@ -175,7 +175,7 @@ class Profiler:
             self.met_profiler = True
             return
         _synchronize()
-        census = Census()
+        census = Census([*self._recorder.names.roots(), *self.optimizers])
         if census.has_other_profiler:
             self.met_profiler = True
             return
@@ -192,7 +192,7 @@ class Profiler:
             if self._stalls:
                 began, ended = self._times[-1]
                 profiling.stall_gpu(min(10 * (ended.seconds - began.seconds), _MAX_STALL_SECONDS))
-        running.mark(Boundary(frozenset(self.optimizers)))
+        running.mark(Boundary(frozenset(map(id, self.optimizers))))
 
     def _start(self) -> Trace:
         running = self._trace = Trace()
@@ -203,7 +203,7 @@ class Profiler:
         return running
 
     def _read(self, running: Trace, census: Census) -> None:
-        running.mark(Boundary(frozenset(self.optimizers)))
+        running.mark(Boundary(frozenset(map(id, self.optimizers))))
         _synchronize()
         # CUDA graphs that CUPTI has seen are not safe without it.
         self._stop(detach=not self._graphs)

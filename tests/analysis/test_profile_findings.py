@@ -1,0 +1,141 @@
+"""Each finding of a profile names its line and its cost, and goes when its fix is applied."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import jointscope as js
+from jointscope.record.profile.masks import kind_of
+from programs.profiled import Classifier, Stack, train
+
+
+def found(run, code):
+    return [each for each in run.findings if each.code == code]
+
+
+def classify(returns, rows=512, device="cpu", backend="aot_eager"):
+    model = torch.compile(Classifier(returns).to(device), backend=backend)
+    labels = torch.zeros(rows, dtype=torch.long, device=device)
+    x, optimizer = torch.randn(rows, 16, device=device), torch.optim.SGD(model.parameters())
+    return train(lambda x: model(x, labels)[0], x, steps=3, optimizer=optimizer)[0]
+
+
+def test_returned_logits_cost_what_leaving_them_out_gains(device):
+    run = classify(lambda loss, logits: (loss, logits), 4096 if device == "cuda" else 512, device)
+    (finding,) = found(run, "unused-output")
+    assert (finding.severity, finding.source.text) == ("warning", "logits = self.head(x)")
+    for returns in (lambda loss, logits: (loss, logits.detach()), lambda loss, logits: (loss,)):
+        mended = classify(returns, 4096 if device == "cuda" else 512, device)
+        assert not found(mended, "unused-output")
+    gained = (run.profile.peak_bytes - mended.profile.peak_bytes) / 2**20
+    assert f"costs about {gained:.1f} MiB of the peak" in finding.message
+
+
+def test_a_small_unused_output_is_no_warning():
+    (finding,) = found(classify(lambda loss, logits: (loss, logits[:1, :2] * 2)), "unused-output")
+    assert finding.severity == "info"
+
+
+def attend(mask, device="cpu", backend="aot_eager", **options):
+    def attention(q):
+        return functional.scaled_dot_product_attention(q, q, q, attn_mask=mask, **options).sum()
+
+    q = torch.randn(
+        1, 4, 64, 16, device=device, dtype=torch.bfloat16 if device == "cuda" else None, requires_grad=True
+    )
+    return js.capture(attention, (q,), backend=backend, profile=1)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_a_causal_mask_is_named_and_a_padding_mask_is_not(device, backend):
+    causal = torch.ones(64, 64, dtype=torch.bool, device=device).tril()
+    (finding,) = found(attend(causal, device, backend), "dense-mask")
+    assert "scaled_dot_product_attention" in finding.source.text
+    assert "attn_mask=None, is_causal=True" in finding.fix
+    assert not found(attend(None, device, backend, is_causal=True), "dense-mask")
+    causal[1:, 0] = False
+    assert not found(attend(causal, device, backend), "dense-mask")
+
+
+def test_a_mask_is_needed_if_any_one_entry_is_not_causal():
+    causal = torch.full((300, 300), -torch.inf).triu(1).expand(2, 3, -1, -1)
+    assert kind_of(causal) == kind_of(causal.clamp(min=-1e4)) == "causal"
+    assert kind_of(torch.zeros(2, 1, 1, 300)) == "empty"
+    for row, column in torch.randint(300, (20, 2)).tolist():
+        changed = causal.clone()
+        changed[1, 2, row, column] = -0.5
+        assert kind_of(changed) == "needed"
+
+
+def test_cumprod_is_worse_than_eager_and_its_rewrite_is_not():
+    def slow(x):
+        return torch.cumprod(x.sigmoid(), dim=1).sum()
+
+    def rewritten(x):
+        return x.sigmoid().log().cumsum(dim=1).exp().sum()
+
+    x = torch.randn(2048, 24, requires_grad=True)
+    slower = [
+        each
+        for each in found(js.capture(slow, (x,), backend="aot_eager", profile=1), "worse-than-eager")
+        if "takes" in each.message
+    ]
+    assert ["cumprod" in each.source.text and "This line became" in each.message for each in slower] == [True]
+    assert not any(
+        "This line became" in each.message and "cumprod" in each.source.text
+        for each in js.capture(rewritten, (x,), backend="aot_eager", profile=1).findings
+    )
+
+
+def test_a_graph_break_that_raises_the_peak_is_named():
+    def step(x, breaks):
+        hidden = x.repeat(64, 1)
+        loss = hidden.sum()
+        if breaks:
+            torch._dynamo.graph_break()
+        return loss + hidden[0, 0].detach()
+
+    def larger(breaks):
+        run = js.capture(
+            step, (torch.randn(64, 256, requires_grad=True), breaks), backend="aot_eager", profile=1
+        )
+        return [each for each in found(run, "worse-than-eager") if "peak" in each.message]
+
+    assert [each.source.text for each in larger(True)] == ["torch._dynamo.graph_break()"]
+    assert not larger(False)
+
+
+@pytest.mark.gpu
+def test_a_sync_is_named_and_goes_with_its_fix():
+    model, x = Stack(1024).cuda(), torch.randn(4096, 1024, device="cuda")
+
+    def reading(x):
+        loss = model(x)
+        print(loss.item())
+        return loss
+
+    run, _ = train(reading, x, optimizer=torch.optim.SGD(model.parameters()))
+    assert [each.source.text for each in found(run, "host-sync")] == ["print(loss.item())"]
+    assert not found(train(model, x)[0], "host-sync")
+
+
+@pytest.mark.gpu
+def test_a_small_step_is_host_bound_until_it_is_replayed():
+    model, x = Stack(256).cuda(), torch.randn(512, 256, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+    run, _ = train(model, x, optimizer=optimizer)
+    assert found(run, "host-bound")
+    assert 0 < run.profile.idle_seconds < run.profile.seconds
+
+    @js.graphed
+    def step(x):
+        for _ in range(4):
+            model(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with js.watch(profile=True) as run:
+        for _ in range(9):
+            step(x)
+    assert run.profile
+    assert not found(run, "host-bound")
