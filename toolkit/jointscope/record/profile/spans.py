@@ -96,8 +96,11 @@ def _work(span: Timed, share: float) -> dict[str, Any]:
     if place.work is None:
         return {"nbytes": place.line.nbytes if place.line and span.stream == HOST else 0}
     under = trace.descendants([place.work]) if span.stream == HOST else [place.work]
-    # A checkpoint stops its recomputation inside an op, which then has done nothing.
-    if counted := [each for each in under if each.name in work.COUNTED and each.children]:
+    # A checkpoint stops its recomputation from a hook inside an op, which then has done nothing else.
+    began = (
+        each for each in under if any(child.kind != "call" for child in each.children) or span.stream != HOST
+    )
+    if counted := [each for each in began if each.name in work.COUNTED]:
         dtype = str(counted[0].operands[0].dtype).removeprefix("torch.")
         return {"flops": round(share * sum(map(work.flops, counted))), "dtype": dtype}
     return {"nbytes": round(share * work.bytes_moved(place.work, place.work.name))}
