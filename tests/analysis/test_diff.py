@@ -135,3 +135,4 @@ def test_times_that_one_run_lacks_are_not_compared(profile):
     found = js.diff(layers([10] * 8), run_of(profile))
     assert changed(found.totals)["step time", ""] == (pytest.approx(80 * MS), None)
     assert not found.time
+    assert ("estimated" in repr(found)) == bool(profile)
