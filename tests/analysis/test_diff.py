@@ -136,3 +136,14 @@ def test_times_that_one_run_lacks_are_not_compared(profile):
     assert changed(found.totals)["step time", ""] == (pytest.approx(80 * MS), None)
     assert not found.time
     assert ("estimated" in repr(found)) == bool(profile)
+
+
+def test_on_the_cpu_a_slower_module_needs_more_work_or_a_slower_step():
+    def on_cpu(step_ms, ms, flops=0):
+        spans = (Span("k", 0.0, 50 * MS, module="rest"), Span("k", 0.0, ms * MS, module="fc", flops=flops))
+        record = dataclasses.replace(run_of(Profile(step_ms * MS, spans=spans))._current(), device="cpu")
+        return js.Run(lambda: record)
+
+    others = on_cpu(60, 30), on_cpu(60, 30, flops=1), on_cpu(100, 50)
+    named = [[each.what for each in js.diff(on_cpu(60, 10), other).time] for other in others]
+    assert named == [[], ["fc"], ["(whole step)", "fc"]]

@@ -119,6 +119,8 @@ def test_the_picture_gives_each_phase_its_share_of_the_axis_and_marks_the_peak()
         pixels(picture, PHASE_FILLS[it]).any(axis=0).sum() for it in ("forward", "recompute")
     )
     assert forward / recompute == pytest.approx(5, rel=0.1)
+    drawn = [pixels(picture, PHASE_FILLS[it]).any(axis=0).nonzero()[0] for it in ("forward", "recompute")]
+    assert (drawn[1].min() - drawn[0].max()) / forward == pytest.approx(2 / 5, rel=0.1)  # 4 ms if profiled
     assert "<!-- peak 60.0 MiB -->" in run_of().profile.show().svg
 
 

@@ -18,7 +18,8 @@ WHOLE_STEP = "(whole step)"
 _MIN_SIMILARITY = 0.3  # the fraction of ops that two differently named regions must share to be paired
 _PEAK_NOISE = 0.01
 # A time has changed if it is off by this share of itself, this share of the step, and this many seconds.
-_TIME_NOISE = {"cuda": (0.05, 0.005, 50e-6), "cpu": (0.3, 0.03, 1e-3)}
+_GPU_NOISE = 0.05, 0.005, 50e-6
+_CPU_NOISE = 0.3, 0.03, 3e-3
 _MEASURED_PEAKS = ("measured peak", "step's peak")
 _Amounts = Counter[tuple[str, str]]  # by a Change's `what` and `where`
 _Parts = defaultdict[tuple[str, str], float]  # the same, for what a profile measured
@@ -83,9 +84,7 @@ def changes(a: Run, b: Run) -> Changes:
         seconds = [run.profile.seconds if run.profile and run.profile.spans else None for run in (a, b)]
         totals += (Change("step time", "", *seconds), Change("step's peak", "", *peaks))
         if a.profile and b.profile and all(seconds):
-            time = _changed_times(
-                a.profile, b.profile, _TIME_NOISE["cpu" if "cpu" in (a.device, b.device) else "cuda"]
-            )
+            time = _changed_times(a.profile, b.profile, on_cpu="cpu" in (a.device, b.device))
         if a.profile and b.profile and all(peaks):
             noise = _PEAK_NOISE * max(filter(None, peaks))
             memory = _changed_parts(_at_peak(a.profile), _at_peak(b.profile), lambda x, y: abs(x - y) > noise)
@@ -210,24 +209,38 @@ def _at_peak(profile: Profile) -> _Parts:
     return found
 
 
-def _changed_times(a: Profile, b: Profile, noise: tuple[float, float, float]) -> list[Change]:
-    def parts(profile: Profile) -> _Parts:
-        found: _Parts = defaultdict(float, {("(idle)", ""): profile.idle_seconds})
-        for span in profile.spans:
-            special = (
-                "(optimizer)" if span.phase == "optimizer" else "(collectives)" * (span.kind == "collective")
-            )
-            found[special or _part(span), ""] += span.seconds
-        return found
+def _by_part(profile: Profile, amount: Callable[[Span], float]) -> _Parts:
+    found: _Parts = defaultdict(float)
+    for span in profile.spans:
+        special = (
+            "(optimizer)" if span.phase == "optimizer" else "(collectives)" * (span.kind == "collective")
+        )
+        found[special or _part(span), ""] += amount(span)
+    return found
 
-    share, share_of_step, seconds = noise
+
+def _changed_times(a: Profile, b: Profile, on_cpu: bool) -> list[Change]:
+    share, share_of_step, seconds = _CPU_NOISE if on_cpu else _GPU_NOISE
     least = max(seconds, share_of_step * max(a.seconds, b.seconds))
 
     def differs(x: float, y: float) -> bool:
         return abs(x - y) > max(least, share * max(x, y))
 
     step = [Change(WHOLE_STEP, "", a.seconds, b.seconds)] * differs(a.seconds, b.seconds)
-    return step + _changed_parts(parts(a), parts(b), differs)
+    found = _changed_parts(*(_by_part(each, lambda span: span.seconds) for each in (a, b)), differs)
+    if on_cpu:  # where an op takes twice as long if another process gets its core
+        work_a, work_b = (_by_part(each, lambda span: 1 + span.flops + span.nbytes) for each in (a, b))
+        names = {key[0] for key in {**work_a, **work_b} if work_a[key] != work_b[key]}
+        names |= set(map(_layer_pattern, names))
+        found = [it for it in found if it.what in names or (step and _growth(it) / _growth(step[0]) > 0.5)]
+    # Idle time is the step's time less its spans', so it is as noisy as the whole step.
+    if differs(a.seconds, a.seconds + b.idle_seconds - a.idle_seconds) and (step or not on_cpu):
+        found.append(Change("(idle)", "", a.idle_seconds, b.idle_seconds))
+    return step + _largest_first(found)
+
+
+def _growth(change: Change) -> float:
+    return (change.b or 0) - (change.a or 0)
 
 
 def _changed_parts(a: _Parts, b: _Parts, differs: Callable[[float, float], bool]) -> list[Change]:
@@ -249,7 +262,7 @@ def _changed_parts(a: _Parts, b: _Parts, differs: Callable[[float, float], bool]
 
 
 def _largest_first(found: Iterable[Change]) -> list[Change]:
-    return sorted(found, key=lambda each: -abs((each.a or 0) - (each.b or 0)))
+    return sorted(found, key=lambda each: -abs(_growth(each)))
 
 
 def _differences(a: _Amounts, b: _Amounts) -> list[Change]:

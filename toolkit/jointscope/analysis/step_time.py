@@ -4,7 +4,7 @@ import bisect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import attrgetter
 from typing import Literal, TypeVar
@@ -65,10 +65,11 @@ def idle_scale(profile: Profile) -> float:
     return profile.idle_seconds / stretched if stretched else 0.0
 
 
-def collectives(spans: Sequence[Span]) -> list[Collective]:
-    starts: list[float] = []  # of the disjoint intervals in which any stream computes
+def _busy_until(spans: Iterable[Span]) -> Callable[[float], float]:
+    """A function from a time to how long, before it, any of the spans was running."""
+    starts: list[float] = []  # of disjoint intervals
     ends: list[float] = []
-    for span in sorted((each for each in spans if each.kind == "compute"), key=attrgetter("start")):
+    for span in sorted(spans, key=attrgetter("start")):
         if ends and span.start <= ends[-1]:
             ends[-1] = max(ends[-1], span.end)
         else:
@@ -76,9 +77,50 @@ def collectives(spans: Sequence[Span]) -> list[Collective]:
             ends.append(span.end)
     before = [0.0, *accumulate(end - start for start, end in zip(starts, ends, strict=True))]
 
-    def computed_until(time: float) -> float:
+    def busy_until(time: float) -> float:
         begun = bisect.bisect(starts, time)
         return before[begun] - max(0.0, ends[begun - 1] - time) if begun else 0.0
+
+    return busy_until
+
+
+def unstretched(profile: Profile) -> Profile:
+    """Shrinks all pauses between spans by one factor, so that they add up to `idle_seconds`.
+
+    Under the profiler, a step that keeps a GPU busy can look mostly idle.
+    """
+    if not (profile.spans and profile.seconds):
+        return profile
+    busy_until, end = _busy_until(profile.spans), end_of(profile)
+    if (idle := end - busy_until(end)) <= profile.idle_seconds:
+        return profile
+    factor = max(profile.idle_seconds / idle, 1e-3)  # above 0, to keep allocations in order
+
+    def moved(time: float) -> float:
+        return factor * time + (1 - factor) * busy_until(time)
+
+    return replace(
+        profile,
+        spans=tuple(replace(span, start=moved(span.start)) for span in profile.spans),
+        gaps=tuple(
+            replace(gap, start=moved(gap.start), seconds=factor * gap.seconds) for gap in profile.gaps
+        ),
+        allocations=tuple(
+            replace(each, start=moved(each.start), end=each.end and moved(each.end))
+            for each in profile.allocations
+        ),
+    )
+
+
+def end_of(profile: Profile) -> float:
+    """Where its axis ends. An estimate's last allocation gets a place too."""
+    times = [span.end for span in profile.spans] + [gap.start + gap.seconds for gap in profile.gaps]
+    times += (each.end or each.start for each in profile.allocations)
+    return (max(times, default=0.0) + profile.is_estimate) or 1.0
+
+
+def collectives(spans: Sequence[Span]) -> list[Collective]:
+    computed_until = _busy_until(each for each in spans if each.kind == "compute")
 
     def exposed(span: Span) -> float:
         return max(0.0, span.seconds - (computed_until(span.end) - computed_until(span.start)))

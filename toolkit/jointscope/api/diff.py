@@ -56,7 +56,9 @@ def diff(a: Run, b: Run) -> Diff:
 
 
 def _tables(changes: Changes, a: records.Run, b: records.Run) -> list[Table]:
-    machines = [summary.machine(run) + ", estimated" * bool(run.profile and run.profile.is_estimate) for run in (a, b)]
+    machines = [
+        summary.machine(run) + ", estimated" * bool(run.profile and run.profile.is_estimate) for run in (a, b)
+    ]
     where = machines[0] if machines[0] == machines[1] else f"a: {machines[0]}; b: {machines[1]}"
     totals = [
         (each.what, *_amounts(each, _FORMATS.get(each.what, "{:,}".format)))

@@ -38,7 +38,11 @@ def lanes(profile: Profile) -> list[tuple[str, list[Span]]]:
             row.append(span)
         else:
             rows.append([span])
-    return [(stream or "ops", row) for stream, rows in streams.items() for row in rows]
+    return [
+        ("at the same time" if at else stream or "ops", row)
+        for stream, rows in streams.items()
+        for at, row in enumerate(rows)
+    ]
 
 
 def layers(profile: Profile) -> list[tuple[str, float, float]]:
@@ -70,10 +74,3 @@ def levels(profile: Profile) -> tuple[list[float], dict[MemoryRole, list[int]]]:
         for role, level in found.items():
             level.append(now[role])
     return times, found
-
-
-def end_of(profile: Profile) -> float:
-    """Where the axis ends. An estimate's last allocation gets a place too."""
-    times = [span.end for span in profile.spans] + [gap.start + gap.seconds for gap in profile.gaps]
-    times += (each.end or each.start for each in profile.allocations)
-    return (max(times, default=0.0) + profile.is_estimate) or 1.0

@@ -20,6 +20,7 @@ from jointscope.view.step_lanes import PHASE_FILLS, ROLE_FILLS, phase_of
 _COLUMNS = 1500  # the plot's resolution
 _BAR = 0.8  # the height of a bar, in lanes
 _LETTER = 0.008  # the share of the axis that one letter of a label takes
+_LETTERS_HIGH = 18  # how many fit upright across all the lanes
 _LEGEND: dict[str, Any] = {
     "loc": "upper left",
     "bbox_to_anchor": (1.005, 1),
@@ -29,12 +30,13 @@ _LEGEND: dict[str, Any] = {
 
 
 def figure(profile: Profile) -> Figure:
-    lanes, end = step_lanes.lanes(profile), step_lanes.end_of(profile)
+    profile = step_time.unstretched(profile)
+    lanes, end = step_lanes.lanes(profile), step_time.end_of(profile)
     heights = [max(1.5, 0.3 * len(lanes) + 0.3)] * bool(lanes) + [2.6] * bool(profile.allocations)
     drawing = Figure((11, sum(heights) + 0.9), layout="constrained")
     axes = drawing.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     unit, scale = ("µs", 1e6) if end < 2e-3 else ("ms", 1e3) if end < 2 else ("s", 1.0)
-    label = f"{unit} under the profiler, which stretches the idle time"
+    label = f"{unit}, with idle time scaled to what it is without the profiler"
     if profile.is_estimate:
         label, scale = "allocations, in order", 1.0
         axes[-1].xaxis.get_major_locator().set_params(integer=True)
@@ -61,9 +63,16 @@ def _draw_lanes(
     for name, start, stop in layers:
         parts = name.split(".")
         endings = (".".join(parts[at:]) for at in range(len(parts)))
-        if text := next((each for each in endings if len(each) * _LETTER < (stop - start) / end), None):
-            middle = (start + stop) / 2 * scale
-            axes.text(middle, -1, text, ha="center", va="center", fontsize=8, parse_math=False)
+        letters = (stop - start) / end / _LETTER
+        if letters <= 1:
+            continue
+        label = axes.text(
+            (start + stop) / 2 * scale, -1, "", ha="center", va="center", fontsize=8, parse_math=False
+        )
+        if text := next((each for each in endings if len(each) < letters), None):
+            label.set_text(text)
+        elif letters > 1.3 and len(parts[-1]) * (len(lanes) + 1) <= _LETTERS_HIGH:
+            label.set(text=parts[-1], rotation=90)
     names = ["module"] * bool(layers) + [name for name, _ in lanes]
     axes.set_yticks(range(-bool(layers), len(lanes)), names, parse_math=False)
     axes.set_ylim(len(lanes) - 0.5, -0.5 - bool(layers))

@@ -14,6 +14,7 @@ _MAX_ROWS = 200
 
 
 def step(profile: Profile) -> dict[str, Any]:
+    profile = step_time.unstretched(profile)
     sources: dict[Source | None, int] = {}
     exposed = {
         (each.start, each.stream): each.exposed_seconds for each in step_time.collectives(profile.spans)
@@ -21,7 +22,7 @@ def step(profile: Profile) -> dict[str, Any]:
 
     def bar(start: float, end: float, name: str, source: Source | None = None) -> dict[str, Any]:
         number = sources.setdefault(source, len(sources))
-        return {"start": round(start, 9), "end": round(end, 9), "name": name, "source": number}
+        return {"start": start, "end": end, "name": name, "source": number}
 
     def span_bar(span: Span) -> dict[str, Any]:
         fields = {key: value for key in ("op", "module", "region", "nodes") if (value := getattr(span, key))}
@@ -46,11 +47,11 @@ def step(profile: Profile) -> dict[str, Any]:
     return {
         "lead": step_tables.lead(profile),
         "isEstimate": profile.is_estimate,
-        "end": step_lanes.end_of(profile),
+        "end": step_time.end_of(profile),
         "lanes": [{"name": name, "kind": kind, "bars": bars} for name, kind, bars in lanes if bars],
         "sources": list(map(source_data, sources)),
         "fills": step_lanes.PHASE_FILLS,
-        "times": [round(time, 9) for time in times],
+        "times": times,
         "levels": [(role, step_lanes.ROLE_FILLS[role], level) for role, level in levels.items()],
         "peak": step_memory.peak(profile.allocations),
         "tables": [

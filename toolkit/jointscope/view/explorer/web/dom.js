@@ -39,7 +39,7 @@ export function byteSize(bytes) {
 }
 
 export const duration = (seconds) =>
-  seconds < 1e-3 ? `${(seconds * 1e6).toFixed(seconds < 1e-5 ? 1 : 0)} µs` : seconds < 1 ? `${(seconds * 1e3).toFixed(1)} ms` : `${seconds.toFixed(1)} s`;
+  seconds < 999.5e-6 ? `${(seconds * 1e6).toFixed(seconds < 1e-5 ? 1 : 0)} µs` : seconds < 1 ? `${(seconds * 1e3).toFixed(1)} ms` : `${seconds.toFixed(1)} s`;
 
 // A side panel's list of names and values, without those that have no value.
 export const facts = (rows) =>

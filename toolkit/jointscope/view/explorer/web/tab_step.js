@@ -67,7 +67,7 @@ export class StepTab {
       matches && h("p", {}, `Highlighted is ${this.highlighted} `, link("Show all", clear)),
       selected ? this.details(selected) : [
         h("h3", {}, "One step"),
-        h("p", {}, this.step.isEstimate ? "Nothing ran, so the axis counts allocations." : "Click a bar for its module, its line and its nodes. The idle lane says what Python was doing meanwhile. The profiler stretches idle time, so the axis is longer than the step."),
+        h("p", {}, this.step.isEstimate ? "Nothing ran, so the axis counts allocations." : "Click a bar for its module, its line and its nodes. The idle lane says what Python was doing meanwhile. Idle time is scaled to add up to what it is without the profiler."),
         h("p", {}, "Click the memory for its parts at that moment. ▼ marks the peak."),
         hint("Drag to pan. Ctrl and the wheel zoom."),
         keyList(KEYS),
@@ -84,7 +84,7 @@ export class StepTab {
     const moment = this.step.isEstimate ? `allocation ${Math.floor(start)}` : `${(start * 1e3).toFixed(3)} ms`;
     const rows = [
       ["Python was in", isGap && name],
-      ["time", lane && `${duration(end - start)}${isGap ? " under the profiler" : ""}, from ${moment}`],
+      ["time", lane && `${isGap ? "about " : ""}${duration(end - start)}, from ${moment}`],
       ["not hidden by compute", bar.exposed != null && duration(bar.exposed)],
       ["size", bar.nbytes && byteSize(bar.nbytes)],
       ["phase", bar.phase && `${bar.phase}, ${bar.region ? `in region ${bar.region}` : "in eager code"}`],
