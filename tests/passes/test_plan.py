@@ -8,10 +8,10 @@ import torch.nn.functional as F
 import torchvision
 
 import jointscope as js
+from jointscope.fx.kernels import Kernels
 from jointscope.measure import benchmarks
 from jointscope.measure.costs import CostModel
 from jointscope.passes.plan import collect, hoisting
-from jointscope.passes.plan.kernels import Kernels
 from options import share
 from programs import real_models
 from programs.partition import random_program, results

@@ -49,6 +49,10 @@ def capture():
     return js.capture(step, (leaf(4),), backend="aot_eager")
 
 
+def estimate():
+    return js.capture(step, (leaf(4, device="meta"),), backend="aot_eager", profile=True)
+
+
 def check():
     return js.check(lambda x: torch.dropout(Cubed.apply(x), 0.5, True), (leaf(64),), backend="eager")
 
@@ -66,6 +70,7 @@ ON_THE_CPU = {
     **dict.fromkeys(["PRIVATE_DYNAMO_CACHE", "PRIVATE_SHAPES", "PRIVATE_STEP_MARKS", "CPU_STREAMS"], capture),
     **dict.fromkeys(["EAGER_CONTROL_FLOW", "EAGER_RNG", "FUNCTION_PROBES", "KERNEL_PROBES"], check),
     "PEAK_WITHOUT_COMPILER": capture,
+    **dict.fromkeys(["META_INDUCTOR", "META_CHECKPOINTS", "META_OPTIMIZERS", "META_AUTOCAST"], estimate),
     "BUDGETS": sweep,
     "CUSTOM_PASSES": lambda: watch(compile=js.compile, partition="ordered"),
     "PLAN_SETTINGS": lambda: watch(compile=js.compile, peak="1GiB", backend="inductor"),

@@ -11,7 +11,7 @@ from jointscope.internals.patches import calls, interpreter, isolation
 from jointscope.measure import memory, triton_launches
 from jointscope.model import step_memory
 from jointscope.model.records import MeasuredKernel, Run
-from jointscope.record import progress
+from jointscope.record import estimate, progress
 from jointscope.record.profile import warm_steps
 from jointscope.record.profile.profiler import Profiler
 from jointscope.record.recorder import Recorder
@@ -35,6 +35,8 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_s
         stack.enter_context(progress.shown(recorder.activity))
         if is_compiled and options:
             recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
+        if estimate.is_on_meta(step):
+            return estimate.estimate_step(compiled, session, steps or 1, is_profiled=bool(timed_steps))
         failure = None
         try:
             peak, device = _run(compiled, steps, session, timed_steps)

@@ -77,7 +77,7 @@ class State:
                 tensor.grad = gradient
 
     def _keep_tensor(self, tensor: Tensor) -> None:
-        if tensor in self or tensor.is_meta or autograd.is_overwritten(tensor):
+        if tensor in self or autograd.is_overwritten(tensor):
             return
         has_gradient = tensor.is_leaf or tensor.retains_grad
         gradient = tensor.grad if has_gradient else None
@@ -93,6 +93,8 @@ class State:
         # The values get restored, so restore the version too: a pending backward of the caller checks it.
         if (version := autograd.version_of(tensor)) is not None:
             self._stack.callback(autograd.set_version, tensor, version)
+        if tensor.is_meta:
+            return
         if (inner := autograd.wrapped_tensors(tensor)) is not None:
             for part in inner:
                 self.keep(part)

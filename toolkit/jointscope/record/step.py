@@ -36,8 +36,9 @@ class Step:
     def keep_state(self, stack: ExitStack) -> State:
         return State(stack, [*self.args, *self.kwargs.values()], [self.fn, self.loss])
 
-    def run(self, state: State) -> Result:
-        state.reset_gradients()
+    def run(self, state: State, resets_gradients: bool = True) -> Result:
+        if resets_gradients:
+            state.reset_gradients()
         torch.clear_autocast_cache()  # cached weight casts belong to the previous step's autograd graph
         first_seq_nr = autograd.next_sequence_number()
         originals: dict[int, int] = {}

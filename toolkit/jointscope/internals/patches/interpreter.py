@@ -72,6 +72,8 @@ def _interpret_cpu_launches(stack: ExitStack) -> None:
     def launch(original: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if not _all_on_cpu((*args, *kwargs.values())):
             return original(kernel, *args, **kwargs)
+        if any(getattr(each, "is_meta", False) for each in (*args, *kwargs.values())):
+            return None  # there is nothing to compute
         report_limitation(
             f"The Triton kernel {kernel.fn.__name__} got CPU tensors and ran in Triton's interpreter. "
             "Its behaviour on a GPU was not seen."
@@ -150,5 +152,7 @@ def _launches_on_cpu(module: fx.GraphModule) -> bool:
 
 def _all_on_cpu(arguments: Any, fake: bool = False) -> bool:
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    if not fake and any(tensor.is_meta for tensor in tensors):
+        return True
     # A GPU can read pinned memory.
     return bool(tensors) and all(tensor.is_cpu and (fake or not tensor.is_pinned()) for tensor in tensors)

@@ -215,6 +215,27 @@ PEAK_WITHOUT_AUTOTUNING = Feature(
     _TIME_CONFIG,
     Target("torch._inductor.runtime.triton_heuristics:CachingAutotuner.bench", "self, launcher, ..."),
 )
+META_INDUCTOR = Feature(
+    "The estimate is wrong for code that Inductor compiles",
+    _COMPILE_GRAPH,
+    Target("torch._inductor.config:joint_graph_constant_folding"),
+    Target("torch._inductor.lowering:unsupported_input_tensor", "t, ..."),
+)
+META_CHECKPOINTS = Feature(
+    "On meta tensors, a compiled checkpoint could not recompute attention or dropout",
+    Target("torch._prims.rng_prims:get_device", "args, kwargs"),
+)
+META_OPTIMIZERS = Feature(
+    "On meta tensors, optimizers could not use their fused or foreach kernels",
+    Target("torch.optim.optimizer:_get_fused_kernels_supported_devices", ""),
+    Target("torch.optim.optimizer:_get_foreach_kernels_supported_devices", ""),
+)
+META_AUTOCAST = Feature(
+    "The estimate may ignore autocast",
+    Target("torch.amp.autocast_mode:autocast.__init__", "self, device_type, ..."),
+    Target("torch.cuda.amp.common:amp_definitely_not_available", ""),
+    Target("torch.cuda:is_bf16_supported"),
+)
 BUDGETS = Feature("The budgets had no effect", Target("torch._functorch.config:activation_memory_budget"))
 
 # js.compile and js.graphed.

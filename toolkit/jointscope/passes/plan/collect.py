@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import fx
 
+from jointscope.fx.kernels import Kernels
 from jointscope.fx.sources import line_of
 from jointscope.internals import effects, fx_meta, partitions
 from jointscope.internals.saved_hooks import Pair
@@ -13,7 +14,6 @@ from jointscope.passes.hooks import inlining
 from jointscope.passes.hooks.precision import Tolerance
 from jointscope.passes.partition.graphs import PartitionedGraphs
 from jointscope.passes.plan.hoisting import hoist
-from jointscope.passes.plan.kernels import Kernels
 from jointscope.passes.plan.problem import Problem, Stage, Value
 
 # Below this share of what is saved, or of the largest tensor, a tensor is simply kept.

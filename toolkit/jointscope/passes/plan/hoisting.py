@@ -5,8 +5,8 @@ In SwiGLU's backward, two matmuls separate such kernels, so float32 intermediate
 
 from torch import fx
 
+from jointscope.fx.kernels import Kernels, tensors_read
 from jointscope.internals import effects, fx_meta, partitions
-from jointscope.passes.plan.kernels import Kernels, tensors_read
 
 
 def hoist(kernels: Kernels) -> None:

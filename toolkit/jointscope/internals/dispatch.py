@@ -1,0 +1,37 @@
+"""Reports each op's results, without turning torch.compile off as other dispatch modes do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class ResultObserver(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, on_result: Callable[[Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._on_result = on_result
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        self._on_result(result)
+        return result
+
+
+def unobserved() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def backward_id() -> int:
+    """A number for the backward call that is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
