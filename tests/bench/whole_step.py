@@ -60,7 +60,7 @@ def measure(variant, compiled, turn, out):
         return time.perf_counter() - start
 
     try:
-        with js.watch():
+        with js.watch() as first:
             steps(1)
         torch.cuda.empty_cache()
     finally:
@@ -73,19 +73,24 @@ def measure(variant, compiled, turn, out):
         peak = torch.cuda.max_memory_allocated()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as theirs:
             steps(1)
-        kernels = sum(each.device_time for each in theirs.events() if not each.is_user_annotation) / 1e6
+        on_gpu = [each for each in theirs.events() if each.device_type.name == "CUDA"]
+        kernels = [each.device_time / 1e6 for each in on_gpu if not each.is_user_annotation]
         run.save(file := out / f"{variant}.json.gz")
         profile = run.profile
         passes = [span for span in profile.spans if span.phase in ("forward", "backward")]
-        placed = sum(span.seconds for span in passes if span.module and span.source)
+        placed = sum(
+            span.seconds for span in passes if span.module and span.source and (span.nodes or not span.region)
+        )
         print(
             f"\n{variant}: step {1e3 * profile.seconds:.1f} ms (plain loop {1e3 * plain / 8:.1f}), "
-            f"spans {sum(profile.by('phase').values()) / kernels:.3f} of the profiler's total, "
+            f"{len(profile.spans)} spans for {len(kernels)} kernels, "
+            f"{sum(profile.by('phase').values()) / sum(kernels):.3f} of the profiler's total, "
             f"{placed / sum(span.seconds for span in passes):.1%} with module and line, "
             f"peak {profile.peak_bytes / 2**30:.2f} GiB, {profile.peak_bytes / peak:.4f} of the allocator's, "
             f"other {profile.at_peak['other'] / profile.peak_bytes:.1%}, "
             f"profiling added {profiled - plain:.1f} s, file {file.stat().st_size / 2**20:.2f} MiB",
             *(f"{each.severity} [{each.code}] {each.message}" for each in run.findings),
+            *first.unchecked,
             *run.unchecked,
             sep="\n  ",
             flush=True,

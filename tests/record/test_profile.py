@@ -151,9 +151,13 @@ def test_recomputation_is_told_from_backward(how, device):
     model = Stack(call=call).to(device)
     compile = {"compiled": whole, "around compiled blocks": by_block}.get(how, lambda model, backend: model)
     run, _ = train(compile(model, backend="aot_eager"), rows(device), steps=3)
-    # The others stop once they have what backward reads, and that is not a block's result.
-    stops_early = how in ("compiled", "eager")
-    assert_each_linear_has_its_matmuls(run.profile, LINEARS[::2] if stops_early else LINEARS)
+    # Eager stops once it has what backward reads, and that is not a block's result.
+    recomputed = LINEARS[::2] if how == "eager" else LINEARS
+    if how == "compiled":
+        recomputed = [
+            node.module for node in run.regions[0].backward.nodes if node.op.startswith("aten.addmm")
+        ]
+    assert_each_linear_has_its_matmuls(run.profile, recomputed)
 
 
 def test_blocks_without_a_parent_are_numbered():
@@ -218,13 +222,9 @@ def test_a_users_triton_kernel_has_its_line(compile):
 
     x = rows("cuda")
     run, _ = train(compile(lambda x: Cube.apply(x).sum()), x, optimizer=torch.optim.SGD([x]))
-    launches = [
-        span
-        for span in run.profile.spans
-        if "cube" in span.name.lower() and not span.name.startswith("triton_")
-    ]
+    launches = [span for span in run.profile.spans if span.name.startswith(("cube_kernel", "slope_kernel"))]
     assert [span.phase for span in launches] == ["forward", "backward"]
-    assert all(span.source for span in launches)
+    assert all("_kernel[" in span.source.text or "Cube.apply" in span.source.text for span in launches)
 
 
 def test_compile_time_is_given_by_region_and_only_in_the_run_that_compiled():

@@ -99,13 +99,10 @@ def test_nothing_is_left_running_or_patched_once_it_has_measured():
 
 
 def test_a_loop_that_is_too_short_says_so():
-    run, _ = train(Stack(), torch.randn(8, 32), steps=1)
+    run, _ = train(Stack(), torch.randn(8, 32), steps=2)
     assert run.profile is None
     assert any("no warm step" in each for each in run.unchecked)
     assert not profiling.is_running()
-    run, _ = train(Stack(), torch.randn(8, 32), steps=2)
-    assert run.profile.timed_steps == 0
-    assert any("includes its overhead" in each for each in run.unchecked)
 
 
 def test_an_error_in_the_traced_step_stops_the_profiler():
@@ -113,7 +110,7 @@ def test_an_error_in_the_traced_step_stops_the_profiler():
 
     def loop():
         with js.watch(profile=True):
-            for width in (32, 33):
+            for width in (32, 32, 33):
                 model(torch.randn(8, width)).backward()
 
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):

@@ -65,7 +65,8 @@ def test_the_peak_on_a_gpu_is_the_allocators(mode, accumulate):
     if mode and accumulate > 1:
         pytest.skip("a replay would overwrite the gradients")
     model = torch.compile(model, mode=mode)
-    profile = train(model, x, 7, accumulate, optimizer)[0].profile
+    for _ in range(2):  # the first also benchmarks the device, which can leave a cuBLAS workspace
+        profile = train(model, x, 7, accumulate, optimizer)[0].profile
     torch.cuda.reset_peak_memory_stats()
     train(model, x, 2, accumulate, optimizer, profile=False)
     assert profile.peak_bytes == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.02)

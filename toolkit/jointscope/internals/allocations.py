@@ -117,7 +117,7 @@ def of_code(
             aliased = buffer.get_inputs_that_alias_output()
             if results := _multi_outputs(buffer, device):  # allocated while the arguments are still alive
                 for each in results:
-                    counts.allocate(each.get_name(), origin(each, known), buffer_bytes(each, lowering))
+                    counts.allocate(each.get_name(), origin(each, known), _nbytes(each, lowering))
                 names = {each.get_name() for each in results}
                 counts.alias(target.id, names)
                 multi_outputs |= names
@@ -130,7 +130,7 @@ def of_code(
             elif str(buffer.get_device()) == device:
                 for source in sources if is_alias else ():  # its memory is reused
                     counts.drop(source)
-                counts.allocate(target.id, origin(buffer, known), buffer_bytes(buffer, lowering))
+                counts.allocate(target.id, origin(buffer, known), _nbytes(buffer, lowering))
     return Allocations(tuple(counts.blocks), counts.inputs_freed, fused=True)
 
 
@@ -165,7 +165,14 @@ def origin(buffer: Any, known: Collection[str]) -> str:
     return str(next((node.name for node in nodes if node.name in known), buffer.get_name()))
 
 
-def buffer_bytes(buffer: Any, lowering: Any) -> int:
+def bytes_of(names: Iterable[str], lowering: Any) -> int:
+    """The sizes of the buffers and the graph's inputs among these variables of the wrapper."""
+    buffers = map(lowering.try_get_buffer, set(names))
+    laid_out = (each for each in buffers if isinstance(getattr(each, "layout", None), ir.Layout))
+    return sum(_nbytes(each, lowering) for each in laid_out)
+
+
+def _nbytes(buffer: Any, lowering: Any) -> int:
     def hint(size: Any) -> int:
         value = sympy.sympify(size).xreplace(lowering.sizevars.shape_env.backed_var_to_val)
         return int(value) if isinstance(value, int) or value.is_scalar else 0

@@ -137,14 +137,22 @@ class Trace:
         todo = [(root, self._result.experimental_event_tree())]
         while todo:
             parent, children = todo.pop()
-            for raw in sorted(children, key=attrgetter("start_time_ns")):
+            for raw in children:
                 event = self._convert(raw, settings)
+                if parent.kind == "backward" and event.name == parent.name:
+                    # Torch copies the node's number to its parent only if no hook ran in between.
+                    parent.seq_nr, event.seq_nr = event.seq_nr, -1
                 if event.kind != "driver":
                     parent.children.append(event)
                     todo.append((event, raw.children))
-                elif event.name.startswith("cu") and event.name not in on_device:
+                    continue
+                # Torch nests by time, and the driver's clock is not quite the host's.
+                todo.append((parent, raw.children))
+                if event.name.startswith("cu") and event.name not in on_device:
                     event.kernels = sorted(kernels.pop(raw.correlation_id, ()))
                     launches.append((parent, event))
+        for event in descendants([root]):
+            event.children.sort(key=attrgetter("start"))
         for parent, event in launches:
             _insert(event, parent)
         return root.children
@@ -167,9 +175,7 @@ class Trace:
             is_op = fields.scope == _profiler.RecordScope.FUNCTION and _OP.fullmatch(event.name)
             event.kind = "op" if is_op else "backward" if event.name.startswith(_BACKWARD_NODE) else "range"
             event.name = event.name.removeprefix(_BACKWARD_NODE)
-            event.seq_nr = (
-                -1 if fields.scope == _profiler.RecordScope.BACKWARD_FUNCTION else fields.sequence_number
-            )
+            event.seq_nr = fields.sequence_number
             event.inputs = list(map(_argument, fields.inputs))
             for at, given in enumerate(settings.get(raw.correlation_id, ())):
                 if isinstance(given, list):

@@ -41,12 +41,7 @@ def lines_of(
                 # Order alone is not enough: graph partitions reorder the code, and fusion discards kernels.
                 launch = next((each for each in waiting if not each.buffers.isdisjoint(names)), waiting[0])
                 waiting.remove(launch)
-                given = {*names} & {*lowering.graph_inputs, *lowering.name_to_buffer}
-                nbytes = sum(
-                    allocations.buffer_bytes(lowering.get_buffer(name), lowering)
-                    for name in given
-                    if lowering.try_get_buffer(name)
-                )
+                nbytes = allocations.bytes_of(names, lowering)
                 found[statement.lineno] = WrapperLine(tuple(nodes_of[launch]), callee, nbytes)
             elif buffers and not isinstance(statement, ast.Delete | ast.Return):
                 found[statement.lineno] = WrapperLine((allocations.origin(buffers[0], known),))

@@ -121,7 +121,7 @@ def _describe(frames: Frames, device: torch.device, asked: int | None) -> OutOfM
         found,
         allocated=torch.cuda.memory_allocated(device),
         reserved=reserved,
-        used_by_others=capacity - free - reserved,
+        used_by_others=0 if free > (asked or 0) else capacity - free - reserved,  # else they are no cause
         capacity=int(capacity * torch.cuda.get_per_process_memory_fraction(device)),
     )
 

@@ -85,6 +85,8 @@ class ProvenanceIndex:
         for graph_id, name in fx_meta.traced_from(node):
             key = (graph_id, name) if (graph_id, name) in self._dynamo else (fx_meta.stack_text(node), name)
             if provenance := self._dynamo.get(key):
+                if key[0] != graph_id:  # DDP's pieces name their nodes anew, so two on one line look alike
+                    provenance = replace(provenance, module=self._module(node) or provenance.module)
                 # An op that needs no gradient repeats the previous op's seq_nr, so the first one wins.
                 if number is not None and fx_meta.tagged_phase(node) == "forward":
                     self._by_seq_nr.setdefault(number, provenance)

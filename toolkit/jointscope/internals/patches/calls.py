@@ -113,7 +113,7 @@ def modules_in(variables: dict[str, Any], calling: list[nn.Module]) -> dict[str,
         for name, each in variables.items()
     }
     found = {name: uncompiled(each) for name, each in given.items() if issubclass(type(each), nn.Module)}
-    return found | {"": each for each in calling[-1:]}
+    return {"": calling[-1], **found} if calling else found
 
 
 def is_compiled(fn: Any) -> bool:
@@ -122,9 +122,9 @@ def is_compiled(fn: Any) -> bool:
     return hasattr(fn, "get_compiler_config")
 
 
-def calling_modules() -> list[nn.Module]:
+def calling_modules(innermost: FrameType | None = None) -> list[nn.Module]:
     """The modules that are being called right now, outermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    frames = (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe(1)))
     calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
     return [uncompiled(frame.f_locals["self"]) for frame in calls][::-1]
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 from torch._inductor import ir
 
-from jointscope.internals import allocations, wrapper_code
+from jointscope.internals import allocations, fx_meta, wrapper_code
 from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.patches import table
 from jointscope.internals.triton_kernels import copied_arguments, is_launch, launch_key
@@ -125,23 +125,28 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     table.CACHE_MISSES.wrap(stack, "_lookup_graph", lambda *args, **kwargs: (None, {}))
 
 
-def _follow_replacements(kernels: Launches, inputs_before: dict[str, list[str]], graph: fx.Graph) -> None:
-    """Gives a node that Inductor's passes replaced the kernels of what took its place."""
+def _follow_replacements(launches: Launches, inputs_before: dict[str, list[str]], graph: fx.Graph) -> None:
+    """Gives a node that Inductor's passes replaced the launches of what took its place."""
     after = {node.name: node for node in graph.nodes}
-    inherited_kernels: Launches = {}
-    for node in graph.nodes:
-        if node.name not in inputs_before:
-            inherited = [kernel for name in _input_names(node) for kernel in inherited_kernels.get(name, ())]
-            inherited_kernels[node.name] = kernels[node.name] or inherited
+    successors: dict[str, fx.Node] = {}
+    for user, inputs in inputs_before.items():
+        now = after[user].all_input_nodes if user in after else []
+        if len(now) == len(inputs):
+            successors |= {name: new for name, new in zip(inputs, now, strict=True) if name not in after}
+    last_nodes = set(successors.values())
+    for name, successor in successors.items():
+        # An addmm, for example, becomes an mm and an add.
+        parts = fx_meta.with_ancestors(
+            [successor], lambda each: each.name not in inputs_before and each not in last_nodes
+        )
+        new = (each for each in sorted(parts) if each.name not in inputs_before)
+        launches[name] = launches[name] or list(
+            dict.fromkeys(launch for each in new for launch in launches[each.name])
+        )
     for user, inputs in reversed(inputs_before.items()):
-        now = _input_names(after[user]) if user in after else []
-        for position, name in enumerate(inputs):
-            if name in after or kernels[name]:
-                continue
-            if user not in after:
-                kernels[name] = kernels[user]
-            elif len(now) == len(inputs):
-                kernels[name] = list(dict.fromkeys(inherited_kernels.get(now[position], ())))
+        for name in inputs:
+            if name not in after and user not in after:
+                launches[name] = launches[name] or launches[user]
 
 
 def _input_names(node: fx.Node) -> list[str]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from jointscope.fx.objects import tensors_in
 from jointscope.internals import autograd, trace
@@ -104,6 +104,11 @@ class Census:
         inner = {id(child) for each in modules if uncompiled(each) is each for child in each.children()}
         inner |= {id(uncompiled(each)) for each in modules if id(each) in inner}
         roots = [each for each in modules if id(each) not in inner and uncompiled(each) is each]
+        roots = [
+            each
+            for each in roots
+            if not isinstance(each, fx.GraphModule) or next(each.parameters(), None) is not None
+        ]
         # A graph can hold some of a model's modules too, so the largest root names them.
         for root in sorted(roots, key=lambda root: -sum(1 for _ in root.modules())):
             self._classes[id(root)] = type(root).__name__

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from jointscope.internals.listener import WrapperLine
 from jointscope.internals.trace import Line
 from jointscope.model.profile import GraphRef
-from jointscope.model.records import Graph, Node
+from jointscope.model.records import Graph, Node, Source
 from jointscope.record.frame_log import FrameLog
 
 _ASSIGNMENT = re.compile(r"\s+(\w+)(?::[^=]*)? = ")
@@ -39,6 +39,7 @@ class GraphLines:
     def __init__(self, logs: Sequence[FrameLog]) -> None:
         self._graphs: dict[FrameLog, list[tuple[GraphRef, Graph]]] = {}
         self._wrappers: dict[str, _Code] = {}
+        self._claimed: set[GraphRef] = set()
         self._code = functools.cache(self._find_code)
         self.find = functools.cache(self._find)
         regions = ((log, each) for log in logs if log.dynamo for each in log.lowerings or [None])
@@ -62,7 +63,9 @@ class GraphLines:
             return None
         found = code.lines.get(line.number, WrapperLine(()))
         nodes = [code.nodes[name] for name in found.nodes if name in code.nodes]
-        return GraphLine(code.log, code.graph, _main_first(nodes), found.kernel, found.nbytes)
+        return GraphLine(
+            code.log, code.graph, _main_first(nodes, code.log.frame.source), found.kernel, found.nbytes
+        )
 
     def _find_code(self, file: str, called: FrameLog | None) -> _Code | None:
         if not file.startswith("<eval_with_key>"):
@@ -73,11 +76,15 @@ class GraphLines:
         lines = {number: WrapperLine((name,)) for number, name in _assignments(file)}
         names = {each.nodes[0] for each in lines.values()}
 
-        def likeness(candidate: tuple[GraphRef, Graph]) -> tuple[int, int]:
-            ops = {node.name for node in candidate[1].nodes if node.computes}
-            return len(names & ops), -len(ops)
+        def likeness(candidate: tuple[GraphRef, Graph]) -> tuple[int, ...]:
+            reference, graph = candidate
+            ops = {node.name for node in graph.nodes if node.computes}
+            # DDP's pieces can be alike. Forward runs them in order, and backward in reverse.
+            order = reference.index if reference.stage == "backward" else -reference.index
+            return len(names & ops), -len(ops), reference not in self._claimed, order
 
         reference, graph = max(self._graphs[called], key=likeness)
+        self._claimed.add(reference)
         return _Code(called, reference, _by_name(graph), lines)
 
 
@@ -91,11 +98,12 @@ def _by_name(graph: Graph) -> dict[str, Node]:
     return {node.name: node for node in graph.nodes}
 
 
-def _main_first(nodes: Sequence[Node]) -> tuple[Node, ...]:
+def _main_first(nodes: Sequence[Node], frame: Source) -> tuple[Node, ...]:
     """A fused kernel goes to the module that computes most of its values, and in that to its busiest line."""
     ops = [node for node in nodes if node.computes] or nodes
     working = [node for node in ops if not node.is_view] or ops
     working = [node for node in working if node.fate != "recomputed"] or working
+    working = [node for node in working if node.source != frame] or working  # those have no line of their own
     weights: Counter[object] = Counter()
     for node in working:
         for key in (node.module, (node.module, node.source)):

@@ -32,7 +32,8 @@ def gaps(spans: list[Timed], events: list[Event], places: Places, origin: int, l
     for start, end, is_late in idle_times(spans, origin, last):
         if is_late and end - start >= _SHORTEST_GAP:
             place = _busiest(events, places, start, end)
-            activity = "launching compiled kernels" if place.call else place.activity
+            activity = "the optimizer" if place.phase == "optimizer" else place.activity
+            activity = "launching compiled kernels" if place.call else activity
             found.append(Gap((start - origin) / 1e9, (end - start) / 1e9, place.source, activity))
     return tuple(found)
 

@@ -21,6 +21,7 @@ from jointscope.record.profile.graph_lines import GraphLine, GraphLines
 
 _OPTIMIZER = re.compile(r"torch[/\\]optim[/\\]")
 _CHECKPOINT = re.compile(r"torch[/\\]utils[/\\]checkpoint\.py")
+_TRITON = re.compile(r"[/\\]triton[/\\](runtime|backends|compiler)[/\\]")
 _FSDP = re.compile(r"torch[/\\]distributed[/\\]fsdp[/\\]")
 
 
@@ -79,14 +80,16 @@ class Places:
         self.of: dict[Event, Place] = {}
         self.replayed: list[tuple[Event, Place]] = []
         self.kernels: list[tuple[Kernel, Event, Place]] = []  # each with its launch
+        self.replays = 0
         self.opaque_replays = 0
         self._lines = lines
         self._census = census
         self._names = names
         self._recordings = recordings
-        self._forward: dict[tuple[int, int], Place] = {}
+        self._forward: dict[tuple[int, int], Event] = {}
+        self._latest: dict[Event, Place] = {}  # a recording's events are visited once for each replay
         self._made: dict[int | None, Place] = {}
-        self._source = functools.cache(lambda line: source_at(*line) if is_users(line.file) else None)
+        self._source = functools.cache(lambda line: source_at(*line) if _is_users(line) else None)
         self._graph_calls = _graph_calls(events)
         replay = None
         for event, place in self._walk(events, Place()):
@@ -105,6 +108,7 @@ class Places:
         visited = list(self._walk(recording, place))
         captured = [(event, at) for event, at in visited if replays.is_captured(event)]
         names = [at.line.kernel if at.line else "" for _, at in captured]
+        self.replays += 1
         self.replayed += visited
         if replays.fit(names, launch.kernels):
             self.kernels += (
@@ -119,6 +123,7 @@ class Places:
         while todo:
             event, line, place = todo.pop()
             place = self._enter(event, self._called_from(line, event, place) if line else place)
+            self._latest[event] = place
             yield event, place
             if event.children:
                 todo += reversed([(child, at, place) for child, at in operators.with_lines(event)])
@@ -180,14 +185,16 @@ class Places:
             place = place.but()
         # An op that needs no gradient repeats the number of the next that does, so the last one wins.
         if event.seq_nr >= 0:
-            self._forward[place.depth, event.seq_nr] = place
+            self._forward[place.depth, event.seq_nr] = place.op or event
         return place
 
     def _enter_backward(self, event: Event, place: Place) -> Place:
         # A reentrant checkpoint's backward is for ops that ran in backward too, and were numbered apart.
-        origin = self._forward.get((place.depth, event.seq_nr)) or self._forward.get((1, event.seq_nr))
-        if origin and origin.phase == "other":
-            origin.phase = "forward"
+        forward = self._forward.get((place.depth, event.seq_nr)) or self._forward.get((1, event.seq_nr))
+        origin = forward and self._latest[forward]
+        if forward and origin and origin.phase == "other":  # such as a loss that no module computes
+            for each in trace.descendants([forward]):
+                self._latest[each].phase = "forward"
         if event.name.endswith("AccumulateGrad"):
             given = (each.pointer for child in event.children for each in child.operands)
             if made := self._made.get(next(given, None)):
@@ -223,6 +230,10 @@ def _graph_calls(events: list[Event]) -> dict[Event, GraphCall]:
         elif isinstance(event.value, GraphCall):
             found[next(each for each in reversed(wrappers) if each.end >= event.end)] = event.value
     return found
+
+
+def _is_users(line: Line) -> bool:
+    return is_users(line.file) and not _TRITON.search(line.file)
 
 
 def _callee(event: Event) -> str:

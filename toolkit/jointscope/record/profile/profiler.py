@@ -67,7 +67,6 @@ class Profiler:
         self._tracing = ExitStack()
         self._thread = 0
         self._traces = 0
-        self._has_stopped = False  # a trace, during this step
         self._has_captured = False  # a CUDA graph, during this trace
         self.met_profiler = False
         self._graphs: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
@@ -119,7 +118,7 @@ class Profiler:
         if self.reading is None:
             return None
         traced, times = self.reading.profile, self.times
-        seconds = statistics.median(times or [traced.seconds])
+        seconds = statistics.median(times)
         busy = traced.seconds - traced.idle_seconds
         logs = (log for log in self._recorder.frame_logs if log not in self._recorder.from_earlier_runs)
         return replace(
@@ -133,8 +132,7 @@ class Profiler:
 
     def limitations(self) -> list[str]:
         if self.reading:
-            untimed = "No warm step ran without the profiler, so profile.seconds includes its overhead. Run more steps."
-            return [*self.reading.notes, *[untimed] * (not self._times)]
+            return list(self.reading.notes)
         if self.met_profiler:
             return [
                 "The step was not profiled, because another profiler was running. Torch allows one at a time."
@@ -142,7 +140,7 @@ class Profiler:
         if not self._is_possible:
             return []
         return [
-            "The step was not profiled, because no warm step was seen whole. Run at least three steps after the "
+            "The step was not profiled, because no warm step was seen whole. Run at least two steps after the "
             "last that compiles or captures a CUDA graph."
         ]
 
@@ -150,28 +148,26 @@ class Profiler:
         ended = _now()
         is_warm = self._is_warm and self._captures == self._recorder.tree.warmups_and_recordings
         if restart:
-            self.reading, self._times = None, []
-            if self._trace and not self._has_captured:  # it can go on, and only its last step is read
-                return
-        if self._trace and self._census and is_warm and not restart:
-            self._read(self._trace, self._census)
-        elif self._trace:
+            self.reading = None
+        if restart or not (is_warm or self.reading):
             self._stop()
-        elif self._began and is_warm and not restart and len(self._times) < self.timed_steps:
+            self._times = []
+        elif self._trace and self._census:
+            self._read(self._trace, self._census)
+        elif self._began and is_warm and len(self._times) < self.timed_steps:
             self._times.append((self._began, ended))
 
     def _begin_step(self) -> None:
         self._looking.close()
-        # Torch writes to freed memory if a range that began in one trace ends in the next. So rest for a step.
-        has_stopped, self._has_stopped = self._has_stopped, False
-        is_ready = not has_stopped and (self._times or not self._stalls)
-        if self._trace or (is_ready and not (self.reading or self.is_done)):
+        # A timed step comes first. The second step of a loop still has one-off work, such as DDP's new buckets.
+        # And torch writes to freed memory if a record_function begins in one trace and ends in the next.
+        if self._times and not (self.reading or self.is_done):
             self._trace_step()
         self._is_warm, self._captures = True, self._recorder.tree.warmups_and_recordings
         self._began = _now()
 
     def _trace_step(self) -> None:
-        if not self._trace and profiling.is_running():
+        if profiling.is_running():
             self.met_profiler = True
             return
         _synchronize()
@@ -179,8 +175,8 @@ class Profiler:
         if census.has_other_profiler:
             self.met_profiler = True
             return
-        self._traces += not self._trace
-        running, self._census = self._trace or self._start(), census
+        self._traces += 1
+        running, self._census = self._start(), census
         census.mark_frees(self._tracing, running)
         if torch.cuda.is_initialized():
             labels = stream_labels(self._recorder.frame_logs).items()
@@ -212,7 +208,6 @@ class Profiler:
     def _stop(self, detach: bool = False) -> None:
         running, self._trace, self._census = self._trace, None, None
         if running:
-            self._has_stopped = True
             self._tracing.close()
             running.stop(detach)
             if self._has_captured:
@@ -251,7 +246,7 @@ class Profiler:
 
 def _graph_call(frame: FrameType, recorder: Recorder) -> GraphCall:
     log = recorder.log_of(frame.f_code)
-    modules = calls.modules_in(calls.variables_of(frame), calls.calling_modules())
+    modules = calls.modules_in(calls.variables_of(frame), calls.calling_modules(frame))
     return GraphCall(log, {variable: id(module) for variable, module in modules.items()})
 
 

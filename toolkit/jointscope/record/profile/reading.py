@@ -54,7 +54,7 @@ def read(
     marks = sorted(
         (each for each in trace.descendants(everything) if each.kind == "mark"), key=lambda each: each.start
     )
-    first, last = [each for each in marks if isinstance(each.value, Boundary)][-2:]
+    first, last = [each for each in marks if isinstance(each.value, Boundary)]
     events = trace.cut(everything, first.end, last.start)
     called = _called_modules([*events, *(each for recording in recordings.values() for each in recording)])
     names = census.names(called, recorder.names.by_id())
@@ -78,7 +78,7 @@ def read(
         allocations=blocks.records(followed, timed if busy else [], origin),
         gaps=host.gaps(working, events, places, origin, end),
         syncs=host.syncs(places, origin, end - last.start) if busy else (),
-        pool_bytes=census.pool_bytes[device.index],
+        pool_bytes=census.pool_bytes[device.index] if places.replays else 0,
     )
     notes = []
     if len(busy) > 1:

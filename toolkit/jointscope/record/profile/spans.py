@@ -47,7 +47,8 @@ def on_cpu(places: Places) -> list[Timed]:
         kernel = place.line.kernel if place.line and not place.op else ""
         if event.kind == "builtin" and kernel.startswith("cpp_"):
             found.append(Timed(kernel, event.start, event.end, event.start, HOST, place))
-        elif event is place.op and not place.collective:
+        # Ops without a line are gloo's own, in its threads.
+        elif event is place.op and place.source and not place.collective:
             found += (
                 Timed(op.name, op.start, op.end, op.start, HOST, places.of[op]) for op in _computing(event)
             )
