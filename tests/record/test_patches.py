@@ -45,6 +45,14 @@ def sweep():
     return run
 
 
+def profile():
+    x, compiled = leaf(4), torch.compile(torch.sin, backend="eager")
+    with js.watch(profile=1) as run:
+        for _ in range(2):
+            compiled(x).sum().backward()
+    return run
+
+
 def capture():
     return js.capture(step, (leaf(4),), backend="aot_eager")
 
@@ -71,6 +79,7 @@ ON_THE_CPU = {
     **dict.fromkeys(["EAGER_CONTROL_FLOW", "EAGER_RNG", "FUNCTION_PROBES", "KERNEL_PROBES"], check),
     "PEAK_WITHOUT_COMPILER": capture,
     **dict.fromkeys(["META_INDUCTOR", "META_CHECKPOINTS", "META_OPTIMIZERS", "META_AUTOCAST"], estimate),
+    **dict.fromkeys(["PROFILER", "STEPS", "CUDA_GRAPHS", "ATTENTION_MASKS"], profile),
     "BUDGETS": sweep,
     "CUSTOM_PASSES": lambda: watch(compile=js.compile, partition="ordered"),
     "PLAN_SETTINGS": lambda: watch(compile=js.compile, peak="1GiB", backend="inductor"),

@@ -1,4 +1,4 @@
-"""Each kernel of a profiled step gets its phase, module and line. FLOPs make that exact, where times are not."""
+"""Each kernel of a profiled step gets its phase, module and line. FLOPs test that exactly."""
 
 import gc
 

@@ -19,7 +19,7 @@ def load_ipython_extension(shell: Any) -> None:
     from IPython.display import display
 
     def jointscope(line: str, cell: str) -> Run:
-        """`%%jointscope [--profile] [NAME]` runs the cell under js.watch, shows the run and keeps it as NAME."""
+        """`%%jointscope [--profile] [NAME]` runs the cell under js.watch, and keeps the run as NAME."""
         words = line.partition("#")[0].split()
         if (name := " ".join(each for each in words if each != "--profile")) and not name.isidentifier():
             raise UsageError(f"%%jointscope takes --profile and a name for the run, and not {name!r}.")

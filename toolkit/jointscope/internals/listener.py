@@ -68,7 +68,7 @@ class DynamoGraph:
 
 @dataclass(frozen=True)
 class WrapperLine:
-    """The nodes that a line of Inductor's wrapper works for. A launch has its `kernel` and its buffers' bytes."""
+    """The nodes that a line of Inductor's wrapper works for. A launch has a `kernel`, and its bytes."""
 
     nodes: tuple[str, ...]
     kernel: str = ""

@@ -21,7 +21,7 @@ class Launch:
 def lines_of(
     text: str, lowering: Any, nodes_of: Mapping[Launch, Sequence[str]], known: Collection[str]
 ) -> dict[int, WrapperLine]:
-    """`nodes_of` has the launches in the order of their making, and `known` the names of the graph's nodes."""
+    """`nodes_of` has the launches in the order of their making, and `known` the graph's node names."""
     if lowering is None or lowering.cpp_wrapper:
         return {}
     unused = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Counts the FLOPs of matmuls, convolutions and attention, and the bytes of other ops, from a trace's events."""
+"""Counts the FLOPs of matmuls, convolutions and attention, and the bytes of other ops, in a trace."""
 
 import math
 import re

@@ -10,7 +10,7 @@ from jointscope.model.source import Source
 class UnusedOutput:
     """A node that `run.regions[region].forward` returns, and that got no gradient.
 
-    `zeros` and `values` index the profile's allocations: the gradients that were made up, and the output itself.
+    `zeros` and `values` index the profile's allocations: the made-up gradients, and the output itself.
     """
 
     region: int

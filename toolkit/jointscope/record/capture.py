@@ -84,7 +84,7 @@ def _time_kernels(step: Step, recorder: Recorder) -> None:
 
 
 def _with_measurements(run: Run, step: Step, recorder: Recorder) -> Run:
-    """Adds what a warm step shows of streams and memory plans. For those it is measured without `profile=` too."""
+    """Adds what a warm step shows of streams and memory plans. Those need no `profile=`."""
     has_streams = run.device.startswith("cuda") and any(region.schedule for region in run.regions)
     profile = run.profile
     if profile is None and (has_streams or any(region.plan for region in run.regions)):

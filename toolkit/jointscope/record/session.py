@@ -102,7 +102,7 @@ class Session:
             checkpoints=recorder.autograd.checkpoints(),
             rank=recorder.rank,
             unchecked=tuple(dict.fromkeys(self._limitations())),
-            profile=self.profiler and self.profiler.profile(),
+            profile=self.profiler.profile() if self.profiler else None,
         )
         frames = tuple(
             # Only the run during which a recompile happened reports it.

@@ -70,12 +70,12 @@ def _unused_output(run: Run, profile: Profile, output: UnusedOutput) -> Finding:
     return Finding(
         "unused-output",
         _severity(profile, seconds, nbytes),
-        f"{region.name} returns {tensor_type(node.dtype, node.shape)}{made_by}, and the loss does not use it "
-        f"after that. Its backward is given {byte_size(sum(each.nbytes for each in zeros))} of zeros instead of "
-        f"a gradient. That costs about {byte_size(nbytes)} of the peak, and {duration(seconds)}.",
+        f"{region.name} returns {tensor_type(node.dtype, node.shape)}{made_by}, and the loss does not use "
+        f"it after that. Its backward is given {byte_size(sum(each.nbytes for each in zeros))} of zeros "
+        f"instead of a gradient. That costs about {byte_size(nbytes)} of the peak, and {duration(seconds)}.",
         node.source,
-        "Return only what the loss needs, as in torch.compile(lambda batch: model(**batch).loss). If you read "
-        "this tensor afterwards, call .detach() on it inside the compiled function.",
+        "Return only what the loss needs, as in torch.compile(lambda batch: model(**batch).loss). If you "
+        "read this tensor afterwards, call .detach() on it inside the compiled function.",
         node=node.name,
     )
 
@@ -92,14 +92,15 @@ def _dense_mask(profile: Profile, mask: DenseMask) -> Finding:
     fix = f"Unless other batches need the mask for padding, call scaled_dot_product_attention with {call}."
     if mask.source and re.search(r"transformers[/\\]", mask.source.file):
         fix += (
-            " transformers builds a mask whenever it is compiled. To leave it out, make the create_causal_mask "
-            "of your model's file return None: modeling_llama.create_causal_mask = lambda *args, **kwargs: None."
+            " transformers builds a mask whenever it is compiled. To leave it out, make the "
+            "create_causal_mask of your model's file return None: modeling_llama.create_causal_mask = "
+            "lambda *args, **kwargs: None."
         )
     return Finding(
         "dense-mask",
         _severity(profile, seconds),
-        f"Attention reads a mask of {list(mask.shape)} that {effect}, in {count(mask.calls, 'call')} that take "
-        f"{duration(mask.seconds)} with backward. {cost}.",
+        f"Attention reads a mask of {list(mask.shape)} that {effect}, in {count(mask.calls, 'call')} that "
+        f"take {duration(mask.seconds)} with backward. {cost}.",
         mask.source,
         fix,
     )
@@ -114,11 +115,11 @@ def _waiting(profile: Profile) -> Iterator[Finding]:
         yield Finding(
             "host-sync",
             _severity(profile, seconds),
-            f"{sync.op or 'A call'} makes Python wait for the GPU, {count(sync.calls, 'time')} a step. The GPU "
-            f"then runs out of work for about {_of_step(profile, seconds)}.",
+            f"{sync.op or 'A call'} makes Python wait for the GPU, {count(sync.calls, 'time')} a step. The "
+            f"GPU then runs out of work for about {_of_step(profile, seconds)}.",
             sync.source,
-            "Keep the value in a tensor on the GPU, and read it only every few steps. For a copy to the GPU, pin "
-            "the memory and pass non_blocking=True.",
+            "Keep the value in a tensor on the GPU, and read it only every few steps. For a copy to the "
+            "GPU, pin the memory and pass non_blocking=True.",
         )
     idle = profile.idle_seconds - lost
     if idle >= max(_HOST_BOUND * profile.seconds, _LEAST_SECONDS) and profile.gaps:
@@ -127,11 +128,11 @@ def _waiting(profile: Profile) -> Iterator[Finding]:
         yield Finding(
             "host-bound",
             "warning",
-            f"The GPU waits for Python for {_of_step(profile, idle)}. In {longest / sum(gaps.values()):.0%} of "
-            f"that time, Python is busy with {activity or 'this line'}.",
+            f"The GPU waits for Python for {_of_step(profile, idle)}. In {longest / sum(gaps.values()):.0%} "
+            f"of that time, Python is busy with {activity or 'this line'}.",
             source,
-            'If that launches kernels, replay them with mode="reduce-overhead" or js.graphed, or use a larger batch. '
-            "If it prepares data, give the DataLoader workers.",
+            'If that launches kernels, replay them with mode="reduce-overhead" or js.graphed, or use a '
+            "larger batch. If it prepares data, give the DataLoader workers.",
         )
 
 

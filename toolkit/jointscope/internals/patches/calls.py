@@ -108,7 +108,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
 
 def modules_in(variables: dict[str, Any], calling: list[nn.Module]) -> dict[str, nn.Module]:
     """The modules that a frame can see, by variable. The one that is being called has the name ""."""
-    given = {
+    given: dict[str, Any] = {
         name: getattr(each, "__self__", each) if inspect.ismethod(each) else each
         for name, each in variables.items()
     }

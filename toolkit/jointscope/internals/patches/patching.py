@@ -132,7 +132,7 @@ class Feature:
 
 def never_compile(function: Function) -> None:
     """Eager code between graph breaks can call one of our functions, and Dynamo would then compile it."""
-    eval_frame.set_code_exec_strategy(function.__code__, _NEVER_COMPILE)  # type: ignore[attr-defined]
+    eval_frame.set_code_exec_strategy(function.__code__, _NEVER_COMPILE)
 
 
 def _is_set_in_init(owner: Any, name: str) -> bool:

@@ -46,10 +46,10 @@ def follow(
         if event.kind == "memory" and change.device == device and change.nbytes > 0:
             blocks.append(Block(change.nbytes, "parameter" if place.in_fsdp else None, place, event))
             alive[change.pointer] = blocks[-1]
-        elif (event.kind == "memory" and change.device == device) or isinstance(change, Freed):
-            if change.pointer in alive and not (isinstance(change, Freed) and alive[change.pointer].made):
-                block = alive.pop(change.pointer)
-                block.freed, block.is_used = event, True
+        elif event.kind == "memory" and change.device == device and change.pointer in alive:
+            _free(alive.pop(change.pointer), event)
+        elif isinstance(change, Freed) and change.pointer in alive and not alive[change.pointer].made:
+            _free(alive.pop(change.pointer), event)
         for operand in event.operands:
             is_gradient = event.name.endswith("AccumulateGrad") or (
                 place.collective is event and place.phase == "backward" and "reduce" in event.name
@@ -96,6 +96,10 @@ def records(blocks: list[Block], spans: list[Timed], origin: int) -> tuple[Alloc
             )
         )
     return tuple(found)
+
+
+def _free(block: Block, event: Event) -> None:
+    block.freed, block.is_used = event, True
 
 
 def _assign_roles(blocks: list[Block], places: Places, backward_starts: list[int]) -> None:

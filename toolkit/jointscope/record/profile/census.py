@@ -78,7 +78,7 @@ class Census:
         return module
 
     def names(self, called: Collection[int], in_graphs: dict[int, Name]) -> dict[int, str]:
-        """The names of the modules that were `called`, and of their relatives. The graphs' names come first."""
+        """Names the `called` modules and their relatives, as the graphs do where that is unambiguous."""
         roots = list(dict.fromkeys(self.root_of(each) for each in called if each in self._paths))
         parents = {root for root, path in self._paths.values() if path}.intersection(roots)
         classes = Counter(self._classes[root] for root in roots)

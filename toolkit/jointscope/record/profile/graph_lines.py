@@ -13,6 +13,7 @@ from jointscope.internals.trace import Line
 from jointscope.model.profile import GraphRef
 from jointscope.model.records import Graph, Node, Source
 from jointscope.record.frame_log import FrameLog
+from jointscope.record.lowering import Lowering
 
 _ASSIGNMENT = re.compile(r"\s+(\w+)(?::[^=]*)? = ")
 _STAGES: tuple[Literal["dynamo", "forward", "backward"], ...] = ("forward", "backward", "dynamo")
@@ -42,17 +43,14 @@ class GraphLines:
         self._claimed: set[GraphRef] = set()
         self._code = functools.cache(self._find_code)
         self.find = functools.cache(self._find)
-        regions = ((log, each) for log in logs if log.dynamo for each in log.lowerings or [None])
+        regions = ((log, each) for log in logs if log.dynamo for each in log.lowerings or [Lowering([])])
         for index, (log, lowering) in enumerate(regions):
             for stage in _STAGES:
                 if graph := getattr(log if stage == "dynamo" else lowering, stage, None):
                     self._graphs.setdefault(log, []).append((GraphRef(index, stage), graph))
-                    code = lowering.code.get(stage) if lowering and stage != "dynamo" else None
+                    code = lowering.code.get(stage) if stage != "dynamo" else None
                     for key, lines in code.lines.items() if code else ():
                         self._wrappers[key] = _Code(log, GraphRef(index, stage), _by_name(graph), lines)
-
-    def graph(self, reference: GraphRef) -> Graph:
-        return next(graph for graphs in self._graphs.values() for each, graph in graphs if each == reference)
 
     def graphs_of(self, log: FrameLog) -> list[tuple[GraphRef, Graph]]:
         return self._graphs.get(log, [])

@@ -39,7 +39,7 @@ def gaps(spans: list[Timed], events: list[Event], places: Places, origin: int, l
 
 
 def syncs(places: Places, origin: int, backlog: int) -> tuple[Sync, ...]:
-    """The traced step began with an idle device. In a loop it would still have `backlog` of the step before."""
+    """The traced step began with an idle device. In a loop it would have a `backlog` of work."""
     waits: dict[tuple[Source | None, str], list[int]] = defaultdict(list)
     found = [each for each in places.of if each.kind == "driver" and each.name.endswith("Synchronize")]
     for event in sorted(found, key=attrgetter("start")):

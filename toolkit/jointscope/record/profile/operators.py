@@ -71,7 +71,7 @@ def _operators(file: str, function: str) -> dict[str, list[tuple[int, int, int]]
 def _in_function(tree: ast.Module, function: str) -> dict[str, list[tuple[int, int, int]]]:
     """By op, the last line, last column and first line of each operator, in the order that they run."""
     bodies = [each for each in ast.walk(tree) if getattr(each, "name", None) == function] or [tree]
-    found = defaultdict(list)
+    found: dict[str, list[Any]] = defaultdict(list)
     nodes = (node for body in bodies for node in ast.walk(body) if isinstance(node, ast.expr | ast.stmt))
     for node in nodes:
         ops = _OPS.get(type(getattr(node, "op", node)), "")

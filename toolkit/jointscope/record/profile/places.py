@@ -103,7 +103,7 @@ class Places:
                 self.kernels += ((kernel, event, place) for kernel in event.kernels)
 
     def _add_replay(self, launch: Event, place: Place, recording: list[Event]) -> None:
-        """Walks the events of the graph's capture as if they happened now, so that shared graphs are renamed."""
+        """Walks the capture's events as if they happened now, so that they go to this call's layer."""
         self._graph_calls |= _graph_calls(recording)
         visited = list(self._walk(recording, place))
         captured = [(event, at) for event, at in visited if replays.is_captured(event)]

@@ -140,8 +140,8 @@ class Profiler:
         if not self._is_possible:
             return []
         return [
-            "The step was not profiled, because no warm step was seen whole. Run at least two steps after the "
-            "last that compiles or captures a CUDA graph."
+            "The step was not profiled, because no warm step was seen whole. Run at least two steps after "
+            "the last that compiles or captures a CUDA graph."
         ]
 
     def _end_step(self, restart: bool) -> None:
@@ -159,7 +159,7 @@ class Profiler:
 
     def _begin_step(self) -> None:
         self._looking.close()
-        # A timed step comes first. The second step of a loop still has one-off work, such as DDP's new buckets.
+        # A timed step comes first. A loop's second step still has one-off work, such as DDP's buckets.
         # And torch writes to freed memory if a record_function begins in one trace and ends in the next.
         if self._times and not (self.reading or self.is_done):
             self._trace_step()

@@ -1,4 +1,4 @@
-"""Reads the trace of one step into a `Profile`, which lacks only the time of the steps that were not traced."""
+"""Reads the trace of one step into a `Profile`, which lacks only the untraced steps' time."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from jointscope.record.recorder import Recorder
 
 
 class Boundary(NamedTuple):
-    """The payload of a mark at the start or the end of the step, and the optimizers that are known by then."""
+    """The payload of a mark at the start or the end of the step, with the ids of the optimizers."""
 
     optimizers: frozenset[int]
 
@@ -85,8 +85,9 @@ def read(
         notes.append(f"The step used {len(busy)} GPUs, and the profile shows only the busiest, {device}.")
     if places.opaque_replays:
         notes.append(
-            f"In {count(places.opaque_replays, 'replay')} of a CUDA graph, the kernels could not be given their "
-            "modules and lines: the graph was captured before profiling began, or runs on several streams."
+            f"In {count(places.opaque_replays, 'replay')} of a CUDA graph, the kernels could not be given "
+            "their modules and lines: the graph was captured before profiling began, or runs on several "
+            "streams."
         )
     if masks is None:
         return Reading(profile, Waste(unused), device, tuple(notes))

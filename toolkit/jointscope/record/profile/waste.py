@@ -45,7 +45,7 @@ def dense_masks(
     places: Places, masks: Masks, spans: list[Timed], benchmarks: Benchmarks
 ) -> Iterator[DenseMask]:
     calls: dict[Attention, list[Place]] = defaultdict(list)
-    attention_of: dict[Event, Attention] = {}
+    attention_of: dict[Event | None, Attention] = {}
     for event, place in [*places.of.items(), *places.replayed]:
         op = event.name.removesuffix("_backward")
         if op in work.ATTENTION and place.line and (mask := mask_in(given := work.arguments(event))):
@@ -65,7 +65,7 @@ def dense_masks(
             continue
         seconds = sum(
             each.end - each.start for each in spans if attention_of.get(each.place.work) == attention
-        )  # type: ignore[arg-type]
+        )
         is_causal = "causal" in kinds
         ratio = benchmarks.attention_without_mask(*attention[1:], is_causal)
         yield DenseMask(
