@@ -46,8 +46,8 @@ def follow(
         if event.kind == "memory" and change.device == device and change.nbytes > 0:
             blocks.append(Block(change.nbytes, "parameter" if place.in_fsdp else None, place, event))
             alive[change.pointer] = blocks[-1]
-        elif event.kind == "memory" and change.device == device and change.pointer in alive:
-            _free(alive.pop(change.pointer), event)
+        elif event.kind == "memory" and change.device == device:
+            _free(alive.pop(change.pointer, None), event)
         elif isinstance(change, Freed) and change.pointer in alive and not alive[change.pointer].made:
             _free(alive.pop(change.pointer), event)
         for operand in event.operands:
@@ -98,8 +98,9 @@ def records(blocks: list[Block], spans: list[Timed], origin: int) -> tuple[Alloc
     return tuple(found)
 
 
-def _free(block: Block, event: Event) -> None:
-    block.freed, block.is_used = event, True
+def _free(block: Block | None, event: Event) -> None:
+    if block:
+        block.freed, block.is_used = event, True
 
 
 def _assign_roles(blocks: list[Block], places: Places, backward_starts: list[int]) -> None:

@@ -6,6 +6,7 @@ import functools
 import linecache
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from jointscope.internals.trace import Event, Line
 
