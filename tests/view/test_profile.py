@@ -121,6 +121,8 @@ def test_the_picture_gives_each_phase_its_share_of_the_axis_and_marks_the_peak()
     assert forward / recompute == pytest.approx(5, rel=0.1)
     drawn = [pixels(picture, PHASE_FILLS[it]).any(axis=0).nonzero()[0] for it in ("forward", "recompute")]
     assert (drawn[1].min() - drawn[0].max()) / forward == pytest.approx(2 / 5, rel=0.1)  # 4 ms if profiled
+    assert "profiled step took" not in picture.svg
+    assert "profiled step took 17.5 ms" in run_of(replace(PROFILE, seconds=10 * MS)).profile.show().svg
     assert "<!-- peak 60.0 MiB -->" in run_of().profile.show().svg
 
 
@@ -154,7 +156,7 @@ def test_a_graph_is_coloured_by_the_time_of_its_kernels(stage, times):
     graph = getattr(run_of().regions[0], stage)
     assert re.findall(r"its kernels: ([^<]+)", graph.to_dot("time")) == times
     fills = set(re.findall(r'its kernels.*fillcolor="(#\w+)"', graph.to_dot("time")))
-    assert len(fills) == (2 if stage == "dynamo" else 1)  # a step of the ramp is a factor of four
+    assert len(fills) == 2  # 4 ms is within a factor of two of 6 ms
     assert "4.0 ms" in run_of().regions[0].forward.within("h.0.mlp").to_dot("time")
 
 

@@ -227,7 +227,8 @@ def _changed_times(a: Profile, b: Profile, on_cpu: bool) -> list[Change]:
         return abs(x - y) > max(least, share * max(x, y))
 
     step = [Change(WHOLE_STEP, "", a.seconds, b.seconds)] * differs(a.seconds, b.seconds)
-    found = _changed_parts(*(_by_part(each, lambda span: span.seconds) for each in (a, b)), differs)
+    seconds_a, seconds_b = (_by_part(each, lambda span: span.seconds) for each in (a, b))
+    found = _changed_parts(seconds_a, seconds_b, differs)
     if on_cpu:  # where an op takes twice as long if another process gets its core
         work_a, work_b = (_by_part(each, lambda span: 1 + span.flops + span.nbytes) for each in (a, b))
         names = {key[0] for key in {**work_a, **work_b} if work_a[key] != work_b[key]}

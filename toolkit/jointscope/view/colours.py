@@ -45,7 +45,7 @@ def colours(colouring: str, nodes: Sequence[Node], seconds: dict[str, float] | N
             legend = {"saved": ORANGE, "recomputed": BLUE, "neither": NEUTRAL}
             chosen = Colours(legend, lambda node: node.fate or "neither")
         case "bytes":
-            chosen = _ramp(nodes, lambda node: node.nbytes, byte_size, {"not one tensor": OVERFLOW})
+            chosen = _ramp(nodes, lambda node: node.nbytes, byte_size, 4, {"not one tensor": OVERFLOW})
         case "time":
             if seconds is None:
                 raise ValueError(
@@ -56,6 +56,7 @@ def colours(colouring: str, nodes: Sequence[Node], seconds: dict[str, float] | N
                 nodes,
                 lambda node: seconds.get(node.name) if node.computes else None,
                 duration,
+                2,
                 {"no kernel": NEUTRAL},
             )
         case "module":
@@ -78,11 +79,12 @@ def _ramp(
     nodes: Sequence[Node],
     amount: Callable[[Node], float | None],
     as_text: Callable[[float], str],
+    factor: int,
     without: dict[str, str],
 ) -> Colours:
-    """In steps of four. `without` is the legend's entry for the nodes that have no amount."""
+    """In steps of `factor`. `without` is the legend's entry for the nodes that have no amount."""
     largest = max((amount(node) or 0 for node in nodes), default=0)
-    limits = [largest / 4**steps for steps in reversed(range(len(_RAMP)))]
+    limits = [largest / factor**steps for steps in reversed(range(len(_RAMP)))]
     entries = [f"up to {as_text(limit)}" for limit in limits]
 
     def entry(node: Node) -> str:

@@ -64,6 +64,13 @@ def lead(profile: Profile) -> str:
     return ", ".join(facts) + (" (on meta tensors, where nothing runs)" if profile.is_estimate else timed)
 
 
+def axis_note(profile: Profile, end: float) -> str:
+    """Says why an axis that stops at `end` is not as long as the step."""
+    if not profile.spans or abs(end - profile.seconds) <= 0.1 * profile.seconds:
+        return ""
+    return f". The one profiled step took {duration(end)}"
+
+
 def overview(profile: Profile, max_rows: int) -> list[Table]:
     """The tables that have rows. Repeated layers share one."""
     tables = [

@@ -15,6 +15,7 @@ _MAX_ROWS = 200
 
 def step(profile: Profile) -> dict[str, Any]:
     profile = step_time.unstretched(profile)
+    end = step_time.end_of(profile)
     sources: dict[Source | None, int] = {}
     exposed = {
         (each.start, each.stream): each.exposed_seconds for each in step_time.collectives(profile.spans)
@@ -45,9 +46,9 @@ def step(profile: Profile) -> dict[str, Any]:
     ]
     times, levels = step_lanes.levels(profile)
     return {
-        "lead": step_tables.lead(profile),
+        "lead": step_tables.lead(profile) + step_tables.axis_note(profile, end),
         "isEstimate": profile.is_estimate,
-        "end": step_time.end_of(profile),
+        "end": end,
         "lanes": [{"name": name, "kind": kind, "bars": bars} for name, kind, bars in lanes if bars],
         "sources": list(map(source_data, sources)),
         "fills": step_lanes.PHASE_FILLS,
