@@ -36,7 +36,8 @@ def figure(profile: Profile) -> Figure:
     drawing = Figure((11, sum(heights) + 0.9), layout="constrained")
     axes = drawing.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     unit, scale = ("µs", 1e6) if end < 2e-3 else ("ms", 1e3) if end < 2 else ("s", 1.0)
-    label = f"{unit}, with idle time scaled to what it is without the profiler{step_tables.axis_note(profile, end)}"
+    label = f"{unit}, with idle time scaled to what it is without the profiler"
+    label += step_tables.axis_note(profile, end)
     if profile.is_estimate:
         label, scale = "allocations, in order", 1.0
         axes[-1].xaxis.get_major_locator().set_params(integer=True)
