@@ -71,6 +71,7 @@ def measure(variant, compiled, turn, out):
         torch.cuda.reset_peak_memory_stats()
         plain = steps(8)
         peak = torch.cuda.max_memory_allocated()
+        time.sleep(1)  # a GPU that has rested clocks higher, and it rests before our traced step too
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as theirs:
             steps(1)
         on_gpu = [each for each in theirs.events() if each.device_type.name == "CUDA"]
@@ -95,6 +96,7 @@ def measure(variant, compiled, turn, out):
             sep="\n  ",
             flush=True,
         )
+    compiled.wait()  # a process that exits would slow the one that is being measured
 
 
 if __name__ == "__main__":

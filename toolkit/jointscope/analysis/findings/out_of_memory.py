@@ -72,7 +72,7 @@ def _fix(failure: OutOfMemory) -> str:
             f"{byte_size(failure.used_by_others)} of this GPU is used outside torch's allocator, most likely "
             "by other processes. Find them with nvidia-smi, or use another GPU."
         )
-    if failure.reserved - total > max(asked, failure.capacity // 10):
+    if failure.reserved - total > max(asked, failure.capacity // 5):
         return (
             f"{byte_size(failure.reserved - total)} is reserved but free, in pieces that are too small or in "
             "the pools of CUDA graphs. Set PYTORCH_ALLOC_CONF=expandable_segments:True before torch starts."

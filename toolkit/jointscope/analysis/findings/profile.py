@@ -125,14 +125,16 @@ def _waiting(profile: Profile) -> Iterator[Finding]:
     if idle >= max(_HOST_BOUND * profile.seconds, _LEAST_SECONDS) and profile.gaps:
         gaps = _totals(((gap.source, gap.activity), gap.seconds) for gap in profile.gaps)
         (source, activity), longest = max(gaps.items(), key=lambda each: each[1])
+        how = "the whole step with js.graphed"
+        how += "" if profile.pool_bytes else ', or its compiled part with mode="reduce-overhead"'
         yield Finding(
             "host-bound",
             "warning",
             f"The GPU waits for Python for {_of_step(profile, idle)}. In {longest / sum(gaps.values()):.0%} "
             f"of that time, Python is busy with {activity or 'this line'}.",
             source,
-            'If that launches kernels, replay them with mode="reduce-overhead" or js.graphed, or use a '
-            "larger batch. If it prepares data, give the DataLoader workers.",
+            f"If that launches kernels, replay {how}, or use a larger batch. If it prepares data, give the "
+            "DataLoader workers.",
         )
 
 

@@ -16,6 +16,7 @@ from jointscope.record.frame_log import FrameLog
 from jointscope.record.lowering import Lowering
 
 _ASSIGNMENT = re.compile(r"\s+(\w+)(?::[^=]*)? = ")
+_LIBRARY_OP = re.compile(r"mm\b|convolution|attention")
 _STAGES: tuple[Literal["dynamo", "forward", "backward"], ...] = ("forward", "backward", "dynamo")
 
 
@@ -62,7 +63,11 @@ class GraphLines:
         found = code.lines.get(line.number, WrapperLine(()))
         nodes = [code.nodes[name] for name in found.nodes if name in code.nodes]
         return GraphLine(
-            code.log, code.graph, _main_first(nodes, code.log.frame.source), found.kernel, found.nbytes
+            code.log,
+            code.graph,
+            _main_first(nodes, code.log.frame.source, found.kernel),
+            found.kernel,
+            found.nbytes,
         )
 
     def _find_code(self, file: str, called: FrameLog | None) -> _Code | None:
@@ -96,10 +101,12 @@ def _by_name(graph: Graph) -> dict[str, Node]:
     return {node.name: node for node in graph.nodes}
 
 
-def _main_first(nodes: Sequence[Node], frame: Source) -> tuple[Node, ...]:
+def _main_first(nodes: Sequence[Node], frame: Source, kernel: str) -> tuple[Node, ...]:
     """A fused kernel goes to the module that computes most of its values, and in that to its busiest line."""
     ops = [node for node in nodes if node.computes] or nodes
     working = [node for node in ops if not node.is_view] or ops
+    if not kernel.startswith(("triton_", "cpp_")):  # a library's matmul may have taken in an add
+        working = [node for node in working if _LIBRARY_OP.search(node.op)] or working
     working = [node for node in working if node.fate != "recomputed"] or working
     working = [node for node in working if node.source != frame] or working  # those have no line of their own
     weights: Counter[object] = Counter()

@@ -92,7 +92,7 @@ def read(
     if masks is None:
         return Reading(profile, Waste(unused), device, tuple(notes))
     benchmarks = Benchmarks(device)
-    dense = tuple(waste.dense_masks(places, masks, timed, benchmarks))
+    dense = tuple(waste.dense_masks(places, masks, timed, benchmarks, notes))
     return Reading(_with_device_rates(profile, benchmarks), Waste(unused, dense), device, tuple(notes))
 
 
@@ -117,6 +117,6 @@ def _stream_names(marks: list[Event]) -> dict[int, str]:
 
 
 def _with_device_rates(profile: Profile, benchmarks: Benchmarks) -> Profile:
-    dtypes = {span.dtype for span in profile.spans if span.dtype}
+    dtypes = {span.dtype for span in profile.spans if span.dtype and hasattr(torch, span.dtype)}
     rates = {dtype: rate for dtype in sorted(dtypes) if (rate := benchmarks.matmul_rate(dtype))}
     return replace(profile, device_bytes_per_second=benchmarks.copy_rate(), device_flops_per_second=rates)

@@ -103,6 +103,8 @@ def _work(span: Timed, share: float) -> dict[str, Any]:
     )
     if counted := [each for each in began if each.name in work.COUNTED]:
         dtype = str(counted[0].operands[0].dtype).removeprefix("torch.")
+        if dtype == "float32" and "convolution" in counted[0].name and span.stream != HOST:
+            dtype = "float32 or tf32"  # cuDNN has its own setting, so a matmul's rate is no limit for it
         return {"flops": round(share * sum(map(work.flops, counted))), "dtype": dtype}
     return {"nbytes": round(share * work.bytes_moved(place.work, place.work.name))}
 

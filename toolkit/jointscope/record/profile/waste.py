@@ -42,13 +42,13 @@ def unused_outputs(
 
 
 def dense_masks(
-    places: Places, masks: Masks, spans: list[Timed], benchmarks: Benchmarks
+    places: Places, masks: Masks, spans: list[Timed], benchmarks: Benchmarks, notes: list[str]
 ) -> Iterator[DenseMask]:
     calls: dict[Attention, list[Place]] = defaultdict(list)
     attention_of: dict[Event | None, Attention] = {}
     for event, place in [*places.of.items(), *places.replayed]:
         op = event.name.removesuffix("_backward")
-        if op in work.ATTENTION and place.line and (mask := mask_in(given := work.arguments(event))):
+        if op in work.ATTENTION and (mask := mask_in(given := work.arguments(event))):
             query, key = given["query"], given["key"]
             attention = Attention(op, tuple(query.shape), tuple(key.shape), tuple(mask.shape), query.dtype)
             attention_of[event] = attention
@@ -61,7 +61,12 @@ def dense_masks(
             if seen.op == attention.op and seen.query[1] == attention.query[1]
         ]
         kinds = {kind for each in looked_at for kind in each}
-        if not called or not kinds or "needed" in kinds:
+        if called and not (kinds and called[0].line):
+            notes.append(
+                f"Attention's mask at {called[0].source} was not looked at, so dense-mask could not be "
+                "found. That is done in compiled code, in the block's first step, and not in a replay."
+            )
+        if not called or not called[0].line or not kinds or "needed" in kinds:
             continue
         seconds = sum(
             each.end - each.start for each in spans if attention_of.get(each.place.work) == attention
