@@ -284,11 +284,14 @@ class Finding:
     fix: str
     function: str | None = None
     node: str | None = field(default=None, compare=False)  # picks among the nodes of one source line
+    inside: Source | None = None  # the line of a library that `source` leads to, if the cause is there
 
     def __str__(self) -> str:
         lines = [f"{self.severity} [{self.code}] {self.message}"]
         if self.source:
             lines.append(f"  at {self.source}  {self.source.text}".rstrip())
+        if self.inside:
+            lines.append(f"  inside {self.inside}  {self.inside.text}".rstrip())
         return "\n".join([*lines, f"  fix: {self.fix}"])
 
 
