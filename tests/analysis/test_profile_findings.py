@@ -67,24 +67,35 @@ def test_a_mask_is_needed_if_any_one_entry_is_not_causal():
         assert kind_of(changed) == "needed"
 
 
-def test_cumprod_is_worse_than_eager_and_its_rewrite_is_not():
-    def slow(x):
-        return torch.cumprod(x.sigmoid(), dim=1).sum()
+def test_a_line_that_becomes_many_ops_is_worse_than_eager_until_it_is_disabled():
+    def unrolls(x):
+        return sum(x.sin() for _ in range(100 if torch.compiler.is_compiling() else 1))
 
-    def rewritten(x):
-        return x.sigmoid().log().cumsum(dim=1).exp().sum()
+    def slower(fn):
+        x = torch.randn(256, 256, requires_grad=True)
+        run = js.capture(lambda x: fn(x.cos()).sum(), (x,), backend="aot_eager", profile=1)
+        return [
+            each.source.text for each in found(run, "worse-than-eager") if "This line became" in each.message
+        ]
 
-    x = torch.randn(2048, 24, requires_grad=True)
-    slower = [
-        each
-        for each in found(js.capture(slow, (x,), backend="aot_eager", profile=1), "worse-than-eager")
-        if "takes" in each.message
-    ]
-    assert ["cumprod" in each.source.text and "This line became" in each.message for each in slower] == [True]
-    assert not any(
-        "This line became" in each.message and "cumprod" in each.source.text
-        for each in js.capture(rewritten, (x,), backend="aot_eager", profile=1).findings
-    )
+    assert [text.partition("(")[0] for text in slower(unrolls)] == ["return sum"]
+    assert not [text for text in slower(torch.compiler.disable(unrolls)) if "return sum" in text]
+
+
+def test_an_output_that_needs_no_gradient_is_not_blamed():
+    run = classify(lambda loss, logits: (loss, logits.argmax(1), (logits * 2).detach(), logits))
+    assert [each.source.text for each in found(run, "unused-output")] == ["logits = self.head(x)"]
+
+
+def test_an_output_that_a_second_backward_uses_is_not_unused():
+    both, x = torch.compile(lambda x: (x * 2, x * 3), backend="aot_eager"), torch.ones(64, requires_grad=True)
+
+    def step(x):
+        first, second = both(x)
+        first.sum().backward(retain_graph=True)
+        return second.sum()
+
+    assert not found(train(step, x, steps=3, optimizer=torch.optim.SGD([x]))[0], "unused-output")
 
 
 def test_a_graph_break_that_raises_the_peak_is_named():
@@ -139,3 +150,10 @@ def test_a_small_step_is_host_bound_until_it_is_replayed():
             step(x)
     assert run.profile
     assert not found(run, "host-bound")
+
+
+def test_a_diff_pairs_modules_whose_names_begin_with_a_variable():
+    x = torch.randn(256, 32)
+    model = Stack()
+    runs = [js.capture(each, (x,), backend="aot_eager", profile=1) for each in (model, lambda x: model(x))]
+    assert not [each for each in js.diff(*runs).memory if "layers" in each.what]

@@ -49,7 +49,7 @@ def test_a_cell_that_raises_keeps_its_run(outputs):
     assert outputs["fails"][-1].ename == "ZeroDivisionError"
     assert "1 region" in texts(outputs["fails"])
     assert texts(outputs["kept"]) == "1\n"
-    assert "takes a name" in texts(outputs["misnamed"])
+    assert "a name for the run" in texts(outputs["misnamed"])
 
 
 def test_a_cell_that_compiles_nothing_is_blamed_itself(outputs):

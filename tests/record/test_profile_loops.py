@@ -52,6 +52,35 @@ def test_a_loop_without_an_optimizer_has_steps_too(backward):
     assert run.profile.timed_steps == 2
 
 
+@pytest.mark.parametrize("unusual", ["evaluates", "is skipped"])
+def test_an_unusual_step_is_not_the_profile(unusual):
+    model, x = compiled(), torch.randn(8, 32)
+    optimizer = torch.optim.SGD(model.parameters())
+    with js.watch(profile=1) as run:
+        for step in range(7):
+            model(x).backward()
+            if (step, unusual) == (2, "evaluates"):
+                model(x)
+            if (step, unusual) != (2, "is skipped"):
+                optimizer.step()
+    assert passes(run) == 1
+
+
+def test_a_closure_has_its_phases_and_a_subclass_steps_once():
+    class Logged(torch.optim.SGD):
+        def step(self, closure):
+            return super().step(closure)
+
+    model, x, lazy = Stack(), torch.randn(8, 32), nn.LazyLinear(1)
+    optimizer = Logged(torch.optim.SGD(model.parameters()).param_groups)
+    with js.watch(profile=1) as run:
+        for _ in range(3):
+            optimizer.step(lambda: model(x).backward())
+    assert flops_by(run.profile, lambda span: span.phase).keys() == {"forward", "backward"}
+    assert passes(run) == 1
+    assert lazy.has_uninitialized_params()
+
+
 def test_steps_that_compile_are_skipped():
     model = compiled()
     with js.watch(profile=1) as run:
@@ -65,12 +94,13 @@ def test_a_compiled_optimizer_is_the_optimizer_and_compiles_no_more_often():
     def regions(profile):
         torch.compiler.reset()
         model = nn.Sequential(nn.Linear(4, 1), nn.Flatten(0))
-        optimizer = torch.optim.SGD(model.parameters(), foreach=True)
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, foreach=True)
         optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
         return train(model, torch.randn(1, 4), optimizer=optimizer, profile=profile)[0]
 
     run = regions(True)
     assert {span.phase for span in run.profile.spans if span.region} == {"optimizer"}
+    assert run.profile.at_peak["optimizer"] == run.profile.at_peak["parameter"] == 5 * 4
     assert len(run.regions) == len(regions(False).regions)
 
 

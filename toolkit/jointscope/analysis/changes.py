@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jointscope.analysis.folding import wildcard_indices
 from jointscope.analysis.timeline import timeline
@@ -246,6 +246,7 @@ def _growth(change: Change) -> float:
 
 def _changed_parts(a: _Parts, b: _Parts, differs: Callable[[float, float], bool]) -> list[Change]:
     """Repeated layers share a row, unless a few of them account for the change."""
+    a, b = _aligned(a, b)
     layers = defaultdict(list)
     for name, where in {**a, **b}:
         layers[_layer_pattern(name), where].append((name, where))
@@ -266,7 +267,24 @@ def _largest_first(found: Iterable[Change]) -> list[Change]:
     return sorted(found, key=lambda each: -abs(_growth(each)))
 
 
+def _aligned(a: Any, b: Any) -> tuple[Any, Any]:
+    """Where a function is compiled, module names begin with its variable for the model."""
+
+    def shortened(amounts: Any) -> Any:
+        found: Any = defaultdict(int)
+        for (name, where), amount in amounts.items():
+            found[re.sub(r"^\w+\.(?=[\w.*]+$)", "", name), where] += amount
+        return found
+
+    def shared(pair: tuple[Any, Any]) -> int:
+        return len(pair[0].keys() & pair[1].keys())
+
+    best = max((shortened(a), b), (a, shortened(b)), key=shared)
+    return best if shared(best) > max(1, shared((a, b))) else (a, b)
+
+
 def _differences(a: _Amounts, b: _Amounts) -> list[Change]:
+    a, b = _aligned(a, b)
     return _largest_first(Change(*key, a[key], b[key]) for key in {**a, **b} if a[key] != b[key])
 
 

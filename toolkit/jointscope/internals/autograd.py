@@ -29,7 +29,7 @@ def has_memory(tensor: Tensor) -> bool:
     try:
         is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_nested
         return is_plain and tensor.untyped_storage().data_ptr() != 0
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return False
 
 

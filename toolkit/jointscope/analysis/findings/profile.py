@@ -19,6 +19,7 @@ _LARGE = 0.05  # of the step's time, or of its peak
 _LEAST_SECONDS = 2e-4
 _LEAST_BYTES = 2**20
 _HOST_BOUND = 0.25
+_CLOCK_DRIFT = 0.05  # the traced kernels can be this much faster than the timed ones, which looks like idling
 _SYNCS_LISTED = 5
 # How much slower than eager is worth a finding. The backends that generate no kernels are for debugging.
 _SLOWER, _SLOWER_WITHOUT_INDUCTOR = 1.25, 2.0
@@ -29,7 +30,7 @@ def profile_findings(run: Run, waste: Waste, frames: Sequence[Frame]) -> tuple[F
     if profile is None or profile.is_estimate:
         return ()
     found = [_unused_output(run, profile, each) for each in waste.unused_outputs]
-    found += (_dense_mask(profile, each) for each in waste.dense_masks)
+    found += (_dense_mask(profile, each) for each in waste.dense_masks if (each.ratio or 0) < 1)
     if run.device.startswith("cuda"):
         found += _waiting(profile)
     if waste.eager and waste.is_slower:
@@ -60,7 +61,9 @@ def _unused_output(run: Run, profile: Profile, output: UnusedOutput) -> Finding:
     # Without it there would be no zeros, and the value would be freed once backward has begun with it.
     backward = min((each.start for each in zeros), default=0.0)
     without = [
-        replace(each, end=backward) if at in output.values and each.start < backward else each
+        replace(each, end=min(backward, each.end or backward))
+        if at in output.values and each.start < backward
+        else each
         for at, each in enumerate(profile.allocations)
         if at not in output.zeros
     ]
@@ -100,7 +103,7 @@ def _dense_mask(profile: Profile, mask: DenseMask) -> Finding:
         "dense-mask",
         _severity(profile, seconds),
         f"Attention reads a mask of {list(mask.shape)} that {effect}, in {count(mask.calls, 'call')} that "
-        f"take {duration(mask.seconds)} with backward. {cost}.",
+        f"take {duration(mask.seconds)} in all. {cost}.",
         mask.source,
         fix,
     )
@@ -114,7 +117,7 @@ def _waiting(profile: Profile) -> Iterator[Finding]:
         seconds = lost * sync.seconds / waited if waited else 0.0
         yield Finding(
             "host-sync",
-            _severity(profile, seconds),
+            _severity(profile, seconds - _CLOCK_DRIFT * profile.seconds),
             f"{sync.op or 'A call'} makes Python wait for the GPU, {count(sync.calls, 'time')} a step. The "
             f"GPU then runs out of work for about {_of_step(profile, seconds)}.",
             sync.source,
@@ -145,11 +148,13 @@ def _slower(run: Run, profile: Profile, eager: Profile) -> Iterator[Finding]:
         return
     message = f"Compiled, the step takes {duration(profile.seconds)}, and eager {duration(eager.seconds)}."
     compiled, plain = (
-        _totals((span.source, span.seconds) for span in each.spans) for each in (profile, eager)
+        _totals((span.source, span.seconds) for span in each.spans if span.phase != "optimizer")
+        for each in (profile, eager)
     )
     source, added = _most_added(compiled, plain)
     if source and added >= max(0.5 * (sum(compiled.values()) - sum(plain.values())), 0.1 * seconds):
         graphs = (graph for each in run.regions for graph in (each.forward, each.backward) if graph)
+        rewritten = "as exp(cumsum(log(x)))" if "cumprod" in source.text else "with other ops"
         ops = sum(node.computes and node.source == source for graph in graphs for node in graph.nodes)
         yield Finding(
             "worse-than-eager",
@@ -157,8 +162,7 @@ def _slower(run: Run, profile: Profile, eager: Profile) -> Iterator[Finding]:
             f"{message} This line became {count(ops, 'op')}, and takes {duration(compiled[source])} against "
             f"{duration(plain[source])}.",
             source,
-            "Write it with other ops, such as exp(cumsum(log(x))) for cumprod(x), or move it to a function "
-            "under torch.compiler.disable.",
+            f"Write it {rewritten}, or move it to a function under torch.compiler.disable.",
         )
     elif run.regions:
         yield Finding(

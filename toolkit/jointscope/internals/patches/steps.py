@@ -18,7 +18,10 @@ from jointscope.internals.patches import calls, patching, table
 
 def after_optimizer_steps(stack: ExitStack, callback: Callable[[object], None]) -> None:
     def hook(optimizer: object, args: Any, kwargs: Any) -> None:
-        if _is_outermost():
+        # An optimizer that calls its base class's step runs the hooks twice.
+        wrapper = sys._getframe(1)
+        callers = (frame for frame, _ in traceback.walk_stack(wrapper.f_back))
+        if _is_outermost() and all(frame.f_code is not wrapper.f_code for frame in callers):
             call_or_report(callback, optimizer)
 
     patching.never_compile(hook)

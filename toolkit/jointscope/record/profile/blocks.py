@@ -119,14 +119,14 @@ def _assign_roles(blocks: list[Block], places: Places, backward_starts: list[int
 
 def _role(block: Block, made: Event, places: Places, backward_starts: list[int]) -> MemoryRole:
     place, freed = block.place, block.freed
+    if place.phase == "optimizer":
+        return "temporary" if freed else "optimizer"
     if place.backward and place.backward.name.endswith("AccumulateGrad"):
         return "gradient"
     if place.phase == "backward" and not place.recomputed:
         return "temporary" if freed and places.of[freed].phase == "backward" else "gradient"
     at = bisect.bisect(backward_starts, made.start)
     reaches_backward = at < len(backward_starts) and (not freed or backward_starts[at] < freed.start)
-    if place.phase == "optimizer":
-        return "temporary" if freed else "optimizer"
     if freed and places.of[freed].phase == "backward":
         return "saved"
     if freed and not reaches_backward:

@@ -114,7 +114,8 @@ class Census:
             self._classes[id(root)] = type(root).__name__
             for path, module in root.named_modules():
                 self._paths.setdefault(id(module), (id(root), without_orig_mod(path)))
-        for module in (each for each in modules if id(each) in self._paths):
+        named = (each for each in modules if id(each) in self._paths)
+        for module in sorted(named, key=lambda each: isinstance(each, fx.GraphModule)):
             self._children |= {
                 (id(module), name): id(uncompiled(each)) for name, each in module.named_children()
             }
@@ -126,12 +127,15 @@ class Census:
             for parameter in group["params"]:
                 module = self._add_parameter(parameter, None, id(optimizer))
                 for tensor in tensors_in(optimizer.state.get(parameter, {})):
-                    self._own(tensor, Owner("optimizer", module, id(optimizer)))
+                    # A compiled optimizer's graph has its state and the gradients as buffers.
+                    self.owners |= dict.fromkeys(
+                        self._addresses(tensor), Owner("optimizer", module, id(optimizer))
+                    )
 
     def _add_parameter(self, tensor: Tensor, module: int | None, holder: int) -> int | None:
         owner = self._own(tensor, Owner("parameter", module, holder))
         if tensor.is_leaf and tensor.grad is not None:
-            self._own(tensor.grad, owner._replace(role="gradient"))
+            self.owners |= dict.fromkeys(self._addresses(tensor.grad), owner._replace(role="gradient"))
         return owner.module
 
     def _own(self, tensor: Tensor, owner: Owner) -> Owner:

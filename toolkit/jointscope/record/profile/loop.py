@@ -4,6 +4,7 @@ A step ends with an optimizer's. Until one is seen it ends with a backward, and 
 the first compiled function. Each of these that turns up starts the profile again.
 """
 
+import threading
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +13,7 @@ from jointscope.internals.patches import steps
 from jointscope.record.profile.profiler import Profiler
 
 _CALL, _BACKWARD, _OPTIMIZER = range(3)
+_ENDS = ("the next call of the first compiled function", "backward", "an optimizer's step")
 
 
 class Loop:
@@ -19,7 +21,9 @@ class Loop:
         self._profiler = profiler
         self._level = _CALL
         self._ender: int | None = None  # the id of the compiled function or the optimizer that ends a step
-        self._has_worked = False
+        self._has_repeated = False  # whether that has ended a second step
+        self._counts = [0, 0, 0]  # of this step's signals, by level
+        self._thread = threading.get_ident()
         self._is_finished = False
         self._capturing: list[tuple[int, object]] = []
         self._in_graph: WeakKeyDictionary[Any, list[tuple[int, object]]] = WeakKeyDictionary()
@@ -40,32 +44,28 @@ class Loop:
 
     def _signal(self, level: int, ender: Any) -> None:
         profiler = self._profiler
-        if self._is_finished or profiler.is_working:
+        if self._is_finished or profiler.is_working or threading.get_ident() != self._thread:
             return
         if steps.is_capturing():
             self._capturing += [(level, ender)] * (level > _CALL)
             return
+        self._counts[level] += 1
         if level == _CALL and self._ender is None:
-            self._ender = id(ender)
+            self._ender, profiler.step_end = id(ender), _ENDS[level]
             return
         # With several optimizers, the one that came last in the first step ends each.
-        is_new = level > self._level or (level == _OPTIMIZER and ender not in profiler.optimizers)
+        is_new_optimizer = level == _OPTIMIZER and ender not in profiler.optimizers
+        is_new = level > self._level or (is_new_optimizer and not self._has_repeated)
         if is_new:
-            self._level, self._ender = level, id(ender)
-            self._calls.close()
-        if level == _OPTIMIZER:
+            self._level, self._ender, profiler.step_end = level, id(ender), _ENDS[level]
+        if is_new_optimizer:
             profiler.optimizers.add(ender)
-        # An optimizer that calls its base class's step reports twice in a row.
-        if (
-            level == self._level
-            and id(ender) == self._ender
-            and (is_new or self._has_worked or level < _OPTIMIZER)
-        ):
-            self._has_worked = False
+        if level == self._level and id(ender) == self._ender:
+            counts, self._counts, self._has_repeated = tuple(self._counts), [0, 0, 0], not is_new
             if is_new or not profiler.is_done:
-                profiler.next_step(restart=is_new)
-        else:
-            self._has_worked = True
+                profiler.next_step(counts, restart=is_new)
+        if profiler.is_done and self._level > _CALL:
+            self._calls.close()
         if profiler.is_done and self._level == _OPTIMIZER:
             self._is_finished = True
             profiler.patches.close()

@@ -150,7 +150,8 @@ class Places:
         if event.kind == "backward":
             return self._enter_backward(event, place)
         if event.kind == "module" and not place.call and event.value in self._names:
-            phase = "forward" if place.phase == "other" else place.phase
+            # An optimizer may call the model, through a closure.
+            phase = "backward" if place.depth else "forward"
             return place.but(module=self._names[event.value], phase=phase)
         if event.kind == "call":
             return self._enter_call(event, place)
@@ -162,8 +163,10 @@ class Places:
 
     def _enter_call(self, event: Event, place: Place) -> Place:
         if call := self._graph_calls.get(event):
-            phase = "forward" if place.phase == "other" else place.phase
-            return place.but(call=call, line=None, phase=phase)
+            trains = not place.depth and call.log and any(each.joint for each in call.log.lowerings)
+            return place.but(
+                call=call, line=None, phase="forward" if trains or place.phase == "other" else place.phase
+            )
         if _OPTIMIZER.search(event.file) and place.phase != "optimizer":
             return place.but(phase="optimizer")
         if _FSDP.search(event.file) and not place.in_fsdp and event.name == "alloc_storage":
@@ -192,7 +195,9 @@ class Places:
         # A reentrant checkpoint's backward is for ops that ran in backward too, and were numbered apart.
         forward = self._forward.get((place.depth, event.seq_nr)) or self._forward.get((1, event.seq_nr))
         origin = forward and self._latest[forward]
-        if forward and origin and origin.phase == "other":  # such as a loss that no module computes
+        if (
+            forward and origin and origin.phase in ("other", "optimizer")
+        ):  # such as a loss that no module computes
             for each in trace.descendants([forward]):
                 self._latest[each].phase = "forward"
         if event.name.endswith("AccumulateGrad"):

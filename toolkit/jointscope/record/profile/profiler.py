@@ -1,6 +1,7 @@
 """Traces one warm step and times a few others. A step is warm if it neither compiles nor captures a graph."""
 
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -26,7 +27,10 @@ from jointscope.record.profile.reading import Boundary, Reading, StreamName
 from jointscope.record.recorder import Recorder
 
 _MAX_TRACES = 8  # a loop that never gets warm is not slowed for ever
+_PICKY_TRACES = 4  # after that many, a step need not be like the one before
 _MAX_STALL_SECONDS = 0.5
+# A trace takes memory, so one that lasts this many seconds, and this many steps' time, is dropped.
+_TOO_LONG = 30
 
 
 class _Moment(NamedTuple):
@@ -53,6 +57,7 @@ class Profiler:
     ) -> None:
         self.reading: Reading | None = None
         self.optimizers: WeakSet[object] = WeakSet()
+        self.step_end = ""  # in words, if the steps were found in a loop
         self.is_working = False  # its own benchmarks are no steps
         self.patches = stack.enter_context(ExitStack())  # closed as soon as nothing more is needed
         self._recorder = recorder
@@ -61,6 +66,7 @@ class Profiler:
         self._times: list[tuple[_Moment, _Moment]] = []
         self._began: _Moment | None = None
         self._is_warm = True
+        self._counts: object = None
         self._captures = recorder.tree.warmups_and_recordings
         self._trace: Trace | None = None
         self._census: Census | None = None  # of the step that is being traced
@@ -85,13 +91,16 @@ class Profiler:
     @property
     def is_done(self) -> bool:
         has_given_up = not self._is_possible or (self._traces >= _MAX_TRACES and not self._trace)
-        return len(self._times) >= self.timed_steps if self.reading else has_given_up
+        if self.reading is None:
+            return has_given_up
+        # The steps next to the trace begin on an idle GPU, so later ones replace them if there are any.
+        return len(self._times) >= self.timed_steps + 2 * (self.reading.device.type == "cuda")
 
     @property
     def times(self) -> list[float]:
         """The seconds of each timed step."""
         found = []
-        for began, ended in self._times:
+        for began, ended in self._times[-self.timed_steps :]:
             if self.reading and self.reading.device.type == "cuda" and began.event and ended.event:
                 ended.event.synchronize()
                 found.append(began.event.elapsed_time(ended.event) / 1e3)
@@ -99,13 +108,11 @@ class Profiler:
                 found.append(ended.seconds - began.seconds)
         return found
 
-    def next_step(self, restart: bool = False) -> None:
-        """With `restart`, what was taken for steps so far were only parts of one."""
-        if self._trace and self._thread != threading.get_ident():
-            return
+    def next_step(self, counts: object = None, restart: bool = False) -> None:
+        """Steps are alike if their `counts` are. With `restart`, the steps so far were only parts of one."""
         self.is_working = True
         try:
-            self._end_step(restart)
+            self._end_step(counts, restart)
             self._begin_step()
         except BaseException:
             self._is_possible = False
@@ -139,23 +146,34 @@ class Profiler:
             ]
         if not self._is_possible:
             return []
+        waiting = (
+            f"It was taken to end with {self.step_end}, and at least two must follow"
+            if self.step_end
+            else (
+                "This thread ran no optimizer, backward or compiled function. At least two steps must follow"
+            )
+        )
         return [
-            "The step was not profiled, because no warm step was seen whole. Run at least two steps after "
-            "the last that compiles or captures a CUDA graph."
+            f"The step was not profiled, because no warm step was seen whole. {waiting} the last that "
+            "compiles or captures a CUDA graph."
         ]
 
-    def _end_step(self, restart: bool) -> None:
+    def _end_step(self, counts: object, restart: bool) -> None:
         ended = _now()
         is_warm = self._is_warm and self._captures == self._recorder.tree.warmups_and_recordings
         if restart:
             self.reading = None
+        # A step that also evaluates, or that follows one which a GradScaler skipped, is not a typical one.
+        if not self._times or (self._traces >= _PICKY_TRACES and not self.reading):
+            self._counts = counts
+        is_warm = is_warm and counts == self._counts
         if restart or not (is_warm or self.reading):
             self._stop()
             self._times = []
         elif self._trace and self._census:
             self._read(self._trace, self._census)
-        elif self._began and is_warm and len(self._times) < self.timed_steps:
-            self._times.append((self._began, ended))
+        elif self._began and is_warm:
+            self._times = [*self._times[-self.timed_steps - 1 :], (self._began, ended)]
 
     def _begin_step(self) -> None:
         self._looking.close()
@@ -167,7 +185,7 @@ class Profiler:
         self._began = _now()
 
     def _trace_step(self) -> None:
-        if profiling.is_running():
+        if _is_taken():
             self.met_profiler = True
             return
         _synchronize()
@@ -193,10 +211,15 @@ class Profiler:
     def _start(self) -> Trace:
         running = self._trace = Trace()
         self._thread, self._has_captured = threading.get_ident(), False
-        steps.before_graph_calls(
-            self._tracing, lambda frame: running.mark(_graph_call(frame, self._recorder))
-        )
+        steps.before_graph_calls(self._tracing, self._on_graph_call)
         return running
+
+    def _on_graph_call(self, frame: FrameType) -> None:
+        self._mark(_graph_call(frame, self._recorder))
+        if self._census and self._began:
+            began, ended = self._times[-1]
+            if time.perf_counter() - self._began.seconds > _TOO_LONG * max(1, ended.seconds - began.seconds):
+                self._interrupt()
 
     def _read(self, running: Trace, census: Census) -> None:
         running.mark(Boundary(frozenset(map(id, self.optimizers))))
@@ -226,7 +249,7 @@ class Profiler:
         """Returns what to call once the capture has begun. Starting a trace is not allowed inside one."""
         self._is_warm = False
         key = self._graphs[graph] = object()
-        if not (self._trace or self.reading or self.is_done or self.met_profiler or profiling.is_running()):
+        if not (self._trace or self.reading or self.is_done or self.met_profiler or _is_taken()):
             self._start()
         self._has_captured = True
         return lambda: self._mark(replays.Capture(key))
@@ -248,6 +271,11 @@ def _graph_call(frame: FrameType, recorder: Recorder) -> GraphCall:
     log = recorder.log_of(frame.f_code)
     modules = calls.modules_in(calls.variables_of(frame), calls.calling_modules(frame))
     return GraphCall(log, {variable: id(module) for variable, module in modules.items()})
+
+
+def _is_taken() -> bool:
+    """Torch's profiler would also switch off one of Python's, such as cProfile."""
+    return profiling.is_running() or sys.getprofile() is not None
 
 
 def _now() -> _Moment:

@@ -16,20 +16,25 @@ from jointscope.record.profile.masks import Attention, Masks, mask_in
 from jointscope.record.profile.places import Place, Places
 from jointscope.record.profile.spans import Timed
 
+_BACKWARD = "CompiledFunctionBackward"
+
 
 def unused_outputs(
     places: Places, lines: GraphLines, blocks: list[Block], spans: list[Timed]
 ) -> Iterator[UnusedOutput]:
     """Autograd makes zeros for each output of a compiled graph that got no gradient."""
     zeros: dict[tuple[GraphRef, Node], list[Event]] = defaultdict(list)
-    for event, place in [*places.of.items(), *places.replayed]:
-        if event.name != "CompiledFunctionBackward" or event.kind != "range":
-            continue
-        made = [each for each in event.children if each.name == "aten::zeros"]
-        missing = [at for at, given in enumerate(event.inputs) if given is None]
-        for output in _outputs(event, place, lines, missing) if made else ():
-            if made:
-                zeros[output].append(made.pop(0))
+    visited = [*places.of.items(), *places.replayed]
+    calls = [(event, place) for event, place in visited if (event.kind, event.name) == ("range", _BACKWARD)]
+    # With retain_graph, another backward of the same forward may bring an output's gradient.
+    used = {(id(place.call), at) for event, place in calls for at, given in enumerate(event.inputs) if given}
+    for event, place in calls:
+        missing = [at for at in range(len(event.inputs)) if (id(place.call), at) not in used]
+        outputs = list(_outputs(event, place, lines, missing))
+        for op in (each for each in event.children if each.name == "aten::zeros"):
+            if output := next((each for each in outputs if _is_gradient_of(op, each[1])), None):
+                outputs.remove(output)
+                zeros[output].append(op)
     for (graph, node), ops in zeros.items():
         inside = set(trace.descendants(ops))
         made_here = [at for at, block in enumerate(blocks) if block.made in inside]
@@ -81,13 +86,22 @@ def dense_masks(
 def _outputs(
     backward: Event, place: Place, lines: GraphLines, positions: list[int]
 ) -> Iterator[tuple[GraphRef, Node]]:
-    """The outputs of the forward graph that are at those positions, and need a gradient."""
+    """The outputs of the forward graph that are at those positions."""
     log = place.call and place.call.log
     for reference, graph in lines.graphs_of(log) if log else ():
         if reference.stage == "forward" and len(graph.outputs) == len(backward.inputs):
             nodes = {node.name: node for node in graph.nodes}
             yield from ((reference, nodes[graph.outputs[at].node]) for at in positions)
             return
+
+
+def _is_gradient_of(zeros: Event, output: Node) -> bool:
+    """An output that needs no gradient, such as an index or a detached tensor, gets no zeros."""
+    made = next((each.operands[0] for each in trace.descendants([zeros]) if each.operands), None)
+    if made is None or output.shape is None or len(made.shape) != len(output.shape) or "detach" in output.op:
+        return False
+    sizes = zip(made.shape, output.shape, strict=True)
+    return str(made.dtype) == f"torch.{output.dtype}" and all(a == b or isinstance(b, str) for a, b in sizes)
 
 
 def _is_value_of(block: Block, graph: GraphRef, node: Node) -> bool:
