@@ -101,7 +101,9 @@ def test_a_compiled_optimizer_is_the_optimizer_and_compiles_no_more_often():
     run = regions(True)
     assert {span.phase for span in run.profile.spans if span.region} == {"optimizer"}
     assert run.profile.at_peak["optimizer"] == run.profile.at_peak["parameter"] == 5 * 4
-    assert len(run.regions) == len(regions(False).regions)
+    plain = regions(False)
+    assert len(run.regions) == len(plain.regions)
+    assert [each.message for each in run.findings] == [each.message for each in plain.findings]
 
 
 def test_the_losses_are_the_same_bit_for_bit(device):

@@ -5,10 +5,13 @@ import sys
 from collections.abc import Sequence
 
 import jointscope as js
+from jointscope.analysis import gate
 from jointscope.api import script
 from jointscope.model.runfile import MAX_BYTES
+from jointscope.model.text import count
 
 _EXIT_FOUND, _EXIT_BAD_INPUT = 1, 2
+_TOLERANCE = 0.02
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +37,10 @@ def _run_file_command(args: argparse.Namespace) -> int:
         print(changes := js.diff(*runs))
         return _EXIT_FOUND * bool(args.exit_code and changes)
     if args.command == "check":
-        return max([_check(path, run, args.ignore) for path, run in zip(args.files, runs, strict=True)])
+        baseline = js.load(args.baseline, max_bytes=args.max_bytes) if args.baseline else None
+        if baseline is None and (args.time or args.tolerance != _TOLERANCE):
+            raise ValueError("--time and --tolerance compare with another run. Give it as --baseline FILE.")
+        return max([_check(path, run, baseline, args) for path, run in zip(args.files, runs, strict=True)])
     if args.html is None:
         print(runs[0])
     elif not args.html.lower().endswith((".html", ".htm")):
@@ -44,14 +50,18 @@ def _run_file_command(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check(path: str, run: js.Run, ignore: list[str]) -> int:
-    status, verdict = 0, "no errors or warnings"
-    try:
-        run.assert_clean(ignore)
-    except AssertionError as error:
-        status, verdict = _EXIT_FOUND, str(error)
-    print(f"{path}: {verdict}", *(f"not checked: {gap}" for gap in run.unchecked), sep="\n")
-    return status
+def _check(path: str, run: js.Run, baseline: js.Run | None, args: argparse.Namespace) -> int:
+    if baseline:
+        worse, unchecked = gate.compare(
+            run._current(), baseline._current(), args.tolerance, args.ignore, args.time
+        )
+        verdict = f"{'worse' if worse else 'no worse'} than {args.baseline}"
+    else:
+        worse, unchecked = list(map(str, gate.problems(run.findings, args.ignore))), []
+        verdict = f"{count(len(worse), 'finding')}:" if worse else "no errors or warnings"
+    gaps = (f"not checked: {gap}" for gap in (*unchecked, *run.unchecked))
+    print(f"{path}: {verdict}", *worse, *gaps, sep="\n")
+    return _EXIT_FOUND * bool(worse)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,8 +91,15 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("--exit-code", action="store_true", help="exit with 1 if the runs differ")
     check = add_command("check", "exit with 1 if a run has errors or warnings", "+")
     check.add_argument(
-        "--ignore", metavar="CODE", action="append", default=[], help="a code, or code:FunctionName"
+        "--ignore",
+        metavar="CODE",
+        action="append",
+        default=[],
+        help="a code, file, file:line or package, or code:place",
     )
+    check.add_argument("--baseline", metavar="FILE", help="fail only on what is worse than in this run")
+    check.add_argument("--tolerance", type=float, default=_TOLERANCE, help="the share that the peak may rise")
+    check.add_argument("--time", action="store_true", help="hold the step's time to that too")
     return parser
 
 

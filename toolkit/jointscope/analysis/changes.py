@@ -288,13 +288,19 @@ def _differences(a: _Amounts, b: _Amounts) -> list[Change]:
     return _largest_first(Change(*key, a[key], b[key]) for key in {**a, **b} if a[key] != b[key])
 
 
+def finding_key(finding: Finding) -> tuple[object, ...]:
+    """The same for one finding in two runs, also if its line has moved."""
+    lines = (
+        (PureWindowsPath(each.file).name.partition("[")[0], each.text.partition("#")[0].strip())
+        for each in (finding.source, finding.inside)
+        if each
+    )
+    return finding.code, finding.function, *lines
+
+
 def _only_in(run: Run, other: Run) -> tuple[Finding, ...]:
     def key(each: Finding) -> tuple[object, ...]:
-        line = each.source and (
-            PureWindowsPath(each.source.file).name.partition("[")[0],
-            each.source.text.partition("#")[0].strip(),
-        )
-        return each.code, each.severity, each.function, line
+        return each.severity, finding_key(each)
 
     unmatched = Counter(map(key, other.findings))
     found = []

@@ -1,9 +1,10 @@
 """`Run`, which holds everything that one `capture` or `watch` recorded, and `load`."""
 
-import difflib
 import os
+import warnings
 from collections.abc import Callable, Iterable
 
+from jointscope.analysis import gate
 from jointscope.api.memory import Memory
 from jointscope.api.profile import Profile
 from jointscope.api.records import Checkpoints, CudaGraphs, Function, Region, regions_of, with_display
@@ -87,21 +88,38 @@ class Run:
         return self._current().rank
 
     def assert_clean(self, ignore: str | Iterable[str] = ()) -> None:
-        """Raises AssertionError for errors and warnings. `ignore` takes "code" or "code:FunctionName"."""
+        """Raises AssertionError for errors and warnings.
+
+        `ignore` takes a code, a place, or both as "code:place". A place is a file, a line such as
+        "model.py:12", a package, or after a code also a Function's name.
+        """
         __tracebackhide__ = True
-        ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-        known = {*records.FINDING_CODES, *(finding.code for finding in self.findings)}
-        for code in {str(each).partition(":")[0] for each in ignored} - known:
-            closest = difflib.get_close_matches(code, known, n=1, cutoff=0)[0]
-            raise ValueError(f"There is no finding {code!r} to ignore. Did you mean {closest!r}?")
-        problems = [
-            finding
-            for finding in self.findings
-            if finding.severity != "info"
-            and not ignored & {finding.code, f"{finding.code}:{finding.function}"}
-        ]
-        if problems:
+        if problems := gate.problems(self.findings, ignore):
             raise AssertionError("\n".join([f"{count(len(problems), 'finding')}:", *map(str, problems)]))
+
+    def assert_no_worse(
+        self,
+        baseline: "Run | str | os.PathLike[str]",
+        *,
+        tolerance: float = 0.02,
+        ignore: str | Iterable[str] = (),
+        time: bool = False,
+    ) -> None:
+        """Raises AssertionError for a new error or warning, more regions, or a higher measured peak.
+
+        The peak may rise by the share `tolerance`. With `time`, the same holds for the step's time, which
+        needs two profiles. `ignore` is as for `assert_clean`.
+        """
+        __tracebackhide__ = True
+        if not isinstance(baseline, Run | str | os.PathLike):
+            raise TypeError(f"baseline must be a run or the path of one, not {baseline!r:.60}.")
+        before = (baseline if isinstance(baseline, Run) else load(baseline))._current()
+        verdict = gate.compare(self._current(), before, tolerance, ignore, time)
+        if verdict.worse:
+            raise AssertionError("\n".join(["The run is worse than its baseline.", *verdict.worse]))
+        if before.peak_bytes is not None or before.profile:  # else nobody expects it
+            for line in verdict.unchecked:
+                warnings.warn(line, stacklevel=2)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the run to one file, which holds graphs and source lines but no tensor data."""

@@ -30,7 +30,7 @@ def profile_findings(run: Run, waste: Waste, frames: Sequence[Frame]) -> tuple[F
     if profile is None or profile.is_estimate:
         return ()
     found = [_unused_output(run, profile, each) for each in waste.unused_outputs]
-    found += (_dense_mask(profile, each) for each in waste.dense_masks if (each.ratio or 0) < 1)
+    found += (_dense_mask(profile, each) for each in waste.dense_masks)
     if run.device.startswith("cuda"):
         found += _waiting(profile)
     if waste.eager and waste.is_slower:
@@ -86,11 +86,7 @@ def _unused_output(run: Run, profile: Profile, output: UnusedOutput) -> Finding:
 def _dense_mask(profile: Profile, mask: DenseMask) -> Finding:
     effect = "only hides later positions" if mask.is_causal else "hides nothing"
     seconds = 0.0 if mask.ratio is None else mask.seconds * max(0.0, 1 - mask.ratio)
-    cost = (
-        "What it costs could not be measured"
-        if mask.ratio is None
-        else f"It costs about {_of_step(profile, seconds)}"
-    )
+    cost = f"It costs about {_of_step(profile, seconds)}" if seconds else "No cost of it could be measured"
     call = "attn_mask=None, is_causal=True" if mask.is_causal else "attn_mask=None"
     fix = f"Unless other batches need the mask for padding, call scaled_dot_product_attention with {call}."
     if mask.source and re.search(r"transformers[/\\]", mask.source.file):

@@ -18,6 +18,7 @@ from jointscope.internals.patches import calls, patching, table
 
 def after_optimizer_steps(stack: ExitStack, callback: Callable[[object], None]) -> None:
     def hook(optimizer: object, args: Any, kwargs: Any) -> None:
+        torch._dynamo.graph_break()  # Dynamo inlines the hooks of a compiled optimizer, and would warn below
         # An optimizer that calls its base class's step runs the hooks twice.
         wrapper = sys._getframe(1)
         callers = (frame for frame, _ in traceback.walk_stack(wrapper.f_back))
