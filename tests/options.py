@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -41,8 +42,15 @@ def share(cases, count):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=list(filter(_is_only_for_full, items)))
+        items[:] = [item for item in items if not _is_only_for_full(item)]
+
+
+def _is_only_for_full(item):
+    """Inductor's C++ is slow. So of the passes' tests that also run under aot_eager, a fixed third use it."""
+    is_twin = hasattr(item, "callspec") and item.callspec.params.get("backend") == "inductor"
+    is_slow = is_twin and item.path.parent.name in ("passes", "runtime") and not torch.cuda.is_available()
+    return bool(item.get_closest_marker("full") or (is_slow and zlib.crc32(item.name.encode()) % 3))
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,7 @@ import pytest
 
 import jointscope as js
 from jointscope.__main__ import main
+from options import share
 
 RECORDED = Path(__file__).parents[2] / "notebooks/recorded"
 CLEAN, RACY = (str(RECORDED / f"{name}.json.gz") for name in ("healthy", "fan_out"))
@@ -54,12 +55,15 @@ def recording(folder, then, through=("-m", "jointscope", "record", "-o", "run.gz
 
 @pytest.mark.parametrize(
     ("then", "status"),
-    [
-        ("pass", 0),
-        ("import atexit, pickle; f = type('f', (), {}); atexit.register(pickle.dumps, f)", 0),
-        ("1 / 0", 1),
-        ("sys.exit(7)", 7),
-    ],
+    share(
+        [
+            ("pass", 0),
+            ("import atexit, pickle; f = type('f', (), {}); atexit.register(pickle.dumps, f)", 0),
+            ("1 / 0", 1),
+            ("sys.exit(7)", 7),
+        ],
+        2,
+    ),
 )
 def test_record_runs_a_script_as_python_does_and_keeps_the_run(tmp_path, then, status):
     process = recording(tmp_path, then)
@@ -69,7 +73,7 @@ def test_record_runs_a_script_as_python_does_and_keeps_the_run(tmp_path, then, s
     assert js.load(tmp_path / "run.gz").regions[0].backward
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", share([signal.SIGINT, signal.SIGTERM], 1))
 def test_record_keeps_the_run_of_a_script_that_is_stopped(tmp_path, number):
     def status(**how):
         process = recording(tmp_path, "time.sleep(100)", **how)
@@ -122,6 +126,7 @@ def test_reading_commands_import_no_torch(tmp_path):
     assert "<main>" in Path(page).read_text()
 
 
+@pytest.mark.full
 def test_diff_finds_a_break_on_one_of_two_ranks(tmp_path, capsys):
     (tmp_path / "train.py").write_text(TWO_RANKS)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -172,7 +177,9 @@ def test_ranks_that_no_torchrun_started_keep_their_own_files(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("argument", "is_kept"), [("--typo", True), ("--help", True), ("--skip", False)])
+@pytest.mark.parametrize(
+    ("argument", "is_kept"), share([("--typo", True), ("--help", True), ("--skip", False)], 1)
+)
 def test_a_script_that_stops_before_it_compiles_leaves_the_earlier_run(tmp_path, argument, is_kept):
     script = "import argparse\nparser = argparse.ArgumentParser()\n"
     script += "parser.add_argument('--skip', action='store_true')\nparser.parse_args()"

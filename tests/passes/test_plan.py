@@ -57,6 +57,7 @@ def test_with_room_for_all_nothing_is_recomputed():
     assert (region.recomputed, region.plan.added_seconds) == ((), 0)
 
 
+@pytest.mark.full
 def test_swiglu_in_bfloat16_is_not_charged_for_float32_values_that_inductor_fuses_away(device):
     def gated(x, *weights):
         for gate, up, down in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
