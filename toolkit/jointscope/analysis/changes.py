@@ -285,7 +285,7 @@ def _aligned(a: Any, b: Any) -> tuple[Any, Any]:
 
 def _differences(a: _Amounts, b: _Amounts) -> list[Change]:
     a, b = _aligned(a, b)
-    return _largest_first(Change(*key, a[key], b[key]) for key in {**a, **b} if a[key] != b[key])
+    return _largest_first(Change(key[0], key[1], a[key], b[key]) for key in {**a, **b} if a[key] != b[key])
 
 
 def finding_key(finding: Finding) -> tuple[object, ...]:
