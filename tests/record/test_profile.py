@@ -116,6 +116,17 @@ def test_each_matmul_of_a_graphed_step_goes_to_its_own_layer(compile):
 
 
 @pytest.mark.gpu
+def test_a_graphed_step_that_was_recorded_earlier_has_steps():
+    step, x = js.graphed(lambda x: x.sin().cos()), rows("cuda").detach()
+    for _ in range(3):
+        step(x)
+    with js.watch(profile=1) as run:
+        for _ in range(6):
+            step(x)
+    assert sum("sin_kernel" in span.name for span in run.profile.spans) == 1
+
+
+@pytest.mark.gpu
 def test_a_graph_that_was_captured_earlier_is_timed_and_said_to_be_opaque():
     model, x = torch.compile(Stack().cuda(), mode="reduce-overhead"), rows("cuda").detach()
     train(model, x, profile=False)

@@ -38,8 +38,8 @@ class Loop:
         self._in_graph[graph], self._capturing = self._capturing, []
 
     def _replayed(self, graph: object) -> None:
-        """A replay stands for the backward and the optimizer step that were captured in it."""
-        for level, ender in self._in_graph.get(graph, ()):
+        """A replay stands for the backward and the optimizer step that it captured, or else for a call."""
+        for level, ender in self._in_graph.get(graph) or [(_CALL, graph)]:
             self._signal(level, ender)
 
     def _signal(self, level: int, ender: Any) -> None:
