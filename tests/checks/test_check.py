@@ -212,6 +212,8 @@ def test_a_fault_in_inductor_alone_is_laid_at_its_door(dropout):
         "Inductor is the first stage that disagrees with eager: the gradient of x"
     )
     assert (found.function, found.source.file) == (None, __file__)
+    assert "The first op that differs is SinBackward0" in found.message
+    assert found.fix == "Set torch._inductor.config.post_grad_custom_post_pass = None."
 
 
 def test_an_undeclared_write_shows_from_aot_autograd_on():

@@ -1,6 +1,7 @@
 """A patch whose target is gone, or has another signature, turns off its feature and harms nothing else."""
 
 import inspect
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
-from jointscope.internals.patches import dynamo, table
+from jointscope.internals.patches import dynamo, probes, table
 from jointscope.internals.patches.patching import Feature
 from programs.small import Cubed, leaf
 from programs.triton_kernels import Cube
@@ -65,6 +66,12 @@ def check():
     return js.check(lambda x: torch.dropout(Cubed.apply(x), 0.5, True), (leaf(64),), backend="eager")
 
 
+def probe():
+    with js.watch() as run, ExitStack() as stack:
+        probes.probe_inductor(stack, fused_too=True)
+    return run
+
+
 def capture_a_kernel():
     return js.capture(lambda x: Cube.apply(x), (leaf(64, device="cuda"),), backend="aot_eager")
 
@@ -77,6 +84,7 @@ def offload():
 ON_THE_CPU = {
     **dict.fromkeys(["PRIVATE_DYNAMO_CACHE", "PRIVATE_SHAPES", "PRIVATE_STEP_MARKS", "CPU_STREAMS"], capture),
     **dict.fromkeys(["EAGER_CONTROL_FLOW", "EAGER_RNG", "FUNCTION_PROBES", "KERNEL_PROBES"], check),
+    "INDUCTOR_PROBES": probe,
     "PEAK_WITHOUT_COMPILER": capture,
     **dict.fromkeys(["META_INDUCTOR", "META_CHECKPOINTS", "META_OPTIMIZERS", "META_AUTOCAST"], estimate),
     **dict.fromkeys(["PROFILER", "STEPS", "CUDA_GRAPHS", "ATTENTION_MASKS"], profile),

@@ -11,6 +11,7 @@ from jointscope.analysis.findings import frames
 from jointscope.analysis.findings.autograd import autograd_findings
 from jointscope.analysis.findings.cudagraphs import cudagraph_findings
 from jointscope.analysis.findings.gradients import gradient_findings
+from jointscope.analysis.findings.mismatch import with_errors
 from jointscope.analysis.findings.out_of_memory import out_of_memory_findings
 from jointscope.analysis.findings.profile import profile_findings
 from jointscope.analysis.findings.saved import with_saved_findings
@@ -105,7 +106,7 @@ def check(
         memory = OutOfMemoryLog(stack)  # eager may need more memory than the compiled step
         with memory.adding_errors(suppress=True):
             if not observed.out_of_memory or observed.out_of_memory.was_caught:
-                checker = Checker(step, backend, captured, observed.input_names)
+                checker = Checker(step, backend, captured, observed.names)
     if checker is None:
         stopped = replace(
             captured,
@@ -117,7 +118,7 @@ def check(
     known_functions |= {function.name for function in captured.uncaptured}
     eager_functions = (each for each in checker.called if each.name not in known_functions)
     record = replace(
-        captured,
+        with_errors(captured, checker.faults),
         findings=(*gradient_findings(checker.faults), *captured.findings),
         uncaptured=(*captured.uncaptured, *eager_functions),
         unchecked=tuple(dict.fromkeys((*captured.unchecked, *checker.unchecked))),

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from jointscope.checks import blame
+from jointscope.checks.diagnosis import Diagnoser
 from jointscope.checks.finite_differences import check_differences
 from jointscope.checks.memory_access import check_layouts, check_saved, stride_reading_line
 from jointscope.checks.numerics import coarsest
@@ -29,13 +30,13 @@ _STAGES: dict[Any, str] = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd", 
 class Checker(Listener):
     """Collects `faults`, sentences on what stayed `unchecked`, and the Functions that the step `called`."""
 
-    def __init__(self, step: Step, backend: Backend, run: Run, input_names: dict[int, str]) -> None:
+    def __init__(self, step: Step, backend: Backend, run: Run, names: dict[int, str]) -> None:
         self.faults: list[Fault] = []
         self.unchecked: list[str] = []
         self.called: list[Function] = []
         self._step = step
         self._run = run
-        self._names = _argument_names(step) | input_names
+        self._names = _argument_names(step) | names
         self._functions = [function for region in run.regions for function in region.functions]
         if calls.is_compiled(step.fn):
             backend = run.regions[0].backend if run.regions else backend
@@ -85,8 +86,9 @@ class Checker(Listener):
         for backend in self._stages:
             stage = _stage(backend)
             as_compiled = backend == self._stages[-1] and calls.is_compiled(self._step.fn)
+            compiler = "as compiled" if as_compiled else backend
             try:
-                found = reference.compare("as compiled" if as_compiled else backend)
+                found = reference.compare(compiler)
             except RandomnessDiffers:
                 self.note(f"{stage} draws other random numbers than eager, so it was not compared.")
             except Exception as error:
@@ -97,7 +99,11 @@ class Checker(Listener):
                 if found:
                     key, difference = found
                     mismatch = Mismatch(stage, self._describe(key), difference, self._line_of(key))
-                    self.faults.append(self._blame(samples, backend, mismatch))
+                    mismatch = self._blame(samples, backend, mismatch)
+                    if not mismatch.cause:
+                        diagnoser = Diagnoser(self._step, reference, self._run, self._names, self.note)
+                        mismatch = replace(mismatch, diagnosis=diagnoser.diagnose(compiler, backend, key))
+                    self.faults.append(mismatch)
                     return
 
     def _blame(self, samples: list[Sample], backend: Backend, unexplained: Mismatch) -> Mismatch:

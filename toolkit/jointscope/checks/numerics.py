@@ -14,7 +14,6 @@ from jointscope.record.step import noise_like
 # The relative error that rounding alone is allowed, by the coarsest dtype that took part.
 TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 2e-2, torch.float32: 5e-3, torch.float64: 1e-3}
 _SKETCH_SIZE = 2**14
-_CHUNK = 8 * _SKETCH_SIZE
 
 
 @dataclass(frozen=True)
@@ -35,17 +34,7 @@ class Sketch:
         tensor = tensor.values() if tensor.is_nested else tensor.to_dense()
         if tensor.numel() <= _SKETCH_SIZE:
             return cls(tensor.shape, tensor.to("cpu", copy=True))
-        sums = torch.zeros(_SKETCH_SIZE, dtype=torch.float64, device=tensor.device)
-        infinities = 0
-        for at, wide in enumerate(_chunks(tensor)):
-            infinities += int(wide.isinf().sum())
-            signed = wide.nan_to_num(math.nan, 0, 0).mul_(noise_like(wide, 3000 + at).sign_())
-            sums += (
-                torch.nn.functional.pad(signed, (0, -len(signed) % _SKETCH_SIZE))
-                .view(-1, _SKETCH_SIZE)
-                .sum(0)
-            )
-        return cls(tensor.shape, sums.cpu(), infinities)
+        return cls(tensor.shape, *signed_sums(tensor, _SKETCH_SIZE))
 
     def has_nan_or_only_infinities(self) -> bool:
         infinities = self.infinities + int(self.values.isinf().sum())
@@ -55,6 +44,21 @@ class Sketch:
         if self.shape != actual.shape or actual.infinities > self.infinities:
             return math.inf
         return distance(self.values, actual.values)
+
+
+def signed_sums(tensor: Tensor, size: int) -> tuple[Tensor, int]:
+    """A count sketch of `size` sums on the host, and the number of infinities, which it leaves out."""
+    count, chunk = tensor.numel(), _chunk_size(tensor)
+    length = min(count, chunk) * (2 if tensor.is_complex() else 1) + count // chunk
+    # Each chunk starts one sign later, so that elements which share a sum do not share their signs.
+    signs = noise_like(torch.empty(1, device=tensor.device).expand(length), 3000).sign_()
+    sums = torch.zeros(size, dtype=torch.float64, device=tensor.device)
+    infinities = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for at, wide in enumerate(_chunks(tensor)):
+        infinities += wide.isinf().sum()
+        signed = wide.nan_to_num(math.nan, 0, 0).mul_(signs[at : at + len(wide)])
+        sums += torch.nn.functional.pad(signed, (0, -len(signed) % size)).view(-1, size).sum(0)
+    return sums.cpu(), int(infinities)
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -86,7 +90,12 @@ def distance(expected: Tensor, actual: Tensor) -> float:
     return gap if math.isfinite(gap) else math.inf
 
 
+def _chunk_size(tensor: Tensor) -> int:
+    """On a GPU, small chunks would take longer to launch than to run."""
+    return 2**17 if tensor.is_cpu else 2**21
+
+
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:
     """The elements in float64, a few at a time: all at once would take several times the tensor's memory."""
-    for chunk in tensor.detach().flatten().split(_CHUNK):
+    for chunk in tensor.detach().flatten().split(_chunk_size(tensor)):
         yield (torch.view_as_real(chunk.resolve_conj()).flatten() if chunk.is_complex() else chunk).double()

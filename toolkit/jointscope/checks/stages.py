@@ -33,7 +33,7 @@ class Reference:
 
     def __init__(self, step: Step, precision: torch.dtype) -> None:
         self._step = step
-        self._precision = precision
+        self.precision = precision
         self.overflows: list[Key] = []  # what the latest comparison had to leave out
         self.results = _run(step, None)
         self._reseeded = _run(step, None, seed=1)
@@ -47,7 +47,7 @@ class Reference:
             + self._floor(key)
             for key, size in self._sizes.items()
         }
-        self._is_random = any(
+        self.is_random = any(
             _distance(self.results, self._reseeded, key) > allowed / 2
             for key, allowed in self._allowed.items()
         )
@@ -68,7 +68,7 @@ class Reference:
 
     def compare(self, backend: Backend) -> tuple[Key, float] | None:
         """The worst output that disagrees, or else the worst gradient, with its relative error."""
-        results = _run(self._step, backend, match_eager_rng=self._is_random)
+        results = self.latest = self.rerun(self._step, backend)
         # A sketch cannot leave out just the elements that only eager overflows in.
         self.overflows = [
             key for key, each in self.results.items() if results.get(key, each).infinities < each.infinities
@@ -80,10 +80,20 @@ class Reference:
             for key, gap in distances.items()
             if gap > self._allowed.get(key, 0.0)
         }
-        if errors and self._is_random and not self._used_same_random_numbers(results):
+        if errors and self.is_random and not self._used_same_random_numbers(results):
             raise RandomnessDiffers
         worst = max(errors, key=lambda key: (key[0] == "output", errors[key]), default=None)
         return (worst, errors[worst]) if worst else None
+
+    def rerun(self, step: Step, backend: Backend | None, perturbation_seed: int | None = None) -> Results:
+        """Runs a variant of the step as a comparison would."""
+        perturbation = (perturbation_seed, self.precision) if perturbation_seed else None
+        return _run(step, backend, perturbation=perturbation, match_eager_rng=self.is_random)
+
+    def errors_from(self, exact: Results, compiled: Results, key: Key) -> tuple[float, float]:
+        """The relative errors of eager's result and of the compiled one."""
+        size = _distance({}, exact, key) or 1.0
+        return _distance(exact, self.results, key) / size, _distance(exact, compiled, key) / size
 
     def _floor(self, key: Key) -> float:
         """An absolute tolerance: a true zero comes out as rounding error at the other results' scale."""
@@ -93,13 +103,13 @@ class Reference:
             if other[0] == key[0]
         )
         count = self.results[key].shape.numel()
-        epsilon = torch.finfo(self._precision if count < _FEW_ELEMENTS else torch.float32).eps
+        epsilon = torch.finfo(self.precision if count < _FEW_ELEMENTS else torch.float32).eps
         return _NOISE_FACTOR * epsilon * typical * math.sqrt(count)
 
     def _used_same_random_numbers(self, results: Results) -> bool:
         # One number can agree by luck, so it must agree far more closely.
         return any(
-            _distance(self.results, results, key) + torch.finfo(self._precision).eps * self._sizes[key]
+            _distance(self.results, results, key) + torch.finfo(self.precision).eps * self._sizes[key]
             < _distance(self.results, self._reseeded, key)
             / (10 if value.shape.numel() >= _FEW_ELEMENTS else 1000)
             for key, value in self.results.items()

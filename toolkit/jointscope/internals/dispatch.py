@@ -35,3 +35,20 @@ def backward_id() -> int:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+class OpInterceptor(ResultObserver):
+    """Routes each op through `around(op, args, kwargs)`."""
+
+    def __init__(self, around: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__(lambda result: None)
+        self._around = around
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._around(op, args, kwargs or {})
+
+
+def running_backward() -> tuple[str, int] | None:
+    """The name and the sequence number of the autograd node that is running."""
+    node = torch._C._current_autograd_node()
+    return (node.name(), node._sequence_nr()) if node else None

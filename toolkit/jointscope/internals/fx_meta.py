@@ -228,6 +228,12 @@ def is_tangent(node: fx.Node) -> bool:
     return node.op == "placeholder" and str(node.target).startswith("tangents")
 
 
+def tangent_position(node: fx.Node) -> int | None:
+    """Which output of the Dynamo graph a tangent is the gradient of."""
+    output = getattr(node.meta.get("desc"), "output", None)
+    return output.idx if isinstance(output, descriptors.PlainAOTOutput) else None
+
+
 def stashed_on_ctx(apply: fx.Node, position: int) -> bool:
     """Whether a value that a Function hands to backward bypassed `save_for_backward`."""
     positions: Any = apply.kwargs.get("saved_for_backward_idx") or ()

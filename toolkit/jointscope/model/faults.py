@@ -1,12 +1,72 @@
 """What the gradient checks measured. Errors are relative, in the L2 norm."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from jointscope.model.records import Source
+from jointscope.model.records import Phase, Source
 
 # A gradient that is not contiguous: half of a wider tensor, with its dimensions reversed, or expanded.
 Layout = Literal["sliced", "transposed", "stride-0"]
+# The error of what a line computes, by line, module and phase.
+LineErrors = dict[tuple[Source | None, str | None, Phase], float]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The first three are of the finite elements that are not masked."""
+
+    mean: float
+    deviation: float
+    largest: float  # in magnitude
+    nans: int
+    infinities: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first op of eager's whose result compiled code does not have. In backward, an autograd node.
+
+    It is in doubt if the error grows with no clear jump, if the ops of `others` have no results that could
+    be compared, or if the mismatch goes when values inside fused kernels are read.
+    """
+
+    op: str
+    phase: Phase
+    source: Source | None
+    module: str | None
+    error: float
+    input_error: float
+    eager: Statistics
+    compiled: Statistics
+    doubt: Literal["unclear", "hidden", "fused"] | None = None
+    others: tuple[Source, ...] = ()
+
+
+@dataclass(frozen=True)
+class NanOrigin:
+    """The compiled op that made a NaN, and the region's outputs whose gradients it depends on."""
+
+    op: str
+    phase: Phase
+    source: Source | None
+    module: str | None
+    infinity_from: str | None  # the op that made an infinity among its inputs
+    outputs: dict[int, Source | None] = field(hash=False)
+    unused: bool  # those outputs' gradients are zero
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`setting` made the mismatch go, and those in `tried` did not."""
+
+    first: Divergence | None = None
+    nan: NanOrigin | None = None
+    errors: LineErrors = field(default_factory=dict, hash=False)
+    setting: str | None = None
+    tried: tuple[str, ...] = ()
+    float64_errors: tuple[float, float] | None = None  # eager's, and the compiled result's
+    custom_ops: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -22,6 +82,7 @@ class Mismatch:
         Literal["reads strides", "aliases its result", "assumes a layout", "repeats an argument"] | None
     ) = None
     layout: Layout | None = None
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
 
 
 @dataclass(frozen=True)

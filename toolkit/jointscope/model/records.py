@@ -117,6 +117,7 @@ class Node:
     checkpoint: int | None = None
     checkpoint_asks: Literal["save", "recompute"] | None = None
     hook: Hook | None = None
+    error: float | None = None
 
     @property
     def computes(self) -> bool:

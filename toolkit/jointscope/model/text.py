@@ -1,5 +1,6 @@
 """Formats byte sizes, durations, tensor types and lists for messages."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -30,6 +31,10 @@ def tensor_type(dtype: str | None, shape: Sequence[int | str] | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percentage(error: float) -> str:
+    return f"{float(f'{100 * error:.3g}'):g}%" if math.isfinite(error) else "not finite"
 
 
 def listed(names: Sequence[str], limit: int = 3) -> str:

@@ -38,7 +38,7 @@ class Observed:
     frames: tuple[Frame, ...]
     ran_compiled_code: bool
     entry: tuple[str, Source | None] | None
-    input_names: dict[int, str]
+    names: dict[int, str]  # of graph inputs and modules, by id
     autograd: tuple[object, ...]
     out_of_memory: OutOfMemory | None
     waste: Waste
@@ -122,7 +122,7 @@ class Session:
             frames + self._failed_at_run_time,
             ran,
             (first.name, first.source) if first else None,
-            recorder.input_names,
+            {identity: name.text for identity, name in recorder.names.by_id().items()} | recorder.input_names,
             tuple(recorder.autograd.facts),
             self.out_of_memory.found,
             self._waste(),

@@ -9,7 +9,7 @@ from jointscope.analysis.folding import wildcard_indices
 from jointscope.model.records import CALLER, Command, MeasuredKernel, Node
 from jointscope.model.text import byte_size, duration
 
-Colouring = Literal["stream", "phase", "saved", "bytes", "module", "time"]
+Colouring = Literal["stream", "phase", "saved", "bytes", "module", "time", "error"]
 
 # Okabe and Ito's palette, which holds up under each common colour blindness. Its two darkest
 # are lightened to carry black text.
@@ -24,6 +24,7 @@ OVERFLOW = "#BBBBBB"
 RACE = "#D7191C"
 # One hue from light to dark, so the order survives without colour too.
 _RAMP = ("#FFF5EB", "#FDD9B4", "#FDAE6B", "#F6853A", "#E8681A")
+_ERRORS = (1e-4, 1e-3, 1e-2, 1e-1)
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def colours(colouring: str, nodes: Sequence[Node], seconds: dict[str, float] | N
                 2,
                 {"no kernel": NEUTRAL},
             )
+        case "error":
+            chosen = _by_error(nodes)
         case "module":
             chosen = _by_module(nodes)
         case _:
@@ -92,6 +95,20 @@ def _ramp(
         return next(iter(without)) if found is None else entries[bisect.bisect_left(limits, found)]
 
     return Colours(dict(zip(entries, _RAMP, strict=True)) | without, entry)
+
+
+def _by_error(nodes: Sequence[Node]) -> Colours:
+    if all(node.error is None for node in nodes):
+        raise ValueError(
+            'color="error" needs measured errors, and this graph has none. Draw a graph of run.regions, '
+            "from a js.check that found a mismatch."
+        )
+    entries = [*(f"off by up to {100 * limit:g}%" for limit in _ERRORS), "off by more, or NaN"]
+
+    def entry(node: Node) -> str:
+        return "not compared" if node.error is None else entries[bisect.bisect_left(_ERRORS, node.error)]
+
+    return Colours(dict(zip(entries, _RAMP, strict=True)) | {"not compared": OVERFLOW}, entry)
 
 
 def _by_module(nodes: Sequence[Node]) -> Colours:

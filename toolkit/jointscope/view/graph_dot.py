@@ -9,7 +9,7 @@ import graphviz
 
 from jointscope.analysis.folding import drawn_nodes, sides_of
 from jointscope.model.records import CALLER, Graph, Node, Phase
-from jointscope.model.text import byte_size, duration, tensor_type
+from jointscope.model.text import byte_size, duration, percentage, tensor_type
 from jointscope.view import dot
 from jointscope.view.colours import NEUTRAL, RACE, colours
 from jointscope.view.dot import Style
@@ -52,6 +52,7 @@ def graph_to_dot(graph: Graph, color: str, seconds: dict[str, float] | None = No
 class _Drawing:
     def __init__(self, graph: Graph, color: str, seconds: dict[str, float] | None) -> None:
         self._seconds = seconds or {}
+        self._shows_error = color == "error"
         self._graph = graph
         self._nodes = {node.name: node for node in drawn_nodes(graph)}
         readers = Counter(name for node in self._nodes.values() for name in node.inputs)
@@ -100,7 +101,7 @@ class _Drawing:
 
     def _add_node(self, node: Node) -> None:
         side = self._sides[node.name]
-        text = _label(node, self._seconds.get(node.name))
+        text = _label(node, self._seconds.get(node.name), self._shows_error)
         here = self._add(("node", node.name), side, role_of(node), text, node)
         for name in node.inputs:
             if source := self._nodes.get(name):
@@ -184,7 +185,7 @@ def heading(node: Node) -> str:
     return node.launch.name if node.launch else "Σ " * (node.kind == "accumulation") + node.name
 
 
-def _label(node: Node, seconds: float | None) -> str:
+def _label(node: Node, seconds: float | None, shows_error: bool) -> str:
     tensor = tensor_type(node.dtype, node.shape)
     if not node.computes:
         return dot.label(heading(node), tensor)
@@ -196,6 +197,7 @@ def _label(node: Node, seconds: float | None) -> str:
         heading(node),
         " · ".join(filter(None, (op if renamed else "", tensor, node.stream and f"on {node.stream}"))),
         "" if seconds is None else f"its kernels: {duration(seconds)}",
+        f"error: {percentage(node.error)}" if shows_error and node.error is not None else "",
         STREAM_RULES.get(node.stream_rule or "", ""),
         f"eager: on {node.eager_stream}" if node.eager_stream else "",
         node.module or "",

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from jointscope.analysis.findings import mismatch
+from jointscope.analysis.findings.mismatch import off_by
 from jointscope.model.faults import Fault, LayoutFault, Mismatch, SavedOverwritten, WrongGradient
 from jointscope.model.records import Finding
 
@@ -53,14 +55,14 @@ def _mismatch(fault: Mismatch) -> Finding:
             "that an op does not declare. Until then, wrap the call in torch.compiler.disable."
         )
     else:
-        cause = "No autograd.Function disagrees on its own."
-        fix = (
-            "Check that each custom op declares what it mutates and has a right fake implementation. Then "
-            "check parts of the step, and report the smallest that still disagrees to PyTorch."
-        )
-    size = _off_by(fault.error)
+        cause, fix = "", None
+    found = fault.diagnosis
+    size = off_by(fault.error)
     message = f"{fault.stage} is the first stage that disagrees with eager: {fault.what} is {size}."
-    return Finding("gradient-mismatch", "error", f"{message} {cause}", fault.source, fix, function)
+    message = " ".join(filter(None, (message, cause, *mismatch.sentences(found))))
+    source = mismatch.source_of(found) or fault.source
+    fix = fix or mismatch.fix_for(found)
+    return Finding("gradient-mismatch", "error", message, fault.source if function else source, fix, function)
 
 
 def _wrong_gradient(fault: WrongGradient) -> Finding:
@@ -85,7 +87,7 @@ def _wrong_gradient(fault: WrongGradient) -> Finding:
         fix = "Add that output's share, or call ctx.mark_non_differentiable on it in forward."
         return Finding("gradient-wrong", "error", message, fault.source, fix, fault.function)
     if fault.ratio is None:
-        size = _off_by(fault.error)
+        size = off_by(fault.error)
     else:
         size = f"{fault.ratio:g} times the true one" if fault.ratio else "zero or None"
     message = f"{subject} disagrees with finite differences of its forward, in eager too: it is {size}."
@@ -119,9 +121,3 @@ def _overwritten(fault: SavedOverwritten) -> Finding:
         f'ignore=["backward-mutates-saved:{fault.function}"] to assert_clean.'
     )
     return Finding("backward-mutates-saved", "warning", message, fault.source, fix, fault.function)
-
-
-def _off_by(error: float) -> str:
-    if not math.isfinite(error):
-        return "not finite, or of another shape"
-    return f"off by {error:.1%}" if error < 10 else f"off by {error:.2g} times its size"

@@ -201,6 +201,12 @@ EAGER_CONTROL_FLOW = Feature(
 EAGER_RNG = Feature(
     "Inductor could not draw eager's random numbers", Target("torch._inductor.config:fallback_random")
 )
+INDUCTOR_PROBES = Feature(
+    "The first op that differs could not be looked for in Inductor's code",
+    Target("torch._inductor.compile_fx:_recursive_post_grad_passes", "gm, ..."),
+    Target("torch._inductor.config:fx_graph_cache"),
+    Target("torch._inductor.config:fx_graph_remote_cache"),
+)
 FUNCTION_PROBES = Feature(
     "The gradients of autograd.Functions were not probed",
     Target("torch.autograd.function:BackwardCFunction.__init__"),

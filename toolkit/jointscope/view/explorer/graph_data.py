@@ -8,7 +8,7 @@ from typing import Any
 from jointscope.analysis import folding
 from jointscope.analysis.folding import Fold
 from jointscope.model.records import CALLER, Graph, Node, Region, Source, Stage
-from jointscope.model.text import byte_size, count, duration, listed, tensor_type
+from jointscope.model.text import byte_size, count, duration, listed, percentage, tensor_type
 from jointscope.view.colours import colours
 from jointscope.view.graph_dot import STREAM_RULES, heading, role_of
 
@@ -89,6 +89,8 @@ def graph_data(folded: Folded, seconds: dict[str, float] | None) -> dict[str, An
         for node, notes in zip(nodes, columns["notes"], strict=True):
             if node.computes and node.name in seconds:
                 notes.append(("time of its kernels in a step", duration(seconds[node.name])))
+    if any(node.error is not None for node in nodes):
+        colourings["error"] = _colouring("error", nodes, [node.error for node in nodes])
     return {
         "columns": columns,
         "sources": list(map(source_data, sources)),
@@ -105,11 +107,14 @@ def source_data(source: Source | None) -> dict[str, str] | None:
 
 
 def _notes(node: Node) -> list[tuple[str, str]]:
-    if not (node.stream_rule or node.eager_stream or node.hook or node.checkpoint_asks):
+    if not (
+        node.stream_rule or node.eager_stream or node.hook or node.checkpoint_asks or node.error is not None
+    ):
         return []
     notes = {
         "stream chosen": STREAM_RULES.get(node.stream_rule or ""),
         "in eager": node.eager_stream and f"on {node.eager_stream}",
+        "error of its line": node.error is not None and percentage(node.error),
         "hook": node.hook and node.hook.name,
         "checkpoint": node.checkpoint_asks and f"asks to {node.checkpoint_asks} it",
     }

@@ -50,7 +50,8 @@ export class GraphsTab {
 
   open(graph) {
     const hasStreams = graph.colourings.stream.legend.length > 1;
-    this.state.colouring = this.chosenColouring ?? (hasStreams ? "stream" : graph.stage === "dynamo" ? "module" : "saved");
+    const usual = hasStreams ? "stream" : graph.stage === "dynamo" ? "module" : "saved";
+    this.state.colouring = [this.chosenColouring, "error"].find((each) => each in graph.colourings) ?? usual;
     Object.assign(this.state, { graph, selected: null, centre: null, hits: new Set(graph.search(this.query.value)) });
     this.setListing(null);
     this.redraw();
