@@ -64,7 +64,7 @@ def test_a_pass_that_breaks_the_backward_of_one_layer(tmp_path):
     assert (wrong[0].module, wrong[0].phase) == ("blocks.1", "backward")
     assert all(node.error < 1e-5 for node in joint.nodes if node.computes and node.phase == "forward")
     assert "off by more, or NaN" in joint.to_dot(color="error")
-    with pytest.raises(ValueError, match="from a js.check that found a mismatch"):
+    with pytest.raises(ValueError, match="that found a mismatch"):
         js.capture(torch.sin, (x,), backend="eager").regions[0].dynamo.to_dot(color="error")
 
 
@@ -94,7 +94,7 @@ def test_an_op_is_found_across_a_graph_break_and_a_kernel(device):
 def test_a_custom_op_is_suspected_only_if_there_is_one():
     @torch.library.custom_op("jointscope_tests::sly_scale", mutates_args=())
     def sly_scale(t: torch.Tensor) -> torch.Tensor:
-        return t.mul_(2).clone()
+        return t.mul_(3).clone()
 
     sly_scale.register_fake(torch.empty_like)
 

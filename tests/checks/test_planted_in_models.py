@@ -53,6 +53,14 @@ class Plant:
     def __init__(self, seed, phase):
         self.seed, self.phase, self.line = seed, phase, None
 
+    def in_stage(self, stage):
+        """A backend, and the setting to use it under."""
+        if stage == "joint":
+            return "aot_eager", torch._functorch.config.patch(joint_custom_pass=self.joint_pass)
+        if stage == "inductor":
+            return "inductor", torch._inductor.config.patch(post_grad_custom_post_pass=self.post_grad_pass)
+        return self.backend, nullcontext()
+
     def in_aten_graph(self, graph):
         def is_in_phase(node):
             return node.meta.get("partitioner_tag") == f"is_{self.phase}" and not node.meta.get(
@@ -73,17 +81,17 @@ class Plant:
 
     def backend(self, module, inputs):
         def spoil(node, op, number):
-            return module.graph.call_function(self._in_one_phase, (node, op, number))
+            if self.phase == "forward":
+                return module.graph.call_function(op, (node, number))
+            detached = module.graph.call_function(torch.detach, (node,))
+            # The same value, with `number` times the gradient.
+            return module.graph.call_function(torch.lerp, (detached, node, number))
 
         self._spoil(
             module.graph, "example_value", lambda node: node.meta["example_value"].requires_grad, spoil
         )
         module.recompile()
         return module
-
-    @property
-    def _in_one_phase(self):
-        return spoil_forward if self.phase == "forward" else spoil_backward
 
     def _spoil(self, graph, key, suits, make):
         nodes = [
@@ -95,23 +103,14 @@ class Plant:
         if nodes:
             chance = random.Random(self.seed)
             node = chance.choice(nodes)
-            with graph.inserting_after(node):
+            users = set(node.users)
+            with graph.inserting_before(node.next):
                 spoiled = make(node, *chance.choice(FAULTS))
             # Some passes copy the metadata of the node that they replace, and some do not.
             kept = node.meta if chance.random() < 0.5 else node.meta.keys() & {key, "partitioner_tag"}
             spoiled.meta.update({name: node.meta[name] for name in kept})
-            node.replace_all_uses_with(spoiled, lambda user: user is not spoiled)
+            node.replace_all_uses_with(spoiled, lambda user: user in users)
             self.line = line_of(node)
-
-
-def spoil_forward(tensor, op, number):
-    return op(tensor, number)
-
-
-def spoil_backward(tensor, op, number):
-    copy = tensor.clone()
-    copy.register_hook(lambda gradient: op(gradient, number))
-    return copy.clone()
 
 
 def outcome(seed, name, phase, stage):
@@ -119,14 +118,7 @@ def outcome(seed, name, phase, stage):
     for attempt in range(10):
         torch.manual_seed(seed)
         plant = Plant(100 * seed + attempt, phase)
-        backend, setting = {
-            "backend": lambda: (plant.backend, nullcontext()),
-            "joint": lambda: ("aot_eager", torch._functorch.config.patch(joint_custom_pass=plant.joint_pass)),
-            "inductor": lambda: (
-                "inductor",
-                torch._inductor.config.patch(post_grad_custom_post_pass=plant.post_grad_pass),
-            ),
-        }[stage]()
+        backend, setting = plant.in_stage(stage)
         with setting:
             run = js.check(*MODELS[name](), backend=backend)
         assert not [gap for gap in run.unchecked if "raised" in gap]

@@ -16,7 +16,7 @@ from torch import fx
 
 from jointscope.checks.trace import Op, Trace, Value
 from jointscope.internals import fx_meta
-from jointscope.model.faults import Divergence, LineErrors, NanOrigin
+from jointscope.model.faults import Divergence, Doubt, LineErrors, NanOrigin
 from jointscope.model.records import Source
 
 _NOISE_FACTOR = 4
@@ -71,7 +71,7 @@ class Comparison:
         for value, verdict in self._verdicts.items():
             if op := value.producer:
                 place = op.source, self._names.get(op.module or 0), op.phase
-                found[place] = max(found.get(place, 0), verdict.error)
+                found[place] = max(found.get(place, 0.0), verdict.error)
         return found
 
     def first(self, key: Any) -> Divergence | None:
@@ -101,10 +101,10 @@ class Comparison:
         on_path = [op for op in line if any(read in fed for read in op.reads)] or line
         op = next((each for each in on_path if not each.is_view), on_path[0])
         others = dict.fromkeys(each.source for each in ops if each.source and each.source != op.source)
-        doubt = None
+        doubt: Doubt | None = None
         if value not in harmful:
             doubt = "unclear"
-        elif others or "empty" in op.name:
+        elif others or op.is_empty:
             doubt = "hidden"
         verdict = self._verdicts[value]
         return Divergence(
@@ -145,7 +145,7 @@ class Comparison:
             op.phase,
             op.source,
             self._names.get(op.module or 0),
-            overflowed and overflowed.name,
+            overflowed.name if overflowed else None,
             dict.fromkeys(sorted(unused or tangents)),
             bool(unused),
         )
@@ -174,12 +174,14 @@ class Comparison:
         return verdict if verdict and verdict.excess <= _NOISE_FACTOR else None
 
     def _nearest(self, value: Value, candidates: list[Value]) -> _Verdict:
-        # A tensor that a fault has filled with NaNs is at no finite distance, and yet it is the counterpart.
-        nearest = min(candidates, key=value.distance)
-        gap = value.distance(nearest)
-        if gap > value.norm / 2 and (broken := [each for each in candidates if each.statistics.nans]):
-            nearest, gap = broken[0], value.distance(broken[0])
         noise = self._noise[value] + self._epsilon * value.norm / 2
+        nearest = min(candidates, key=value.distance)
+        if value.distance(nearest) > _NOISE_FACTOR * noise:
+            # One that is far off, or full of NaNs, need not be the nearest. Its place tells it apart.
+            likeness = {each: _likeness(value, each) for each in candidates}
+            best = max(likeness.values())
+            nearest = min((each for each in candidates if likeness[each] == best), key=value.distance)
+        gap = value.distance(nearest)
         return _Verdict(_ratio(gap, noise), _ratio(gap, value.norm), nearest)
 
     def _differs(self, value: Value) -> bool:
@@ -191,7 +193,7 @@ class Comparison:
         def inputs(each: Value) -> Iterable[Value]:
             if each is not value and each in self._verdicts:
                 return ()
-            if each.producer and "empty" in each.producer.name:  # a kernel fills it, from what is not known
+            if each.producer and each.producer.is_empty:  # an extension fills it, from what is not known
                 earlier = self._eager.ops[: each.producer.number]
                 return (read for op in earlier for read in self._made[op] if self._differs(read))
             return (read for read in _reads_behind(each) if read.producer)
@@ -252,6 +254,14 @@ def _phase(value: Value) -> str | None:
 
 def _place(op: Op) -> tuple[object, ...]:
     return op.source, op.module, op.phase
+
+
+def _likeness(value: Value, other: Value) -> list[bool]:
+    if not (value.producer and other.producer):
+        return []
+    made, twin = value.producer, other.producer
+    is_on_its_line = twin.source in (made.source, made.forward_source or made.source)
+    return [is_on_its_line, made.phase == twin.phase, value.shape == other.shape, made.module == twin.module]
 
 
 def _ratio(gap: float, unit: float) -> float:

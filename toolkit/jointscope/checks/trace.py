@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -37,6 +38,7 @@ class Op:
     forward_source: Source | None = None
     node: fx.Node | None = None
     is_view: bool = False
+    is_empty: bool = False  # it only allocates
     reads: list["Value"] = field(default_factory=list, repr=False)
 
 
@@ -81,6 +83,7 @@ class Trace:
         self._outermost = sys._getframe(1).f_code
         self._edges, nodes = probes.probe_inductor(stack, self._fused_too)
         stack.callback(self._note_unread, nodes)
+        probes.around_launches(stack, self._launch)
         stack.enter_context(dispatch.OpInterceptor(self._run_op))
 
     def add_result(self, key: Any, tensor: Tensor) -> None:
@@ -93,7 +96,7 @@ class Trace:
         name = str(target)
         if name.startswith(_READS_NOTHING) or not (op := self._new_op(name)):
             return target(*args, **kwargs)
-        op.is_view = getattr(target, "is_view", False)
+        op.is_view, op.is_empty = getattr(target, "is_view", False), "empty" in name
         if not any(each in name for each in _READS_A_SHAPE):
             for tensor in filter(_has_values, fx_meta.tensors_in([args, kwargs])):
                 self._read(op, self._value(tensor, self._producer(tensor)))
@@ -104,6 +107,21 @@ class Trace:
         for tensor in filter(_has_values, fx_meta.tensors_in([written, result])):
             self._write(op, tensor)
         return result
+
+    def _launch(self, run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        with dispatch.unobserved():  # Triton's interpreter copies its arguments
+            op = self._new_op(kernel.fn.__name__)
+            tensors = list(filter(_has_values, fx_meta.tensors_in([args, kwargs]))) if op else []
+            before = [self._value(each, self._producer(each)) for each in tensors]
+            result = run(kernel, *args, **kwargs)
+            for tensor, value in zip(tensors, before, strict=True):
+                assert op
+                is_new = value.producer and value.producer.is_empty
+                if not is_new:
+                    self._read(op, value)
+                if is_new or value.distance(self._value(tensor, value.producer)):
+                    self._write(op, tensor)
+            return result
 
     def _new_op(self, name: str) -> Op | None:
         """None inside Inductor's code, of which the probes tell more."""

@@ -7,6 +7,7 @@ from jointscope.model.records import Phase, Source
 
 # A gradient that is not contiguous: half of a wider tensor, with its dimensions reversed, or expanded.
 Layout = Literal["sliced", "transposed", "stride-0"]
+Doubt = Literal["unclear", "hidden", "fused"]
 # The error of what a line computes, by line, module and phase.
 LineErrors = dict[tuple[Source | None, str | None, Phase], float]
 
@@ -39,7 +40,7 @@ class Divergence:
     input_error: float
     eager: Statistics
     compiled: Statistics
-    doubt: Literal["unclear", "hidden", "fused"] | None = None
+    doubt: Doubt | None = None
     others: tuple[Source, ...] = ()
 
 

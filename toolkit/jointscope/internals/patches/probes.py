@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils import _triton
 
 from jointscope.internals import effects, fx_meta
 from jointscope.internals.patches import table
@@ -68,6 +69,12 @@ def _is_stored(node: fx.Node) -> bool:
         each.op != "call_function" or effects.is_compute_intensive(each) or not effects.is_builtin(each)
         for each in (node, *node.users)
     )
+
+
+def around_launches(stack: ExitStack, around: Callable[..., Any]) -> None:
+    """Routes each launch of a Triton kernel through `around(run, kernel, *args, **kwargs)`."""
+    if _triton.has_triton_package():
+        table.KERNEL_PROBES.wrap(stack, "run", around)
 
 
 def is_inductor_code(frame: FrameType) -> bool:
