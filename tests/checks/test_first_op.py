@@ -48,6 +48,17 @@ def test_a_line_that_dynamo_traces_otherwise():
     assert "fake implementation" not in found.fix
 
 
+def test_a_line_that_only_compiled_code_runs():
+    def fn(x):
+        y = x.exp()
+        if torch.compiler.is_compiling():
+            y = y.clamp(max=1)
+        return y.cos()
+
+    found = mismatch(fn, leaf(64), backend="eager")
+    assert (found.source.text, "unsure" in found.message) == ("y = y.clamp(max=1)", False)
+
+
 def test_a_pass_that_breaks_the_backward_of_one_layer(tmp_path):
     model, x = Net(), leaf(4, 8)
     with replacing(aten.tanh_backward.default, aten.sigmoid_backward.default):

@@ -69,6 +69,7 @@ def check():
 def probe():
     with js.watch() as run, ExitStack() as stack:
         probes.probe_inductor(stack, fused_too=True)
+        torch.compile(torch.sin, backend="eager")(leaf(4))
     return run
 
 

@@ -100,13 +100,18 @@ class Comparison:
         )
         on_path = [op for op in line if any(read in fed for read in op.reads)] or line
         op = next((each for each in on_path if not each.is_view), on_path[0])
-        others = dict.fromkeys(each.source for each in ops if each.source and each.source != op.source)
+        verdict = self._verdicts[value]
+        extra = self._only_compiled(verdict.compiled)
+        # Such an op is at fault if it is given what eager has.
+        given = (each for each in extra if any(self._agrees(value, read) for read in each.reads))
+        if culprit := next(given, None):
+            op, ops = culprit, []
+        others = dict.fromkeys(each.source for each in (*extra, *ops) if each.source not in (None, op.source))
         doubt: Doubt | None = None
         if value not in harmful:
             doubt = "unclear"
         elif others or op.is_empty:
             doubt = "hidden"
-        verdict = self._verdicts[value]
         return Divergence(
             op.name,
             op.phase,
@@ -117,7 +122,7 @@ class Comparison:
             value.statistics,
             verdict.compiled.statistics,
             doubt,
-            tuple(others),
+            tuple(filter(None, others)),
         )
 
     def nan_origin(self, key: Any) -> NanOrigin | None:
@@ -183,6 +188,19 @@ class Comparison:
             nearest = min((each for each in candidates if likeness[each] == best), key=value.distance)
         gap = value.distance(nearest)
         return _Verdict(_ratio(gap, noise), _ratio(gap, value.norm), nearest)
+
+    def _agrees(self, value: Value, other: Value) -> bool:
+        return value.shape == other.shape and self._nearest(value, [other]).excess <= _NOISE_FACTOR
+
+    def _only_compiled(self, value: Value) -> list[Op]:
+        """The ops just before a compiled `value` that are on lines which eager does not run, latest first."""
+        lines = {line for op in self._eager.ops for line in (op.source, op.forward_source)}
+
+        def inputs(each: Value) -> list[Value]:
+            return each.producer.reads if each.producer and each.producer.source not in lines else []
+
+        ops = (each.producer for each in _closure([value], inputs))
+        return [op for op in ops if op and op.source and op.source not in lines]
 
     def _differs(self, value: Value) -> bool:
         return value in self._verdicts and self._verdicts[value].excess > _NOISE_FACTOR
