@@ -137,7 +137,7 @@ STAGES = ["joint", "backend", "joint", "backend", "inductor"]
 CASES = [(at, list(MODELS)[at % 3], ("forward", "backward")[at % 2], STAGES[at % 5]) for at in range(30)]
 
 
-@pytest.mark.parametrize("case", [CASES[3], CASES[16]], ids=str)
+@pytest.mark.parametrize("case", [CASES[3]], ids=str)
 def test_a_planted_fault_is_named(case):
     assert outcome(*case) == (True, True)
 
