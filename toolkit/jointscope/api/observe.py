@@ -11,6 +11,7 @@ from jointscope.analysis.findings import frames
 from jointscope.analysis.findings.autograd import autograd_findings
 from jointscope.analysis.findings.cudagraphs import cudagraph_findings
 from jointscope.analysis.findings.gradients import gradient_findings
+from jointscope.analysis.findings.hazards import hazard_findings
 from jointscope.analysis.findings.mismatch import with_errors
 from jointscope.analysis.findings.out_of_memory import out_of_memory_findings
 from jointscope.analysis.findings.profile import profile_findings
@@ -117,9 +118,11 @@ def check(
     known_functions = {function.name for region in captured.regions for function in region.functions}
     known_functions |= {function.name for function in captured.uncaptured}
     eager_functions = (each for each in checker.called if each.name not in known_functions)
+    others = (each for each in captured.findings if each not in hazard_findings(observed.autograd))
+    causes = hazard_findings((*observed.autograd, *checker.hazards))
     record = replace(
         with_errors(captured, checker.faults),
-        findings=(*gradient_findings(checker.faults), *captured.findings),
+        findings=(*causes, *gradient_findings(checker.faults), *others),
         uncaptured=(*captured.uncaptured, *eager_functions),
         unchecked=tuple(dict.fromkeys((*captured.unchecked, *checker.unchecked))),
     )
@@ -171,6 +174,7 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
         findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
     run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))
     findings += cudagraph_findings(run) + autograd_findings(run, observed.autograd)
+    findings += hazard_findings(observed.autograd)
     findings += profile_findings(run, observed.waste, observed.frames)
     run = replace(run, findings=findings)
     run = with_saved_findings(run)

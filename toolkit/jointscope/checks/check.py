@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jointscope.checks import blame
+from jointscope.checks import blame, hazards
 from jointscope.checks.diagnosis import Diagnoser
 from jointscope.checks.finite_differences import check_differences
 from jointscope.checks.memory_access import check_layouts, check_saved, stride_reading_line
@@ -34,6 +34,7 @@ class Checker(Listener):
         self.faults: list[Fault] = []
         self.unchecked: list[str] = []
         self.called: list[Function] = []
+        self.hazards: list[object] = []
         self._step = step
         self._run = run
         self._names = _argument_names(step) | names
@@ -75,6 +76,8 @@ class Checker(Listener):
 
     def _check_step(self, samples: list[Sample]) -> None:
         reference = Reference(self._step, self._precision())
+        self.hazards += hazards.eager_hazards(self._step, samples, reference, self._names)
+        state: list[object] = []
         if not any(kind == "gradient" for kind, _ in reference.results):
             self.note("The step leaves no gradient behind, so only its outputs were compared with eager.")
         if reference.gradients_are_zero():
@@ -94,6 +97,9 @@ class Checker(Listener):
             except Exception as error:
                 self.note(f"{stage} was not compared with eager: it raised {_brief(error)}")
             else:
+                if not state:
+                    state += hazards.state_hazards(self._step, reference, stage, self._run, self._names)
+                    self.hazards += state
                 if names := self._describe_all(reference.overflows):
                     self.note(f"Eager has more infinities than {stage} in {names}, which was not compared.")
                 if found:

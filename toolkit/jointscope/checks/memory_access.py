@@ -1,15 +1,16 @@
-"""Tests whether a Function's backward handles non-contiguous gradients, and leaves saved tensors intact."""
+"""Tests whether a Function's backward handles non-contiguous gradients, and leaves what it reads intact."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from jointscope.checks.layouts import LAYOUTS, in_layout
+from jointscope.checks.layouts import LAYOUTS, in_layout, padded_copy
 from jointscope.checks.numerics import TOLERANCES, coarsest, distance, norm
 from jointscope.checks.sample import Call, Sample
 from jointscope.checks.tracer import Access, Tracer
 from jointscope.model.faults import Layout, LayoutFault, SavedOverwritten
+from jointscope.model.hazards import GradientOverwritten
 from jointscope.model.records import Source
 
 
@@ -79,6 +80,19 @@ def check_saved(sample: Sample) -> Iterator[SavedOverwritten]:
     if changed:
         access = tracer.first_access([saved[changed[0]]], "write", "memory")
         yield SavedOverwritten(sample.name, tuple(changed), *_line_and_kernel(access, sample))
+
+
+def check_incoming(sample: Sample) -> Iterator[GradientOverwritten]:
+    call = sample.forward()
+    if not call.outputs:
+        return
+    tracer = Tracer(sample.backward_name)
+    before = call.cotangents(0)
+    given = [padded_copy(each) for each in before]
+    sample.backward(call, given, tracer, keep_layout=True)
+    if changed := [each for each, kept in zip(given, before, strict=True) if not _is_same(kept, each)]:
+        access = tracer.first_access(changed, "write", "memory")
+        yield GradientOverwritten(sample.name, *_line_and_kernel(access, sample), switch=None)
 
 
 def _name(sample: Sample, call: Call, saved: Tensor, otherwise: str) -> str:

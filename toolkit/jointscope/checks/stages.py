@@ -1,14 +1,15 @@
-"""Compares a step's outputs and gradients under one torch.compile backend with those of eager mode."""
+"""Compares a step's outputs, gradients and state under one torch.compile backend with eager's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from jointscope.checks.changes import Changes, changes_of, gap
 from jointscope.checks.numerics import TOLERANCES, Sketch, norm, seed_everything
 from jointscope.fx.objects import tensors_in
 from jointscope.internals.patches import calls, isolation
@@ -35,9 +36,19 @@ class Reference:
         self._step = step
         self.precision = precision
         self.overflows: list[Key] = []  # what the latest comparison had to leave out
-        self.results = _run(step, None)
-        self._reseeded = _run(step, None, seed=1)
-        perturbed = [_run(step, None, perturbation=(seed, precision)) for seed in (1, 2)]
+        self.results, self._changes = _run(step, None)
+        self._reseeded, self._reseeded_changes = _run(step, None, seed=1, only=self._changes)
+        perturbed, noisy_changes = zip(
+            *(_run(step, None, perturbation=(seed, precision), only=self._changes) for seed in (1, 2)),
+            strict=True,
+        )
+        self._allowed_changes = {
+            key: max(
+                TOLERANCES[precision] * norm(change.sketch.values),
+                _NOISE_FACTOR * max(gap(self._changes, each, key) for each in noisy_changes),
+            )
+            for key, change in self._changes.items()
+        }
         self._sizes = {key: norm(each.values) for key, each in self.results.items()}
         self._allowed = {
             key: max(
@@ -68,7 +79,8 @@ class Reference:
 
     def compare(self, backend: Backend) -> tuple[Key, float] | None:
         """The worst output that disagrees, or else the worst gradient, with its relative error."""
-        results = self.latest = self.rerun(self._step, backend)
+        results, self._latest_changes = _run(self._step, backend, match_eager_rng=self.is_random)
+        self.latest = results
         # A sketch cannot leave out just the elements that only eager overflows in.
         self.overflows = [
             key for key, each in self.results.items() if results.get(key, each).infinities < each.infinities
@@ -76,9 +88,9 @@ class Reference:
         compared = (key for key in self.results | results if key not in self.overflows)
         distances = {key: _distance(self.results, results, key) for key in compared}
         errors = {
-            key: gap / (self._sizes.get(key) or _distance({}, results, key) or 1.0)
-            for key, gap in distances.items()
-            if gap > self._allowed.get(key, 0.0)
+            key: distance / (self._sizes.get(key) or _distance({}, results, key) or 1.0)
+            for key, distance in distances.items()
+            if distance > self._allowed.get(key, 0.0)
         }
         if errors and self.is_random and not self._used_same_random_numbers(results):
             raise RandomnessDiffers
@@ -88,12 +100,52 @@ class Reference:
     def rerun(self, step: Step, backend: Backend | None, perturbation_seed: int | None = None) -> Results:
         """Runs a variant of the step as a comparison would."""
         perturbation = (perturbation_seed, self.precision) if perturbation_seed else None
-        return _run(step, backend, perturbation=perturbation, match_eager_rng=self.is_random)
+        return _run(step, backend, perturbation=perturbation, match_eager_rng=self.is_random, only=())[0]
 
     def errors_from(self, exact: Results, compiled: Results, key: Key) -> tuple[float, float]:
         """The relative errors of eager's result and of the compiled one."""
         size = _distance({}, exact, key) or 1.0
         return _distance(exact, self.results, key) / size, _distance(exact, compiled, key) / size
+
+    def compare_eager(self) -> tuple[Key, float] | None:
+        """The worst result of one more eager run, with its error if the new one is taken to be right."""
+        results = self.rerun(self._step, None)
+        errors = {
+            key: distance / (_distance({}, results, key) or 1.0)
+            for key, allowed in self._allowed.items()
+            if (distance := _distance(self.results, results, key)) > allowed
+        }
+        return max(errors.items(), key=lambda each: each[1], default=None)
+
+    def different_changes(self) -> dict[int, Literal["eager", "compiled", "both"]]:
+        """The tensors that the latest comparison's step changed in another way, and who changed each."""
+        results, changes = self.latest, self._latest_changes
+        # Wrong outputs would explain wrong statistics, and so would other random numbers.
+        outputs = (key for key in self.results if key[0] == "output")
+        is_right = all(_distance(self.results, results, key) <= self._allowed[key] for key in outputs)
+        found: dict[int, Literal["eager", "compiled", "both"]] = {}
+        for key in self._changes | changes:
+            allowed = self._allowed_changes.get(key)
+            if allowed is None:
+                if is_right and gap({}, changes, key) > changes[key].rounding:
+                    found[key] = "compiled"
+            elif key not in changes:
+                if key in self._reseeded_changes and gap(self._changes, {}, key) > allowed:
+                    found[key] = "eager"
+            elif is_right and gap(self._changes, changes, key) > allowed:
+                is_random = gap(self._changes, self._reseeded_changes, key) > allowed / 2
+                if not is_random or self._used_same_random_numbers(results):
+                    found[key] = "both"
+        return found
+
+    def different_presence(self) -> dict[int, Literal["None", "zero", "NaN"]]:
+        """The latest comparison's gradients that are None on one side, and zero or NaN on the other."""
+        results = self.latest
+        return {
+            key[1]: "None" if key in self.results else "NaN" if each.values.isnan().any() else "zero"
+            for key, each in (self.results | results).items()
+            if key[0] == "gradient" and (key in results) != (key in self.results) and not norm(each.values)
+        }
 
     def _floor(self, key: Key) -> float:
         """An absolute tolerance: a true zero comes out as rounding error at the other results' scale."""
@@ -130,7 +182,9 @@ def _run(
     seed: int = 0,
     perturbation: tuple[int, torch.dtype] | None = None,
     match_eager_rng: bool = False,
-) -> Results:
+    only: Container[int] | None = None,
+) -> tuple[Results, Changes]:
+    """`only` limits the tensors whose changes are measured."""
     memory.release_free_pages()
     with ExitStack() as stack:
         if backend is None:
@@ -155,7 +209,8 @@ def _run(
             if each.is_floating_point()
         }
         gradients = {("gradient", identity): each for identity, each in result.gradients.items()}
-        return {key: Sketch.of(each) for key, each in (outputs | gradients).items()}
+        results = {key: Sketch.of(each) for key, each in (outputs | gradients).items()}
+        return results, changes_of(state, result, only)
 
 
 def _perturb(tensors: list[Tensor], seed: int, precision: torch.dtype) -> None:

@@ -195,6 +195,16 @@ def is_random(node: fx.Node) -> bool:
     return seeded or "rng_state" in short_name(node)
 
 
+def draws_random_numbers(node: fx.Node) -> bool:
+    """Attention and dropout are tagged as random even where their arguments turn that off."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    arguments = node.target._schema.arguments  # type: ignore[union-attr]
+    given = {each.name: each.default_value for each in arguments}
+    given |= dict(zip(list(given), node.args, strict=False)) | dict(node.kwargs)
+    return all(given.get(name) != 0 for name in ("dropout_p", "dropout", "p", "train", "training"))
+
+
 def is_compute_intensive(node: fx.Node) -> bool:
     """A matmul, a convolution or attention: a kernel of its own, which nothing fuses with."""
     return getattr(node.target, "overloadpacket", None) in flop_registry

@@ -93,6 +93,7 @@ class CallCounter:
     count: int = 0
     latest: int = 0
     is_graph: bool = False
+    next_hook_id: int = 0  # hooks with a lower id were added before a graph's latest call
 
 
 @dataclass
@@ -118,6 +119,8 @@ class CheckpointedRegion:
     owner: Callable[[], Any]
     graphs: list[int] = field(default_factory=list)
     calls: list[Recompute] = field(default_factory=list)
+    # Called at the end of forward, and at the start and the end of each recomputation.
+    on_boundary: Callable[[], None] | None = None
 
 
 class Listener:
@@ -126,7 +129,7 @@ class Listener:
     def on_entry_call(self, target: Any, counter: CallCounter) -> None:
         """A `torch.compile`d function or module is called for the first time."""
 
-    def on_graph_call(self, code: CodeType, counter: CallCounter) -> None:
+    def on_graph_call(self, code: CodeType, counter: CallCounter, variables: dict[str, Any]) -> None:
         """Bytecode that Dynamo rewrote calls its compiled graph for the first time."""
 
     def on_frame_start(self, frame: FrameStart) -> None: ...
@@ -184,7 +187,8 @@ class Listener:
 
     def on_cudagraph_skip(self, reason: str, stack: Stack, wholly: bool) -> None: ...
 
-    def on_checkpoint(self, region: CheckpointedRegion) -> None: ...
+    def on_checkpoint(self, region: CheckpointedRegion, roots: Callable[[], Any]) -> None:
+        """`roots` gives the checkpointed function and its arguments. Call it at once, or not at all."""
 
     def on_partial_backward(self, aot_id: int, stack: Stack, wanted: int, total: int, retains: bool) -> None:
         """A backward call wants only some of a compiled graph's gradients."""

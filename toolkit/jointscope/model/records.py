@@ -31,6 +31,7 @@ CALLER = "the caller's stream"
 FINDING_CODES = (
     *("graph-break", "nothing-compiled", "recompile", "compile-error", "out-of-memory"),
     *("gradient-mismatch", "gradient-wrong", "gradient-layout", "backward-mutates-saved"),
+    *("backward-mutates-gradient", "state-mismatch", "op-declaration", "stale-graph", "rng-redrawn"),
     *("saved-overridden", "recompute-mismatch", "split-backward", "hooks-not-inlined", "hook-layout"),
     *("stream-race", "stream-ignored"),
     *("cudagraph-rerecord", "cudagraph-skipped", "cudagraph-pending-backward", "cudagraph-overwritten"),

@@ -30,6 +30,7 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_s
     with isolation.exclusive, ExitStack() as stack:
         session = Session(stack)
         recorder = session.recorder
+        recorder.stale.includes_the_users_graphs = is_compiled
         stack.enter_context(session.out_of_memory.adding_errors(suppress=True))
         isolation.isolate(stack)
         stack.enter_context(progress.shown(recorder.activity))

@@ -6,10 +6,12 @@ Identical events are stored once, so the log does not grow with the number of st
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from jointscope.fx.sources import user_source
 from jointscope.internals.listener import CheckpointedRegion
 from jointscope.model.autograd import BackwardCall, Checkpoint
+from jointscope.record.randomness import CheckpointDraws
 
 _MAX_OPEN = 1_000
 
@@ -23,11 +25,13 @@ class AutogradLog:
         self._open: list[CheckpointedRegion] = []
         self._closed: Counter[Checkpoint] = Counter()
         self._limit = _MAX_OPEN
+        self._draws = CheckpointDraws(self.facts)
         self.is_closed = False
 
-    def add(self, region: CheckpointedRegion) -> None:
+    def add(self, region: CheckpointedRegion, roots: Callable[[], Any]) -> None:
         if self.is_closed:
             return
+        self._draws.add(region, roots)
         self._open.append(region)
         if len(self._open) > self._limit:
             # Once its autograd graph is freed, a checkpoint gets no more backward calls and can be counted.

@@ -36,6 +36,7 @@ from jointscope.internals.listener import (
     KernelAccess,
     Listener,
     Stack,
+    call_or_report,
 )
 from jointscope.internals.patches import calls, out_of_memory
 from jointscope.internals.patches.dynamo import current_compile_id
@@ -53,6 +54,8 @@ from jointscope.record.functions import record_functions
 from jointscope.record.graphs import GraphConverter
 from jointscope.record.lowering import Lowering, phase_of
 from jointscope.record.names import QualifiedNames, module_paths
+from jointscope.record.randomness import redrawn_by_partition
+from jointscope.record.stale import StaleLog
 
 
 class Recorder(Listener):
@@ -76,6 +79,7 @@ class Recorder(Listener):
         self._entered: list[tuple[CallCounter, history.EntryPoint, Callable[[], Any]]] = []
         self._latest = 0
         self.names = QualifiedNames()
+        self.stale = StaleLog()
         self._entry = history.EntryPoint("", None, None)
         self._target: Callable[[], Any] = lambda: None
 
@@ -85,12 +89,14 @@ class Recorder(Listener):
         entry = self.entries.setdefault((id(code), name), history.EntryPoint(name, source, code))
         owner = weakref.ref(getattr(target, "__self__", None) or target)
         self._entered.append((counter, entry, owner))
+        self.stale.add_entry(owner())
 
     def activity(self) -> str:
         return next((f"{log.frame.name}: {log.activity}" for log in reversed(self.frame_logs)), "starting")
 
-    def on_graph_call(self, code: CodeType, counter: CallCounter) -> None:
+    def on_graph_call(self, code: CodeType, counter: CallCounter, variables: dict[str, Any]) -> None:
         self._update_entry_point()
+        call_or_report(self.stale.add_graph, code, counter, variables, self._target())
         self._entry.reached_compiler = True
         known = self._by_code.get(code) or history.by_rewritten_code.get(code)
         if known is None:
@@ -242,6 +248,8 @@ class Recorder(Listener):
             lowering = log.lowerings[-1]
             lowering.partition(log.converter, forward, backward, saved)
             lowering.aot_id = aot_id
+            assert lowering.backward
+            log.redrawn += (*redrawn_by_partition(forward, backward, lowering.backward, log.frame.name),)
             log.add_final_graph(forward, "forward")
             log.add_final_graph(backward, "backward")
 
@@ -284,8 +292,8 @@ class Recorder(Listener):
         if log := self._by_id.get(current_compile_id()):
             log.cudagraph_skips[Skip(log.compile_id, reason, user_source(stack), wholly)] = None
 
-    def on_checkpoint(self, region: CheckpointedRegion) -> None:
-        self.autograd.add(region)
+    def on_checkpoint(self, region: CheckpointedRegion, roots: Callable[[], Any]) -> None:
+        self.autograd.add(region, roots)
 
     def on_partial_backward(self, aot_id: int, stack: Stack, wanted: int, total: int, retains: bool) -> None:
         call = PartialBackward(self._compile_id(aot_id), user_source(stack), wanted, total, retains)

@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from jointscope.internals import errors, support
+from jointscope.fx.sources import user_source
+from jointscope.internals import custom_ops, errors, support
 from jointscope.internals.listener import Listener, call_or_report
 from jointscope.internals.patches import observers, table
 from jointscope.model.autograd import Restrided
 from jointscope.model.frames import Frame
+from jointscope.model.hazards import OpDeclaration
 from jointscope.model.memory import OutOfMemory
 from jointscope.model.records import Region, Run, Source
 from jointscope.model.waste import Waste
@@ -71,6 +73,12 @@ class Session:
             return
         if isinstance(error, AssertionError) and Restrided in map(type, self.recorder.autograd.facts):
             return
+        if failed_op := custom_ops.failed_on_fake(error):
+            op, complaint = failed_op
+            source = user_source(custom_ops.declared_at(op, "fake"))
+            detail = f"Inductor's code compared the real result with the fake's, and {complaint}"
+            self.recorder.autograd.facts[OpDeclaration(op.name(), "fake", detail, source)] = None
+            return
         if frames := [log.frame for log in self.recorder.frame_logs]:
             failed = with_failure(Frame(frames[-1].name, frames[-1].source), error)
             reported = {frame.failure.exception for frame in frames if frame.failure}
@@ -123,7 +131,11 @@ class Session:
             ran,
             (first.name, first.source) if first else None,
             {identity: name.text for identity, name in recorder.names.by_id().items()} | recorder.input_names,
-            tuple(recorder.autograd.facts),
+            (
+                *recorder.autograd.facts,
+                *recorder.stale.facts(),
+                *(fact for log in recorder.frame_logs for fact in log.redrawn),
+            ),
             self.out_of_memory.found,
             self._waste(),
         )

@@ -27,11 +27,21 @@ class State:
     def __init__(self, stack: ExitStack, arguments: Iterable[Any], callables: Iterable[Any]) -> None:
         self._stack = stack
         self._tensors: dict[int, tuple[Tensor, Tensor | None]] = {}
-        self._storages: set[tuple[torch.device, int]] = set()
+        self._storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+        self._views: dict[int, Tensor] = {}
+        self.modules: list[nn.Module] = []
         for roots, is_argument in ((callables, False), (arguments, True)):
             for value in reachable(roots):
                 self.keep(value)
                 _keep_attributes(stack, value, is_argument)
+                self.modules += [value] if isinstance(value, nn.Module) else []
+        tables = (table for module in self.modules for table in autograd.attribute_dicts(module))
+        self._attributes = [
+            (table, name, id(each))
+            for table in tables
+            for name, each in table.items()
+            if isinstance(each, Tensor)
+        ]
         stack.callback(torch.clear_autocast_cache)
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
@@ -63,6 +73,22 @@ class State:
     def has_values_of(self, tensor: Tensor) -> bool:
         is_plain = tensor.layout == torch.strided and not tensor.is_nested
         return is_plain and (tensor.device, tensor.untyped_storage().data_ptr()) in self._storages
+
+    def earlier_value(self, tensor: Tensor) -> Tensor | None:
+        """On the host. None for a tensor whose storage is not kept as such, like a sparse one."""
+        view = self._views.get(id(tensor))
+        if (
+            view is None
+            or (kept := self._storages.get((view.device, view.untyped_storage().data_ptr()))) is None
+        ):
+            return None
+        empty = torch.empty(0, dtype=view.dtype, device="cpu")
+        return empty.set_(kept, int(view.storage_offset()), view.shape, view.stride())
+
+    def replacements(self) -> dict[int, Tensor]:
+        """For each of the modules' tensors, by its id, the one that has its name now."""
+        now = ((identity, table.get(name)) for table, name, identity in self._attributes)
+        return {identity: each for identity, each in now if isinstance(each, Tensor) and id(each) != identity}
 
     def keep(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -99,7 +125,8 @@ class State:
             for part in inner:
                 self.keep(part)
         elif tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized):
-            self._stack.callback(_restore_view, tensor, tensor.detach())
+            self._views[id(tensor)] = tensor.detach()
+            self._stack.callback(_restore_view, tensor, self._views[id(tensor)])
             self._keep_storage(tensor.untyped_storage())
         else:
             self._stack.callback(setattr, tensor, "data", tensor.detach().clone())
@@ -107,10 +134,9 @@ class State:
     def _keep_storage(self, storage: torch.UntypedStorage) -> None:
         key = storage.device, storage.data_ptr()
         if storage.nbytes() and key not in self._storages:
-            self._storages.add(key)
             # On the host, so that a step that barely fits on the GPU still does.
             # As a storage, so that it is not listed among the tensors of a step that runs out of memory.
-            kept = _as_bytes(storage).to("cpu", copy=True).untyped_storage()
+            kept = self._storages[key] = _as_bytes(storage).to("cpu", copy=True).untyped_storage()
             self._stack.callback(_restore_bytes, storage, kept)
 
 

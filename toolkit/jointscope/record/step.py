@@ -21,6 +21,7 @@ class Result:
     output: Any
     differentiated: bool
     gradients: dict[int, Tensor]
+    copies: dict[int, Tensor]  # what the step got in place of the arguments that have a history
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Step:
         torch.clear_autocast_cache()  # cached weight casts belong to the previous step's autograd graph
         first_seq_nr = autograd.next_sequence_number()
         originals: dict[int, int] = {}
+        copies: dict[int, Tensor] = {}
 
         @functools.cache
         def without_history(tensor: Tensor) -> Tensor:
@@ -49,20 +51,24 @@ class Step:
                 return tensor
             leaf = tensor.detach().requires_grad_()
             originals[id(leaf)] = id(tensor)
-            return _non_leaf_copy(leaf, tensor)
+            return copies.setdefault(id(tensor), _non_leaf_copy(leaf, tensor))
 
         args, kwargs = map_tensors((self.args, self.kwargs), without_history)
         output = self.fn(*args, **kwargs)
         loss = self._loss(output)
         if loss is None or not loss.requires_grad:
-            return Result(output, False, state.gradients())
-        found = self._backward(loss, first_seq_nr, state)
+            return Result(output, False, state.gradients(), copies)
+        with ExitStack() as stack:  # a training loop has left autocast by now
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            torch.clear_autocast_cache()
+            found = self._backward(loss, first_seq_nr, state)
         known = {
             originals.get(id(leaf), id(leaf)): each
             for leaf, each in found
             if id(leaf) in originals or leaf in state
         }
-        return Result(output, True, state.gradients() | known)
+        return Result(output, True, state.gradients() | known, copies)
 
     def _backward(self, loss: Tensor, first_seq_nr: int, state: State) -> list[tuple[Tensor, Tensor]]:
         leaves, older = autograd.graph_boundary(loss, first_seq_nr)

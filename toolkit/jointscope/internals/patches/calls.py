@@ -14,6 +14,7 @@ from torch import nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._dynamo import eval_frame
 from torch._dynamo.resume_execution import ContinueExecutionCache
+from torch.utils.hooks import RemovableHandle
 
 from jointscope.internals.listener import CallCounter, Listener, call_or_report
 from jointscope.internals.patches import table
@@ -49,8 +50,9 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
                 caller = graph_caller(wrapper)
                 graphs[context] = CallCounter(is_graph=bool(caller))
                 if caller:
-                    listener.on_graph_call(caller.f_code, graphs[context])
+                    listener.on_graph_call(caller.f_code, graphs[context], variables_of(caller))
             graphs[context].count += 1
+            graphs[context].next_hook_id = RemovableHandle.next_id
             if _top_saved_tensors_default_hooks(False):
                 on_hooks()
             # The wrapper will now pass its counter in place of None, which is quicker than reading frames.
@@ -65,6 +67,7 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
         def choose_callback(callback: Any) -> Any:
             if type(callback) is CallCounter:
                 callback.count += 1
+                callback.next_hook_id = RemovableHandle.next_id
                 if callback.is_graph and _top_saved_tensors_default_hooks(False):
                     on_hooks()
                 callback = None

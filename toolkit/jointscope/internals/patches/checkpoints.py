@@ -1,6 +1,7 @@
 """Counts the recomputations of each region that eager code runs under activation checkpointing."""
 
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from torch.utils import checkpoint
 from jointscope.internals.listener import CheckpointedRegion, Listener, Recompute
 from jointscope.internals.patches import table
 from jointscope.internals.patches.backward_calls import BackwardCalls, callers
+from jointscope.internals.patches.calls import variables_of
 
 
 def is_checkpoint_hook(hook: Any) -> bool:
@@ -28,6 +30,7 @@ class Checkpoints:
         self.graphs_by_pack_hook: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         table.CHECKPOINTS.observe(stack, "_checkpoint_hook.__init__", self._forward)
         table.CHECKPOINTS.observe(stack, "_recomputation_hook.__init__", self._recompute)
+        table.CHECKPOINTS.observe(stack, "__exit__", self._exit)
         table.CHECKPOINTS.observe(stack, "forward", self._reentrant_forward)
         table.CHECKPOINTS.observe(stack, "backward", self._reentrant_backward)
         table.CHECKPOINTS.observe(stack, "__enter__", self._enter_group)
@@ -39,6 +42,7 @@ class Checkpoints:
         if not (region := self._begin(frame, function, reentrant=False)):
             return
         self.graphs_by_pack_hook[hooks.pack_hook] = region.graphs
+        self._regions[hooks] = region
         unpack = hooks.unpack_hook
         unpacked_by: dict[int, int] = {}
 
@@ -60,18 +64,29 @@ class Checkpoints:
             call = self._current_call(region)
             call.runs += 1
             call.graphs = self.graphs_by_pack_hook[hooks.pack_hook] = []
+            self._regions[hooks] = region
+            _at_boundary(region)
+
+    def _exit(self, original: Callable[..., None], hooks: Any, *args: Any) -> None:
+        original(hooks, *args)
+        _at_boundary(self._regions.pop(hooks, None))
 
     def _reentrant_forward(self, original: Callable[..., Any], ctx: Any, function: Any, *args: Any) -> Any:
         if any(ctx.needs_input_grad):
             self._begin(ctx, function, reentrant=True)
-        return original(ctx, function, *args)
+        outputs = original(ctx, function, *args)
+        _at_boundary(self._regions.get(ctx))
+        return outputs
 
     def _reentrant_backward(self, original: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
         if region := self._regions.get(ctx):
             call = self._current_call(region)
             call.failed = not torch.autograd._is_checkpoint_valid()
             call.runs += not call.failed
-        return original(ctx, *gradients)
+        _at_boundary(region)
+        results = original(ctx, *gradients)
+        _at_boundary(region)
+        return results
 
     def _enter_group(self, original: Callable[..., Any], group: Any) -> Any:
         if _is_in_group():
@@ -89,13 +104,31 @@ class Checkpoints:
         region = CheckpointedRegion(name, callers(sys._getframe()), reentrant, weakref.ref(owner))
         self._regions[owner] = region
         self._calls.tracks_plain_calls = True
-        self._listener.on_checkpoint(region)
+        self._listener.on_checkpoint(region, _function_and_arguments)
         return region
 
     def _current_call(self, region: CheckpointedRegion) -> Recompute:
         if not region.calls or region.calls[-1].number != self._calls.number:
             region.calls.append(Recompute(self._calls.number, self._calls.stack, _is_in_group()))
         return region.calls[-1]
+
+
+def _at_boundary(region: CheckpointedRegion | None) -> None:
+    if region and region.on_boundary:
+        region.on_boundary()
+
+
+def _function_and_arguments() -> list[Any]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    call = next(
+        (
+            each
+            for each in frames
+            if each.f_globals is vars(checkpoint) and "function" in each.f_code.co_varnames
+        ),
+        None,
+    )
+    return list(variables_of(call).values()) if call else []
 
 
 def _is_in_group() -> bool:

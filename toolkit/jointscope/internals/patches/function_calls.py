@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from traceback import FrameSummary
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -66,6 +67,13 @@ def user_backward(function: FunctionClass) -> Any:
     if is_generated(function):
         return getattr(_closure_of(function).get("info"), "_backward_fn", None) or function.backward
     return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+
+
+def wrap_backward(stack: ExitStack, function: FunctionClass, around: Callable[..., Any]) -> None:
+    """Routes backward through `around(original, ctx, *gradients)`."""
+    name = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
+    wrapper = staticmethod(functools.partial(around, getattr(function, name)))
+    stack.enter_context(mock.patch.object(function, name, wrapper))
 
 
 def _closure_of(function: FunctionClass) -> dict[str, Any]:

@@ -133,6 +133,8 @@ CHECKPOINTS = Feature(
     "Activation checkpoints in eager code were not recorded",
     Target("torch.utils.checkpoint:_checkpoint_hook.__init__", "self, frame"),
     Target("torch.utils.checkpoint:_recomputation_hook.__init__", "self, target_frame_ref, ..."),
+    Target("torch.utils.checkpoint:_checkpoint_hook.__exit__", "self, args"),
+    Target("torch.utils.checkpoint:_recomputation_hook.__exit__", "self, args"),
     Target("torch.utils.checkpoint:CheckpointFunction.forward", "ctx, run_function, ..."),
     Target("torch.utils.checkpoint:CheckpointFunction.backward", "ctx, args"),
     Target("torch.utils.checkpoint:GraphExecGroup.__enter__", "self"),
