@@ -57,6 +57,15 @@ def overwrites_saved_tensors(function, args):
     return not all(map(torch.equal, before, saved))
 
 
+def overwrites_its_gradient(function, args):
+    output = function.apply(*args)
+    outputs = output if isinstance(output, tuple) else (output,)
+    gradients = [torch.randn(each.shape, device="cuda", dtype=each.dtype) for each in outputs]
+    before = [each.clone() for each in gradients]
+    torch.autograd.backward(outputs, gradients)
+    return not all(map(torch.equal, before, gradients))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
 @pytest.mark.parametrize("module", FUNCTIONS)
 def test_it_is_stepped_through_and_checked_with_no_false_alarm(module, dtype):
@@ -74,7 +83,9 @@ def test_it_is_stepped_through_and_checked_with_no_false_alarm(module, dtype):
     overwrites = overwrites_saved_tensors(function, arguments(new))
     assert overwrites == (module in ("swiglu", "geglu"))
     expected = [("backward-mutates-saved", "warning")] * overwrites
-    assert [(found.code, found.severity) for found in run.findings] == expected
+    notes = [found for found in run.findings if found.code == "backward-mutates-gradient"]
+    assert [found.severity for found in notes] == ["info"] * overwrites_its_gradient(function, arguments(new))
+    assert [(found.code, found.severity) for found in run.findings if found not in notes] == expected
     assert all("only to within" in gap for gap in run.unchecked)
     (call,) = run.functions
     assert (call.name, call.captured) == (name, True)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils import checkpoint
 
 from jointscope.checks.memory_access import check_incoming
 from jointscope.checks.sample import Sample
@@ -122,19 +123,20 @@ def state_hazards(
             step.run(state)
         tensors = tuple(labels.get(key, "a tensor") for key in changed)
         source, op, _ = writes[0] if writes else (_line_that_reads(run, tensors[0]), None, False)
-        is_repeated = {(source, op, False), (source, op, True)} <= set(writes)
+        is_repeated = any(is_recomputed for _, _, is_recomputed in writes)
         yield hazards.StateMismatch(stage, tensors, changed[first], source, op, is_repeated)
     groups: dict[tuple[Literal["None", "zero", "NaN"], Source | None, str | None], list[str]] = {}
     for key, compiled in reference.different_presence().items():
         name = names.get(key, "a tensor")
         unused = _unused_output(run, name) if compiled != "None" else None
-        groups.setdefault((compiled, *(unused or (_line_that_reads(run, name), None))), []).append(name)
+        source, region = unused or (_line_that_reads(run, name), None)
+        groups.setdefault((compiled, source, region), []).append(name)
     for (compiled, source, region), each in groups.items():
         yield hazards.GradientPresence(stage, tuple(each), compiled, source, region)
 
 
 def _log_writes(stack: ExitStack, watched: list[Tensor]) -> list[tuple[Source | None, str | None, bool]]:
-    """Each op that changes the tensor: its line, its name if it hides that, and if it ran in backward."""
+    """Each op that changes the tensor: its line, its name if it hides that, and if it was recomputed."""
     writes: list[tuple[Source | None, str | None, bool]] = []
     addresses = {each.untyped_storage().data_ptr() for each in watched}
 
@@ -144,8 +146,10 @@ def _log_writes(stack: ExitStack, watched: list[Tensor]) -> list[tuple[Source | 
         result = op(*args, **kwargs)
         if not all(torch.equal(*pair) for pair in before):
             hides = custom_ops.is_custom(op) and not custom_ops.declares_a_write(op)
-            line = user_source(function_calls.current_stack())
-            writes.append((line, op.name() if hides else None, function_calls.is_in_backward()))
+            frames = function_calls.current_stack()
+            in_checkpoint = any(frame.filename == checkpoint.__file__ for frame in frames)
+            is_recomputed = in_checkpoint and function_calls.is_in_backward()
+            writes.append((user_source(frames), op.name() if hides else None, is_recomputed))
         return result
 
     stack.enter_context(dispatch.OpInterceptor(run))

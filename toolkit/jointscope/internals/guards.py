@@ -36,7 +36,7 @@ class Guards:
         return f"{expression}.{table}" in self._mentioned
 
     def knows_global_hooks(self, table: str) -> bool:
-        return any(each.endswith(f"._global{table}") for each in self._mentioned)
+        return bool(re.search(rf"DICT_LENGTH: .*\._global{table}\b|\._global{table}\[", self._text))
 
     def knows_forward(self) -> bool:
         """Whether the guards cover the methods of classes, as they do after torch 2.11."""
