@@ -234,7 +234,9 @@ def test_an_undeclared_write_shows_from_aot_autograd_on():
             sly_double(grad)
             return grad
 
-    (found,) = js.check(lambda x: Sly.apply(x), (leaf(5),), backend="aot_eager").findings
+    cause, found = js.check(lambda x: Sly.apply(x), (leaf(5),), backend="aot_eager").findings
+    assert cause.code == "op-declaration"
+    assert found.fix.startswith("Fix the op-declaration finding first")
     assert (found.code, found.function) == ("gradient-mismatch", "Sly")
     assert found.message.startswith("AOTAutograd")
 

@@ -188,7 +188,9 @@ def test_a_float32_island_whose_backward_was_traced_under_autocast():
 
     args = 200 * torch.randn(4, 8), leaf(8, 8)
     with torch.autocast("cpu", torch.float16):
-        assert "x @ w" in only(check(island, *args), "gradient-mismatch").source.text
+        found = only(check(island, *args), "gradient-mismatch")
+        assert "x @ w" in found.source.text
+        assert found.fix == "Set torch._functorch.config.backward_pass_autocast = 'off'."
         with torch._functorch.config.patch(backward_pass_autocast="off"):
             assert check(island, *args).findings == ()
 

@@ -11,7 +11,7 @@ from jointscope.analysis.findings import frames
 from jointscope.analysis.findings.autograd import autograd_findings
 from jointscope.analysis.findings.cudagraphs import cudagraph_findings
 from jointscope.analysis.findings.gradients import gradient_findings
-from jointscope.analysis.findings.hazards import hazard_findings
+from jointscope.analysis.findings.hazards import hazard_findings, with_causes
 from jointscope.analysis.findings.mismatch import with_errors
 from jointscope.analysis.findings.out_of_memory import out_of_memory_findings
 from jointscope.analysis.findings.profile import profile_findings
@@ -122,7 +122,7 @@ def check(
     causes = hazard_findings((*observed.autograd, *checker.hazards))
     record = replace(
         with_errors(captured, checker.faults),
-        findings=(*causes, *gradient_findings(checker.faults), *others),
+        findings=(*with_causes(causes, gradient_findings(checker.faults)), *others),
         uncaptured=(*captured.uncaptured, *eager_functions),
         unchecked=tuple(dict.fromkeys((*captured.unchecked, *checker.unchecked))),
     )

@@ -104,6 +104,9 @@ class Diagnoser:
     def _features(self, found: Diagnosis) -> Iterator[str]:
         if any(node.dtype in ("bfloat16", "float16") for node in self._nodes):
             yield "half precision"
+        traced = (node.op for region in self._run.regions for node in region.dynamo.nodes)
+        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) or any("autocast" in op for op in traced):
+            yield "autocast"
         # With random results, every comparison has used eager's random numbers already.
         if not self._reference.is_random and any(each in node.op for node in self._nodes for each in _RANDOM):
             yield "random numbers"

@@ -20,7 +20,6 @@ from jointscope.internals.listener import report_limitation
 from jointscope.internals.patches import function_calls, isolation
 from jointscope.model import hazards
 from jointscope.model.records import Graph, Run, Source, fullest_graph
-from jointscope.record.names import QualifiedNames
 from jointscope.record.session import Session
 from jointscope.record.step import Step
 
@@ -114,14 +113,10 @@ def state_hazards(
     if changed := reference.different_changes():
         with ExitStack() as stack, isolation.eagerly():
             state = step.keep_state(stack)
-            known = QualifiedNames()
-            for module in state.modules:
-                known.add(module)
-            labels = {key: name.text for key, name in known.by_id().items()} | names
             first = next(iter(changed))
             writes = _log_writes(stack, [each for each in state.tensors if id(each) == first])
             step.run(state)
-        tensors = tuple(labels.get(key, "a tensor") for key in changed)
+        tensors = tuple(names.get(key, "a tensor") for key in changed)
         source, op, _ = writes[0] if writes else (_line_that_reads(run, tensors[0]), None, False)
         is_repeated = any(is_recomputed for _, _, is_recomputed in writes)
         yield hazards.StateMismatch(stage, tensors, changed[first], source, op, is_repeated)

@@ -22,7 +22,7 @@ class Setting(NamedTuple):
     needs: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.config.__name__}.{self.name} = {self.value}"
+        return f"{self.config.__name__}.{self.name} = {self.value!r}"
 
     def applied(self) -> AbstractContextManager[None]:
         patch: AbstractContextManager[None] = self.config.patch({self.name: self.value})
@@ -33,6 +33,7 @@ class Setting(NamedTuple):
 _SETTINGS = (
     Setting(functorch, "joint_custom_pass", None),
     *(Setting(inductor, name, None) for name in _PASSES),
+    Setting(functorch, "backward_pass_autocast", "off", "autocast"),
     Setting(functorch, "activation_memory_budget", 1.0),
     Setting(inductor, "emulate_precision_casts", True, "half precision"),
     Setting(inductor, "fallback_random", True, "random numbers"),

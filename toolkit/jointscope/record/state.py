@@ -29,13 +29,13 @@ class State:
         self._tensors: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
         self._views: dict[int, Tensor] = {}
-        self.modules: list[nn.Module] = []
+        modules: list[nn.Module] = []
         for roots, is_argument in ((callables, False), (arguments, True)):
             for value in reachable(roots):
                 self.keep(value)
                 _keep_attributes(stack, value, is_argument)
-                self.modules += [value] if isinstance(value, nn.Module) else []
-        tables = (table for module in self.modules for table in autograd.attribute_dicts(module))
+                modules += [value] if isinstance(value, nn.Module) else []
+        tables = (table for module in modules for table in autograd.attribute_dicts(module))
         self._attributes = [
             (table, name, id(each))
             for table in tables

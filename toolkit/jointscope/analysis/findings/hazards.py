@@ -1,6 +1,7 @@
 """Findings on overwritten gradients, state, custom ops, stale graphs and redrawn random numbers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from jointscope.model import hazards
@@ -28,6 +29,16 @@ def hazard_findings(facts: Iterable[object]) -> tuple[Finding, ...]:
     found = (build(fact) for kind, build in builders.items() for fact in facts if type(fact) is kind)
     # A later fact about the same line knows more: it comes from js.check's own tests.
     return tuple({(each.code, each.function or each.message, each.source): each for each in found}.values())
+
+
+def with_causes(causes: tuple[Finding, ...], findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Puts `causes` first, and refers a mismatch to the one that can explain it."""
+    yield from causes
+    codes = [each.code for each in causes if each.severity == "error" and each.code != "stale-graph"]
+    for each in findings:
+        if codes and each.code == "gradient-mismatch":
+            each = replace(each, fix=f"Fix the {codes[0]} finding first. If this one stays: {each.fix}")
+        yield each
 
 
 def _overwritten(fact: hazards.GradientOverwritten) -> Finding:
