@@ -13,7 +13,7 @@ from torch._dynamo.utils import orig_code_map
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Dynamo adds this guard for each module whose forward it inlines. The comment quotes the calling line.
-_CALL = re.compile(r"not ___dict_contains\('forward', (.+?)\.__dict__\)(.*)")
+_CALL = re.compile(r"not ___dict_contains\('forward', (.+?)\.__dict__\)(?!\))(.*)")
 
 
 class Guards:
@@ -27,7 +27,7 @@ class Guards:
     def called_modules(self, variables: dict[str, Any]) -> Iterator[tuple[str, nn.Module]]:
         """Each with its expression. One whose `.forward` is called directly runs no hooks in eager either."""
         for expression, comment in _CALL.findall(self._text):
-            with contextlib.suppress(LookupError, AttributeError, NameError, TypeError):
+            with contextlib.suppress(Exception):  # it may need a variable that is not given, or a helper
                 module = eval(expression, {"L": variables, "G": self._globals})
                 if isinstance(module, nn.Module) and not re.search(r"\.forward\b", comment):
                     yield expression, module
