@@ -66,12 +66,13 @@ class Comparison:
             self._made[value.producer].append(value)
 
     def errors(self) -> LineErrors:
-        """The relative error of what each line computes, in each module and phase."""
         found: LineErrors = {}
         for value, verdict in self._verdicts.items():
-            if op := value.producer:
-                place = op.source, self._names.get(op.module or 0), op.phase
-                found[place] = max(found.get(place, 0.0), verdict.error)
+            for op in (value.producer, verdict.compiled.producer):
+                if op and (op is value.producer or op.node):
+                    name = op.node.name if op.node else None
+                    place = op.source, self._names.get(op.module or 0), op.phase, name
+                    found[place] = max(found.get(place, 0.0), verdict.error)
         return found
 
     def first(self, key: Any) -> Divergence | None:

@@ -8,8 +8,8 @@ from jointscope.model.records import Phase, Source
 # A gradient that is not contiguous: half of a wider tensor, with its dimensions reversed, or expanded.
 Layout = Literal["sliced", "transposed", "stride-0"]
 Doubt = Literal["unclear", "hidden", "fused"]
-# The error of what a line computes, by line, module and phase.
-LineErrors = dict[tuple[Source | None, str | None, Phase], float]
+# Relative errors by line, module, phase and node. Without a node, the largest on that line.
+LineErrors = dict[tuple[Source | None, str | None, Phase, str | None], float]
 
 
 @dataclass(frozen=True)

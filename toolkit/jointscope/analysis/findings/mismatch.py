@@ -13,11 +13,10 @@ _FIND_BY_EQUALITY = ("AmaxBackward0", "AminBackward0", "MaxBackward1", "MinBackw
 
 
 def sentences(found: Diagnosis) -> Iterator[str]:
-    first, nan = found.first, found.nan
-    if first and not (nan and nan.source != first.source):
-        yield from _first_op(first)
-    if nan:
-        yield _nan(nan)
+    if isinstance(origin := _origin(found), Divergence):
+        yield from _first_op(origin)
+    if found.nan:
+        yield _nan(found.nan)
     if found.float64_errors:
         yield _nearer(*found.float64_errors)
     if found.setting:
@@ -27,7 +26,7 @@ def sentences(found: Diagnosis) -> Iterator[str]:
 
 
 def source_of(found: Diagnosis) -> Source | None:
-    return next((each.source for each in (found.nan, found.first) if each), None)
+    return origin.source if (origin := _origin(found)) else None
 
 
 def fix_for(found: Diagnosis) -> str:
@@ -54,7 +53,7 @@ def fix_for(found: Diagnosis) -> str:
 
 
 def with_errors(run: Run, faults: Iterable[Fault]) -> Run:
-    """Gives each op the error of what its line computes."""
+    """Gives each op its own error if eager has its result too, or else that of what its line computes."""
     errors = next(
         filter(None, (each.diagnosis.errors for each in faults if isinstance(each, Mismatch))), None
     )
@@ -63,7 +62,9 @@ def with_errors(run: Run, faults: Iterable[Fault]) -> Run:
 
     def of_node(node: Node) -> Node:
         phase = "forward" if node.fate == "recomputed" else node.phase
-        places = ((node.source, module, phase) for module in (node.module, None))
+        places = (
+            (node.source, module, phase, name) for name in (node.name, None) for module in (node.module, None)
+        )
         return replace(node, error=next((errors[each] for each in places if each in errors), None))
 
     def of_graph(graph: Graph | None) -> Graph | None:
@@ -82,6 +83,12 @@ def off_by(error: float) -> str:
     if not math.isfinite(error):
         return "not finite, or of another shape"
     return f"off by {error:.1%}" if error < 10 else f"off by {error:.2g} times its size"
+
+
+def _origin(found: Diagnosis) -> Divergence | NanOrigin | None:
+    """Eager's first op to differ may only have been handed a NaN, by an op that eager does not run."""
+    first, nan = found.first, found.nan
+    return nan if first and nan and first.compiled.nans and nan.source != first.source else first
 
 
 def _first_op(first: Divergence) -> Iterator[str]:

@@ -114,7 +114,7 @@ def _notes(node: Node) -> list[tuple[str, str]]:
     notes = {
         "stream chosen": STREAM_RULES.get(node.stream_rule or ""),
         "in eager": node.eager_stream and f"on {node.eager_stream}",
-        "error of its line": node.error is not None and percentage(node.error),
+        "error against eager": node.error is not None and percentage(node.error),
         "hook": node.hook and node.hook.name,
         "checkpoint": node.checkpoint_asks and f"asks to {node.checkpoint_asks} it",
     }
