@@ -102,6 +102,22 @@ def test_an_op_is_found_across_a_graph_break_and_a_kernel(device):
     assert (found.source.text, "unsure" in found.message) == ("y = x.tanh()", False)
 
 
+def test_the_line_inside_a_functions_backward():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            half = grad / 2
+            scaled = half * (5 if torch.compiler.is_compiling() else 3)
+            return scaled + half
+
+    found = mismatch(lambda x: Doubled.apply(x.sin()).exp(), leaf(32), backend="aot_eager")
+    assert (found.function, found.source.text[:6]) == ("Doubled", "scaled")
+
+
 def test_a_custom_op_is_suspected_only_if_there_is_one():
     @torch.library.custom_op("jointscope_tests::sly_scale", mutates_args=())
     def sly_scale(t: torch.Tensor) -> torch.Tensor:

@@ -133,11 +133,12 @@ def outcome(seed, name, phase, stage):
     raise AssertionError("Ten faults in a row went unnoticed.")
 
 
-STAGES = ["joint", "backend", "joint", "backend", "inductor"]
-CASES = [(at, list(MODELS)[at % 3], ("forward", "backward")[at % 2], STAGES[at % 5]) for at in range(30)]
+STAGES = dict(enumerate(["joint", "backend", "joint", "backend", "joint"] * 6))
+STAGES |= dict.fromkeys([4, 9, 29], "inductor")  # one for each model, since each takes minutes
+CASES = [(at, list(MODELS)[at % 3], ("forward", "backward")[at % 2], stage) for at, stage in STAGES.items()]
 
 
-@pytest.mark.parametrize("case", [CASES[3]], ids=str)
+@pytest.mark.parametrize("case", [CASES[16]], ids=str)
 def test_a_planted_fault_is_named(case):
     assert outcome(*case) == (True, True)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from jointscope.checks.divergence import Comparison
+from jointscope.checks.numerics import TOLERANCES
 from jointscope.checks.stages import Backend, Key, Reference
 from jointscope.checks.trace import Trace
 from jointscope.fx.objects import tensors_in
@@ -60,7 +61,11 @@ class Diagnoser:
             found = self._locate(found, backend, stage, key)
         with self._attempt("The results were not compared with float64"):
             exact = self._reference.rerun(self._as(_Float64Step), None)
-            found = replace(found, float64_errors=self._reference.errors_from(exact, compiled, key))
+            errors = self._reference.errors_from(exact, compiled, key)
+            if self._reference.is_random and min(errors) > TOLERANCES[self._reference.precision]:
+                self._note("The results were not compared with float64, which draws other random numbers.")
+            else:
+                found = replace(found, float64_errors=errors)
         step_has = set(self._features(found))
         for setting in settings.worth_trying(stage == "inductor", step_has) if stage != "eager" else ():
             with self._attempt(f"{setting} was not tried"), setting.applied():

@@ -61,8 +61,8 @@ def _mismatch(fault: Mismatch) -> Finding:
     message = f"{fault.stage} is the first stage that disagrees with eager: {fault.what} is {size}."
     message = " ".join(filter(None, (message, cause, *mismatch.sentences(found))))
     source = mismatch.source_of(found) or fault.source
-    fix = fix or mismatch.fix_for(found)
-    return Finding("gradient-mismatch", "error", message, fault.source if function else source, fix, function)
+    fix = fix if fix and not found.setting else mismatch.fix_for(found)
+    return Finding("gradient-mismatch", "error", message, source, fix, function)
 
 
 def _wrong_gradient(fault: WrongGradient) -> Finding:

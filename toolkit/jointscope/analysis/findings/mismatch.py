@@ -30,7 +30,6 @@ def source_of(found: Diagnosis) -> Source | None:
 
 
 def fix_for(found: Diagnosis) -> str:
-    """For a mismatch that no Function accounts for."""
     if found.float64_errors and _NEARER * found.float64_errors[1] < found.float64_errors[0]:
         return "Eager is the less exact one. Compute that line in a wider dtype."
     if found.setting:
