@@ -86,6 +86,7 @@ def test_a_layer_of_a_sequential_is_named_though_it_has_no_line():
     assert "is aten.tanh of 3, in forward" in found.message
 
 
+@pytest.mark.full
 def test_an_op_is_found_across_a_graph_break_and_a_kernel(device):
     def fn(x):
         y = x.tanh()

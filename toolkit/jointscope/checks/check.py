@@ -22,6 +22,7 @@ from jointscope.measure import memory
 from jointscope.model.faults import Fault, LayoutFault, Mismatch
 from jointscope.model.records import Function, Run, Source, fullest_graph
 from jointscope.model.text import listed
+from jointscope.record.state import HostCopies
 from jointscope.record.step import Step
 
 _STAGES: dict[Any, str] = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
@@ -35,7 +36,8 @@ class Checker(Listener):
         self.unchecked: list[str] = []
         self.called: list[Function] = []
         self.hazards: list[object] = []
-        self._step = step
+        copies: HostCopies = {}  # copying a large model to the host takes longer than a step
+        self._step = step = replace(step, host_copies=copies)
         self._run = run
         self._names = _argument_names(step) | names
         self._functions = [function for region in run.regions for function in region.functions]
@@ -44,6 +46,7 @@ class Checker(Listener):
         known = list(_STAGES)
         self._stages = known[: known.index(backend) + 1] if backend in known else [known[0], backend]
         with isolation.exclusive, ExitStack() as stack:
+            stack.callback(copies.clear)
             subscribe(stack, self)
             interpreter.allow_cpu_kernels(stack)
             samples = self._sample_functions()

@@ -19,13 +19,24 @@ from jointscope.internals import autograd
 
 _TRAINING_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 _CONTAINERS = (dict, list, deque)
+HostCopies = dict[torch.UntypedStorage, torch.UntypedStorage]
 
 
 class State:
-    """To `keep` something is to snapshot it now, and restore it when `stack` closes."""
+    """To `keep` something is to snapshot it now, and restore it when `stack` closes.
 
-    def __init__(self, stack: ExitStack, arguments: Iterable[Any], callables: Iterable[Any]) -> None:
+    States that start from the same values can share their `copies`, so that each storage is copied once.
+    """
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        arguments: Iterable[Any],
+        callables: Iterable[Any],
+        copies: HostCopies | None = None,
+    ) -> None:
         self._stack = stack
+        self._copies = {} if copies is None else copies
         self._tensors: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
         self._views: dict[int, Tensor] = {}
@@ -136,7 +147,9 @@ class State:
         if storage.nbytes() and key not in self._storages:
             # On the host, so that a step that barely fits on the GPU still does.
             # As a storage, so that it is not listed among the tensors of a step that runs out of memory.
-            kept = self._storages[key] = _as_bytes(storage).to("cpu", copy=True).untyped_storage()
+            if storage not in self._copies:
+                self._copies[storage] = _as_bytes(storage).to("cpu", copy=True).untyped_storage()
+            kept = self._storages[key] = self._copies[storage]
             self._stack.callback(_restore_bytes, storage, kept)
 
 

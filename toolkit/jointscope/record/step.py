@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jointscope.fx.objects import map_tensors, tensors_in
 from jointscope.internals import autograd
-from jointscope.record.state import State
+from jointscope.record.state import HostCopies, State
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ class Step:
     kwargs: dict[str, Any]
     loss: Callable[[Any], Tensor] | None
     weighted: bool = False
+    host_copies: HostCopies | None = None
 
     def keep_state(self, stack: ExitStack) -> State:
-        return State(stack, [*self.args, *self.kwargs.values()], [self.fn, self.loss])
+        return State(stack, [*self.args, *self.kwargs.values()], [self.fn, self.loss], self.host_copies)
 
     def run(self, state: State, resets_gradients: bool = True) -> Result:
         if resets_gradients:
