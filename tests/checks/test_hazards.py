@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -70,6 +72,30 @@ def test_ligers_rms_norm_spoils_a_shared_gradient_until_in_place_is_off(dtype):
     assert (found.severity, found.fix) == ("error", "Pass in_place=False.")
     assert "rms_norm_backward_kernel" in found.message
     assert check(step, *args, False).findings == ()
+
+
+@triton.jit
+def triple_in_place(pointer, BLOCK: tl.constexpr):
+    offsets = tl.arange(0, BLOCK)
+    tl.store(pointer + offsets, 3 * tl.load(pointer + offsets))
+
+
+class KernelTriple(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 3 * x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad = grad.contiguous()
+        triple_in_place[(1,)](grad, 8)
+        return grad
+
+
+@full
+def test_a_triton_kernel_that_writes_to_its_gradient_is_named(device):
+    x, z = leaf(8, device=device), leaf(8, device=device)
+    found = only(check(lambda x, z: z.sin() + KernelTriple.apply(x), x, z), "backward-mutates-gradient")
+    assert (found.severity, found.source.text) == ("error", "triple_in_place[(1,)](grad, 8)")
+    assert "with triple_in_place" in found.message
 
 
 def tracker(name, mutates_args):

@@ -93,7 +93,7 @@ def test_a_graph_from_before_the_run_and_a_model_that_is_gone_by_its_end():
     assert "added to body.1" in stale(run)[0].message
 
 
-@pytest.mark.parametrize("hooked", [[1], [0, 1]])
+@pytest.mark.parametrize("hooked", [[0], [1], [0, 1]])
 def test_layers_that_share_one_graph(hooked):
     layers, ran = nn.Sequential(Net(), Net()), []
     for at in hooked:
@@ -101,9 +101,11 @@ def test_layers_that_share_one_graph(hooked):
     for layer in layers:
         layer.compile(backend="eager")
     with js.watch() as run:
-        layers(X.clone().requires_grad_() * 1)
+        for _ in range(2):
+            ran.clear()
+            layers(X.clone().requires_grad_() * 1)
     assert len(ran) == (2 if len(hooked) == 2 else 0)
-    assert ["added to 1.body.0" in each.message for each in stale(run)] == [True] * (not ran)
+    assert [f"added to {hooked[0]}.body.0" in each.message for each in stale(run)] == [True] * (not ran)
 
 
 @pytest.mark.parametrize("resets", [False, True])
@@ -117,3 +119,18 @@ def test_a_class_that_is_patched_after_compiling(resets, monkeypatch):
             torch.compiler.reset()
         is_stale = not torch.equal(step(X), net(X))
     assert ["x - 9" in each.source.text for each in stale(run)] == [True] * is_stale
+
+
+@pytest.mark.full
+def test_transformers_own_hooks_are_no_alarm_and_one_of_the_users_is():
+    from programs import real_models
+
+    model, args, _ = real_models.llama("cpu", layers=1, width=64, batch=1, length=8)
+    compiled = torch.compile(model, backend="eager")
+    with js.watch() as run:
+        for wanted in (False, True, False):
+            compiled(*args, output_hidden_states=wanted)
+        model.model.layers[0].mlp.register_forward_hook(ignore)
+        compiled(*args, output_hidden_states=False)
+    (found,) = stale(run)
+    assert "ignore was added to model.layers.0.mlp," in found.message

@@ -89,7 +89,7 @@ class Recorder(Listener):
         entry = self.entries.setdefault((id(code), name), history.EntryPoint(name, source, code))
         owner = weakref.ref(getattr(target, "__self__", None) or target)
         self._entered.append((counter, entry, owner))
-        self.stale.add_entry(owner())
+        self.stale.add_entry(owner(), counter)
 
     def activity(self) -> str:
         return next((f"{log.frame.name}: {log.activity}" for log in reversed(self.frame_logs)), "starting")

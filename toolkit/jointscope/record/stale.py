@@ -4,8 +4,9 @@ A graph's first call notes the tables of hooks that no guard covers, and the end
 """
 
 import inspect
-import math
-from collections.abc import Callable, Iterator
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -13,13 +14,23 @@ from typing import Any
 from torch import nn
 
 from jointscope.fx.sources import definition, hook_source
-from jointscope.internals import guards
+from jointscope.internals import fx_meta, guards
 from jointscope.internals.listener import CallCounter
 from jointscope.internals.patches import calls
 from jointscope.model.hazards import StaleModule
 from jointscope.model.records import Source
 from jointscope.model.text import listed
 from jointscope.record.names import QualifiedNames
+
+# Its hooks stay for good, but act only in a call that asks for hidden states, which has a graph of its own.
+_IDLE_HOOKS = "transformers.utils.output_capturing"
+
+
+@dataclass(frozen=True)
+class _Graph:
+    guards: guards.Guards
+    frame: Source
+    calls: CallCounter | None  # None for one of the user's own, under capture
 
 
 @dataclass(frozen=True)
@@ -29,9 +40,8 @@ class _Table:
     hooks: dict[int, Any]
     kind: str
     module: str | None  # None for the hooks of all modules
-    next_hook_id: Callable[[], float]  # as of the graph's latest call
-    frame: Source
-    is_guess: bool = False  # the module shares the graph of another, unless it has compiled its own
+    graph: _Graph
+    layer: CallCounter | None = None  # the calls of a layer that may share the graph of another
 
 
 class StaleLog:
@@ -39,68 +49,71 @@ class StaleLog:
         self.includes_the_users_graphs = False
         self._names = QualifiedNames()
         self._tables: list[_Table] = []
-        self._known: set[int] = set()
+        self._known_to: dict[int, list[_Graph]] = defaultdict(list)  # by the id of a table of hooks
         self._forwards: dict[type[nn.Module], Any] = {}
-        self._graphs: dict[type, list[tuple[str, guards.Guards, CallCounter, Source]]] = {}
+        # Layers that are compiled one by one share their graphs. These are by the layer's class.
+        self._layers: dict[type, list[tuple[weakref.ref[nn.Module], CallCounter]]] = defaultdict(list)
+        self._graphs: dict[type, list[tuple[str, _Graph]]] = defaultdict(list)
+
+    def add_entry(self, entry: Any, counter: CallCounter) -> None:
+        if isinstance(entry, nn.Module):
+            for module in (*calls.calling_modules(), entry):
+                self._names.add(module)
+            self._layers[type(entry)].append((weakref.ref(entry), counter))
+            for variable, graph in self._graphs[type(entry)]:
+                self._add(graph, {variable: entry}, counter)
 
     def add_graph(self, code: CodeType, counter: CallCounter, variables: dict[str, Any], entry: Any) -> None:
-        self._names.add(entry)
-        for name, value in variables.items():
-            self._names.add(value, "" if name == "self" else name)
-        own = [name for name, value in variables.items() if value is entry and isinstance(entry, nn.Module)]
         for at, each in enumerate(guards.guards_of(code, self.includes_the_users_graphs)):
-            self._add(each, variables, definition(code), None if at else counter, is_guess=False)
-            for name in () if at else own:
-                self._graphs.setdefault(type(entry), []).append((name, each, counter, definition(code)))
+            graph = _Graph(each, definition(code), None if at else counter)
+            self._add(graph, variables, None)
+            variable = next((name for name, value in variables.items() if value is entry), None)
+            if variable and graph.calls and isinstance(entry, nn.Module):
+                self._graphs[type(entry)].append((variable, graph))
+                for layer, layer_calls in self._layers[type(entry)]:
+                    self._add(graph, {variable: layer()}, layer_calls)
 
-    def add_entry(self, entry: Any) -> None:
-        """Layers that are compiled one by one share the graph of the first."""
-        for module in calls.calling_modules():
-            self._names.add(module)
-        for name, each, counter, frame in self._graphs.get(type(entry), ()):
-            self._add(each, {name: entry}, frame, counter, is_guess=True)
-
-    def _add(
-        self,
-        graph: guards.Guards,
-        variables: dict[str, Any],
-        frame: Source,
-        counter: CallCounter | None,
-        is_guess: bool,
-    ) -> None:
-        def next_hook_id() -> float:
-            return counter.next_hook_id if counter else math.inf
-
-        called = list(graph.called_modules(variables))
+    def _add(self, graph: _Graph, variables: dict[str, Any], layer: CallCounter | None) -> None:
+        called = list(graph.guards.called_modules(variables))
         names = self._names.by_id() if called else {}
         for kind in guards.HOOK_TABLES if called else ():
-            if not graph.knows_global_hooks(kind):
-                self._tables.append(_Table(guards.global_hooks(kind), kind, None, next_hook_id, frame))
+            if not layer and not graph.guards.knows_global_hooks(kind):
+                self._tables.append(_Table(guards.global_hooks(kind), kind, None, graph))
             for expression, module in called:
-                name = names[id(module)].text if id(module) in names else type(module).__name__
-                if graph.knows_hooks(expression, kind):
-                    self._known.add(id(getattr(module, kind)))
+                name = (
+                    names[id(module)].text if id(module) in names else fx_meta.readable_expression(expression)
+                )
+                if graph.guards.knows_hooks(expression, kind):
+                    self._known_to[id(getattr(module, kind))].append(graph)
                 else:
-                    self._tables.append(
-                        _Table(getattr(module, kind), kind, name, next_hook_id, frame, is_guess)
-                    )
-        if counter and not is_guess and not graph.knows_forward():
+                    self._tables.append(_Table(getattr(module, kind), kind, name, graph, layer))
+        if graph.calls and not layer and not graph.guards.knows_forward():
             self._forwards |= {type(module): _forward(type(module)) for _, module in called}
 
     def facts(self) -> Iterator[StaleModule]:
-        owners: dict[tuple[str, Source, bool], dict[str, None]] = {}
+        owners: dict[tuple[str, Source, bool], dict[str, None]] = defaultdict(dict)
         for table in self._tables:
-            is_known = table.is_guess and id(table.hooks) in self._known
-            for number, hook in () if is_known else list(table.hooks.items()):
-                if number < table.next_hook_id():
-                    text, source = _describe(hook, table.kind)
-                    key = text, source or table.frame, table.module is None
-                    owners.setdefault(key, {})[table.module or ""] = None
+            for hook in self._missed(table):
+                text, source = _describe(hook, table.kind)
+                owners[text, source or table.graph.frame, table.module is None][table.module or ""] = None
         for (text, source, is_global), modules in owners.items():
             yield StaleModule(listed(list(modules)), "global hook" if is_global else "hook", text, source)
         for kind, forward in self._forwards.items():
             if _forward(kind) is not forward:
                 yield StaleModule(kind.__name__, "forward", "", hook_source(kind.forward))
+
+    def _missed(self, table: _Table) -> Iterator[Any]:
+        def ran_since(graph: _Graph, layer: CallCounter) -> bool:
+            return graph.calls is not None and graph.calls.latest > layer.latest
+
+        if layer := table.layer:
+            knowing = self._known_to.get(id(table.hooks), ())
+            if not ran_since(table.graph, layer) or any(ran_since(each, layer) for each in knowing):
+                return
+        for number, hook in list(table.hooks.items()):
+            was_there = table.graph.calls is None or number < table.graph.calls.next_hook_id
+            if was_there and getattr(hook, "__module__", None) != _IDLE_HOOKS:
+                yield hook
 
 
 def _forward(kind: type[nn.Module]) -> Any:

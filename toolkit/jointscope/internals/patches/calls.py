@@ -52,7 +52,7 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
                 if caller:
                     listener.on_graph_call(caller.f_code, graphs[context], variables_of(caller))
             graphs[context].count += 1
-            graphs[context].next_hook_id = RemovableHandle.next_id
+            graphs[context].latest, graphs[context].next_hook_id = next(clock), RemovableHandle.next_id
             if _top_saved_tensors_default_hooks(False):
                 on_hooks()
             # The wrapper will now pass its counter in place of None, which is quicker than reading frames.
@@ -67,7 +67,7 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
         def choose_callback(callback: Any) -> Any:
             if type(callback) is CallCounter:
                 callback.count += 1
-                callback.next_hook_id = RemovableHandle.next_id
+                callback.latest, callback.next_hook_id = next(clock), RemovableHandle.next_id
                 if callback.is_graph and _top_saved_tensors_default_hooks(False):
                     on_hooks()
                 callback = None
