@@ -131,7 +131,7 @@ def test_nothing_compiled_when_there_is_no_tensor_work():
     ("second_call", "guard", "fix"),
     [
         (lambda: (leaf(5), 2.0), "size mismatch", "mark_dynamic"),
-        (lambda: (leaf(4).detach(), 2.0), "requires_grad", "Training and evaluation"),
+        (lambda: (leaf(4).detach(), 2.0), "requires_grad", ".requires_grad_()"),
         (lambda: (leaf(4), 3.0), "rate == 2.0", "as a tensor"),
     ],
 )

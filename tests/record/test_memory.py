@@ -156,6 +156,12 @@ def test_a_function_whose_thrift_the_graph_undoes_is_reported(backend):
     assert {each.asked for each in mended.regions[0].saved} == {"Frugal: save"}
 
 
+def test_a_few_bytes_more_are_only_noted():
+    fn = js.compile(lambda x, w: Frugal.apply(x, w), backend="aot_eager", partition=merging)
+    found = finding(js.capture(fn, (leaf(4, 4), leaf(4, 16))), "saved-overridden")
+    assert (found.severity, "B more" in found.message) == ("info", True)
+
+
 def test_what_is_recomputed_from_an_input_is_in_the_table_alone():
     run = js.capture(lambda x: Swish.apply(x + 1), (leaf(8),), backend="aot_eager")
     assert codes(run) == []

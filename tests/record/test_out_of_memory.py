@@ -176,6 +176,23 @@ def test_checkpointing_mends_a_step_whose_activations_dominate(backend):
 
 
 @pytest.mark.gpu
+def test_storing_numbers_mends_a_loop_that_keeps_its_graphs():
+    model, x = blocks(1, 256), torch.ones(32 * 1024, 256, device="cuda")  # an activation is 32 MiB
+
+    def evaluate(keep):
+        losses = []
+        for _ in range(40):
+            losses.append(keep(model(x).sum()))
+
+    with room_for(500 * MIB):
+        with pytest.raises(torch.OutOfMemoryError), js.watch() as run:
+            evaluate(lambda loss: loss)
+        assert "store .item()" in finding_of(run).fix
+        gc.collect()
+        evaluate(lambda loss: loss.item())
+
+
+@pytest.mark.gpu
 def test_fused_adam_mends_a_step_whose_optimizer_dominates():
     model, x = blocks(2, 4096), torch.ones(8, 4096, device="cuda")  # 256 MiB
 

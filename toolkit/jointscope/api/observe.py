@@ -170,7 +170,8 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
     findings = out_of_memory_findings(observed.out_of_memory, observed.run.regions)
     has_failed = findings or any(frame.failure for frame in observed.frames)
     findings += frames.frame_findings(observed.frames)
-    if not (observed.ran_compiled_code or has_failed):
+    findings += frames.bypasses(observed.other_methods, observed.ran_compiled_code)
+    if not (observed.ran_compiled_code or has_failed or (observed.other_methods and not observed.entry)):
         findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
     run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))
     findings += cudagraph_findings(run) + autograd_findings(run, observed.autograd)

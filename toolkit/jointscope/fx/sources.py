@@ -20,6 +20,7 @@ from torch import fx
 from jointscope.internals import fx_meta
 from jointscope.internals.patches import calls
 from jointscope.model.records import Source
+from jointscope.model.source import package_of
 
 # The folders of torch and of jointscope.
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -31,6 +32,7 @@ _BREAKS_BY_DESIGN = {
 }
 _NEAREST_FRAMES = 3  # how many of the user's innermost frames are searched for `_SETS_STORAGE`
 _SETS_STORAGE = re.compile(r"(?<!self)\.data\s*=(?!=)|\.set_\(")
+_LAUNCHERS = sysconfig.get_path("scripts")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -38,6 +40,17 @@ def user_source(stack: Sequence[FrameSummary]) -> Source | None:
     """The innermost line outside torch, jointscope and the standard library."""
     frame = next((frame for frame in reversed(stack) if is_users(frame.filename)), None)
     return source_at(frame.filename, frame.lineno or 0, frame.name) if frame is not None else None
+
+
+def own_source(stack: Sequence[FrameSummary]) -> tuple[Source | None, Source | None]:
+    """The innermost line outside all installed packages, and the line of a package that it leads to."""
+    innermost = user_source(stack)
+    own = user_source([frame for frame in stack if is_own(frame.filename)]) or innermost
+    return own, None if own == innermost else innermost
+
+
+def is_own(file: str) -> bool:
+    return is_users(file) and not package_of(file) and os.path.dirname(file) != _LAUNCHERS
 
 
 def source_in_trace(stack_trace: str) -> Source | None:

@@ -16,6 +16,7 @@ from jointscope.model.frames import Break, Failure
 from jointscope.model.records import Phase
 
 _FUNCTION_ATTRIBUTE = "_jointscope_function"
+_EXPLAINED_ATTRIBUTE = "_jointscope_explained"
 _COMPILER_FILES = re.compile(
     r"torch[/\\](_inductor|_functorch[/\\]_aot_autograd|_dynamo[/\\]convert_frame)|<eval_with_key>"
 )
@@ -35,6 +36,7 @@ def involves_compiler(error: BaseException) -> bool:
     """Whether the compiler, or code that it generated, raised this or passed it on."""
     return (
         overwritten_output(error) is not None
+        or hasattr(error, _EXPLAINED_ATTRIBUTE)
         or isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit)
         or any(
             _COMPILER_FILES.search(frame.f_code.co_filename)
@@ -45,7 +47,25 @@ def involves_compiler(error: BaseException) -> bool:
 
 def has_own_finding(error: BaseException) -> bool:
     """Whether a finding explains this error, so that it need not be recorded as a compiler failure."""
-    return is_donated_buffer_error(error) or isinstance(error, CheckpointError)
+    return (
+        is_donated_buffer_error(error)
+        or is_double_backward(error)
+        or isinstance(error, CheckpointError)
+        or hasattr(error, _EXPLAINED_ATTRIBUTE)
+        or is_second_backward(error)  # with no finding, it is eager's error too
+    )
+
+
+def mark_as_explained(error: BaseException) -> None:
+    setattr(error, _EXPLAINED_ATTRIBUTE, True)
+
+
+def is_double_backward(error: BaseException) -> bool:
+    return "does not currently support double backward" in str(error)
+
+
+def is_second_backward(error: BaseException) -> bool:
+    return "through the graph a second time" in str(error)
 
 
 def is_donated_buffer_error(error: BaseException) -> bool:
@@ -106,14 +126,6 @@ def describe_failure(
     stack = _user_stack(error) or parse_stack(text) or traceback.extract_tb(inner.__traceback__)
     message = re.split(r"\n\s*(?:Hint:|Developer debug|from user code|While executing|target:)", text)[0]
     return Failure(stage, type(inner).__name__, " ".join(message.split())[:500], None), stack
-
-
-def describe_guard(reason: str) -> tuple[str, list[FrameSummary]]:
-    """The condition that no longer held, and the lines that made Dynamo rely on it."""
-    condition = re.sub(r"^[\d/!-]+: ", "", reason).partition("\n")[0]
-    commented = re.findall(r"# (\S+):(\d+) in (\S+)", condition)
-    stack = parse_stack(reason) or [FrameSummary(file, int(line), name) for file, line, name in commented]
-    return condition.partition("  # ")[0].strip(), stack
 
 
 def _chained_exceptions(error: BaseException) -> Iterator[BaseException]:

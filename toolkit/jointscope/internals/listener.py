@@ -10,7 +10,9 @@ from typing import Any, Literal
 
 from torch import fx, nn
 
+from jointscope.internals.failed_guards import FailedGuard
 from jointscope.internals.graph_calls import CallInStep, Overwrite, ReplayQueue
+from jointscope.model.autograd import BackwardError
 from jointscope.model.frames import DdpSplit
 from jointscope.model.memory import Allocations
 from jointscope.model.plan import Plan
@@ -138,7 +140,10 @@ class Listener:
 
     def on_frame_end(self, compile_id: str, rewritten: CodeType | None) -> None: ...
 
-    def on_recompile(self, guard_failure: str) -> None: ...
+    def on_recompile(self, code: CodeType, failed: list[FailedGuard]) -> None: ...
+
+    def on_other_method(self, method: Any, stack: Stack) -> None:
+        """A method other than forward is taken from a compiled module."""
 
     def on_graph_break(self, error: Exception) -> None: ...
 
@@ -196,6 +201,12 @@ class Listener:
     def on_backward_error(
         self, kind: Literal["donated", "nested"], aot_id: int | None, stack: Stack
     ) -> None: ...
+
+    def on_backward_failure(self, error: BackwardError, aot_id: int | None, stack: Stack) -> None:
+        """`error` lacks its region and its line."""
+
+    def on_step_error(self, error: Exception) -> None:
+        """Compiled code raised in a backward call. The program may go on to catch that."""
 
     def on_hooks(self, aot_id: int, pack: Any, stack: Stack, changed: bool | None) -> None:
         """Saved-tensor hooks ran around a compiled graph. `changed` is None until they have unpacked."""

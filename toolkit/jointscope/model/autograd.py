@@ -62,6 +62,22 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class BackwardError:
+    """A backward call through a compiled region that raised, or for "constant" that gave no graph.
+
+    `position` is that of an input for "carried", and of a saved tensor for "modified". `outputs` are those
+    of the region that the call came through.
+    """
+
+    kind: Literal["double", "constant", "carried", "freed", "modified"]
+    region: str = ""
+    source: Source | None = None
+    position: int | None = None
+    outputs: tuple[int, ...] = ()
+    eager_passes: bool = False  # the step was run eagerly too, and did not raise
+
+
+@dataclass(frozen=True)
 class HooksAround:
     """Saved tensor hooks ran outside a compiled region. `changes_tensors` is None until backward."""
 

@@ -1,8 +1,12 @@
 """What happened to each Python frame that Dynamo tried to compile: graph breaks, recompiles, errors."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from jointscope.model.records import Phase, Source
+
+# "carried" is a tensor whose autograd graph an earlier backward has freed.
+Guarded = Literal["parameter", "tensor", "carried", "other"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,27 @@ class Break:
     function_phase: Phase | None = None
     function_definition: str = ""
     intended_by: str | None = None  # the part of torch that breaks here on purpose
+    inside: Source | None = None  # the line that breaks, if it is a library's. `source` then calls it
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A guard that failed. `source` and `inside` are the user's and a library's line that rely on it."""
+
+    condition: str
+    guarded: Guarded
+    source: Source | None
+    inside: Source | None = None
+    set_at: Source | None = None
+    scheduler: str | None = None  # the class of the LRScheduler that sets it
+
+
+@dataclass(frozen=True)
+class OtherMethod:
+    """A method of a compiled module that runs its layers without the compiled forward."""
+
+    name: str
+    source: Source | None
 
 
 @dataclass(frozen=True)
@@ -44,8 +69,7 @@ class Frame:
     source: Source
     breaks: tuple[Break, ...] = ()
     runs_eagerly: bool = False
-    failed_guard: str | None = None
-    guard_source: Source | None = None
+    failed_guards: tuple[Guard, ...] = ()
     hit_recompile_limit: bool = False
     failure: Failure | None = None
     shares_code: bool = False  # it is a wrapper that was so far compiled only for what else it wraps

@@ -29,7 +29,7 @@ Constant = bool | int | float | str | None
 STAGES: tuple[Stage, ...] = ("dynamo", "joint", "forward", "backward")
 CALLER = "the caller's stream"
 FINDING_CODES = (
-    *("graph-break", "nothing-compiled", "recompile", "compile-error", "out-of-memory"),
+    *("graph-break", "nothing-compiled", "recompile", "compile-error", "backward-error", "out-of-memory"),
     *("gradient-mismatch", "gradient-wrong", "gradient-layout", "backward-mutates-saved"),
     *("backward-mutates-gradient", "state-mismatch", "op-declaration", "stale-graph", "rng-redrawn"),
     *("saved-overridden", "recompute-mismatch", "split-backward", "hooks-not-inlined", "hook-layout"),

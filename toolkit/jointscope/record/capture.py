@@ -51,7 +51,10 @@ def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_s
         if failure:
             # If the step also fails eagerly, raise that. Outside `except`, it is not chained to `failure`.
             with ExitStack() as eager, isolation.eagerly():
-                step.run(step.keep_state(eager))
+                state = step.keep_state(eager)
+                for _ in range(steps or 1):
+                    step.run(state)
+            recorder.autograd.eager_passed()
             session.blame_compiler(failure)
             return session.observed()
         if peak.nbytes is None and not (session.profiler and session.profiler.reading):

@@ -10,7 +10,7 @@ from typing import Any
 
 from jointscope.fx.sources import user_source
 from jointscope.internals.listener import CheckpointedRegion
-from jointscope.model.autograd import BackwardCall, Checkpoint
+from jointscope.model.autograd import BackwardCall, BackwardError, Checkpoint
 from jointscope.record.randomness import CheckpointDraws
 
 _MAX_OPEN = 1_000
@@ -42,6 +42,13 @@ class AutogradLog:
                 else:
                     self._open.append(each)
             self._limit = _MAX_OPEN + len(self._open)
+
+    def eager_passed(self) -> None:
+        """The step that raised was run again without torch.compile, and went through."""
+        self.facts = {
+            replace(fact, eager_passes=True) if isinstance(fact, BackwardError) else fact: None
+            for fact in self.facts
+        }
 
     def checkpoints(self) -> tuple[Checkpoint, ...]:
         counts = self._closed + Counter(map(self._checkpoint, self._open))

@@ -23,9 +23,11 @@ from jointscope.fx.sources import (
     definition,
     hook_name,
     hook_source,
+    own_source,
     user_source,
 )
-from jointscope.internals import backends, errors, fx_meta
+from jointscope.internals import backends, custom_ops, errors, fx_meta
+from jointscope.internals.failed_guards import FailedGuard
 from jointscope.internals.graph_calls import CallInStep, GraphKey, Overwrite, ReplayQueue
 from jointscope.internals.listener import (
     CallCounter,
@@ -40,13 +42,14 @@ from jointscope.internals.listener import (
 )
 from jointscope.internals.patches import calls, out_of_memory
 from jointscope.internals.patches.dynamo import current_compile_id
-from jointscope.model.autograd import HooksAround, PartialBackward, Refusal, Restrided
+from jointscope.model.autograd import BackwardError, HooksAround, PartialBackward, Refusal, Restrided
 from jointscope.model.cudagraphs import Skip
-from jointscope.model.frames import DdpSplit, Frame
+from jointscope.model.frames import DdpSplit, Frame, OtherMethod
+from jointscope.model.hazards import OpDeclaration
 from jointscope.model.memory import Allocations
 from jointscope.model.plan import Plan
 from jointscope.model.records import Phase, Schedule, Source
-from jointscope.record import history
+from jointscope.record import history, step
 from jointscope.record.cudagraphs import TreeLog
 from jointscope.record.eager_autograd import AutogradLog
 from jointscope.record.frame_log import FrameLog
@@ -55,6 +58,7 @@ from jointscope.record.graphs import GraphConverter
 from jointscope.record.lowering import Lowering, phase_of
 from jointscope.record.names import QualifiedNames, module_paths
 from jointscope.record.randomness import redrawn_by_partition
+from jointscope.record.recompiles import describe_guards
 from jointscope.record.stale import StaleLog
 
 
@@ -69,6 +73,8 @@ class Recorder(Listener):
         self.tree = TreeLog(self._input_name)
         self.autograd = AutogradLog(self._compile_id)
         self.input_names: dict[int, str] = {}
+        self.failed_at_run_time: tuple[Frame, ...] = ()
+        self.other_methods: dict[str, OtherMethod] = {}
         self.notes: dict[str, None] = {}
         self.on_graph_input: Callable[[Any], None] = lambda value: None
         self.on_compile: list[Callable[[], None]] = []
@@ -173,12 +179,15 @@ class Recorder(Listener):
         elif errors.is_graph_break(error):
             log.frame = _with_break(log.frame, error)
         if (fullgraph or not errors.is_graph_break(error)) and not out_of_memory.cause_of(error):
-            log.frame = with_failure(log.frame, error, while_compiling=True)
+            log.frame = _with_failure(log.frame, error, while_compiling=True)
 
-    def on_recompile(self, guard_failure: str) -> None:
-        condition, stack = errors.describe_guard(guard_failure)
+    def on_recompile(self, code: CodeType, failed: list[FailedGuard]) -> None:
         if (log := self._current()) and not log.frame.shares_code:
-            log.frame = replace(log.frame, failed_guard=condition, guard_source=user_source(stack))
+            log.frame = replace(log.frame, failed_guards=describe_guards(code, failed))
+
+    def on_other_method(self, method: Any, stack: Stack) -> None:
+        name, _ = describe_callable(method)
+        self.other_methods[name] = OtherMethod(name, own_source(stack)[0])
 
     def on_graph_break(self, error: Exception) -> None:
         if log := self._current():
@@ -302,6 +311,34 @@ class Recorder(Listener):
     def on_backward_error(self, kind: Literal["donated", "nested"], aot_id: int | None, stack: Stack) -> None:
         self.autograd.facts[Refusal(kind, self._compile_id(aot_id), user_source(stack))] = None
 
+    def on_backward_failure(self, error: BackwardError, aot_id: int | None, stack: Stack) -> None:
+        # capture tries a backward on what a step returns, in case the step has not called one itself.
+        if error.kind in ("carried", "freed") and any(
+            each.filename == step.__file__ and each.name == "_backward" for each in stack
+        ):
+            return
+        fact = replace(error, region=self._compile_id(aot_id), source=own_source(stack)[0])
+        self.autograd.facts[fact] = None
+
+    def on_step_error(self, error: Exception) -> None:
+        """Records an exception as a failure, if it is the compiler's and has no other finding."""
+        if not errors.involves_compiler(error) or errors.has_own_finding(error):
+            return
+        if errors.overwritten_output(error) is not None or out_of_memory.cause_of(error):
+            return
+        if isinstance(error, AssertionError) and Restrided in map(type, self.autograd.facts):
+            return
+        if failed_op := custom_ops.failed_on_fake(error):
+            op, complaint = failed_op
+            source = user_source(custom_ops.declared_at(op, "fake"))
+            detail = f"Inductor's code compared the real result with the fake's, and {complaint}"
+            self.autograd.facts[OpDeclaration(op.name(), "fake", detail, source)] = None
+        elif frames := [log.frame for log in self.frame_logs]:
+            failed = _with_failure(Frame(frames[-1].name, frames[-1].source), error)
+            reported = {frame.failure.exception for frame in frames if frame.failure}
+            if failed.failure and failed.failure.exception not in reported:
+                self.failed_at_run_time = (failed,)
+
     def on_hooks(self, aot_id: int, pack: Any, stack: Stack, changed: bool | None) -> None:
         source = hook_source(pack) or user_source(stack)
         self.autograd.facts[HooksAround(hook_name(pack), source, self._compile_id(aot_id), changed)] = None
@@ -327,16 +364,21 @@ class Recorder(Listener):
         self.notes[text] = None
 
 
-def with_failure(frame: Frame, error: BaseException, while_compiling: bool = False) -> Frame:
+def _with_failure(frame: Frame, error: BaseException, while_compiling: bool = False) -> Frame:
     failure, stack = errors.describe_failure(error, while_compiling)
     return replace(frame, failure=replace(failure, source=user_source(stack) or frame.source))
 
 
 def _with_break(frame: Frame, error: Exception) -> Frame:
     found, stack, function = errors.describe_break(error)
+    # Before Python 3.12 a comprehension is a frame, which Dynamo tries alone if its function runs eagerly.
+    if frame.name.startswith("comprehension in") and "__next__" in found.explanation:
+        return frame
+    source, inside = own_source(stack)
     found = replace(
         found,
-        source=user_source(stack) or frame.source,
+        source=source or frame.source,
+        inside=inside,
         function_definition=class_text(function) if function else "",
         intended_by=breaks_on_purpose(stack, found.explanation),
     )

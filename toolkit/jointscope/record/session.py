@@ -12,13 +12,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from jointscope.fx.sources import user_source
-from jointscope.internals import custom_ops, errors, support
+from jointscope.internals import errors, support
 from jointscope.internals.listener import Listener, call_or_report
 from jointscope.internals.patches import observers, table
-from jointscope.model.autograd import Restrided
-from jointscope.model.frames import Frame
-from jointscope.model.hazards import OpDeclaration
+from jointscope.model.frames import Frame, OtherMethod
 from jointscope.model.memory import OutOfMemory
 from jointscope.model.records import Region, Run, Source
 from jointscope.model.waste import Waste
@@ -27,7 +24,7 @@ from jointscope.record.frame_log import FrameLog, stream_labels
 from jointscope.record.graph_steps import MAX_EVENTS
 from jointscope.record.out_of_memory import OutOfMemoryLog
 from jointscope.record.profile.profiler import Profiler
-from jointscope.record.recorder import Recorder, with_failure
+from jointscope.record.recorder import Recorder
 
 _RECOMPILE_HINT = "Call torch.compiler.reset() before the block so that it recompiles, or use js.capture."
 
@@ -44,6 +41,7 @@ class Observed:
     autograd: tuple[object, ...]
     out_of_memory: OutOfMemory | None
     waste: Waste
+    other_methods: tuple[OtherMethod, ...]
 
 
 class Session:
@@ -51,7 +49,6 @@ class Session:
         self.recorder = Recorder()
         self.profiler: Profiler | None = None
         self.eager: Profiler | None = None  # of the same step without torch.compile
-        self._failed_at_run_time: tuple[Frame, ...] = ()
         # A bug in the recorder must not fail the user's compile.
         listener = Listener()
         for event in (name for name in vars(Listener) if not name.startswith("_")):
@@ -62,29 +59,14 @@ class Session:
         needed = table.CALLS, table.FRAMES, table.AOT_GRAPHS, table.CACHE_MISSES, table.INDUCTOR_CODE
         self._lacks_patches = not all(feature.is_available() for feature in needed)
 
-    def blame_compiler(self, error: BaseException) -> None:
+    def blame_compiler(self, error: Exception) -> None:
         """Records an exception that escaped the step, if it is the compiler's and was not reported yet."""
         if self.out_of_memory.add(error):
             return
         if (made_by := errors.overwritten_output(error)) is not None:
             self.recorder.tree.read_overwritten(made_by, traceback.extract_tb(error.__traceback__))
             return
-        if not errors.involves_compiler(error) or errors.has_own_finding(error):
-            return
-        if isinstance(error, AssertionError) and Restrided in map(type, self.recorder.autograd.facts):
-            return
-        if failed_op := custom_ops.failed_on_fake(error):
-            op, complaint = failed_op
-            source = user_source(custom_ops.declared_at(op, "fake"))
-            detail = f"Inductor's code compared the real result with the fake's, and {complaint}"
-            self.recorder.autograd.facts[OpDeclaration(op.name(), "fake", detail, source)] = None
-            return
-        if frames := [log.frame for log in self.recorder.frame_logs]:
-            failed = with_failure(Frame(frames[-1].name, frames[-1].source), error)
-            reported = {frame.failure.exception for frame in frames if frame.failure}
-            self._failed_at_run_time = (
-                (failed,) if failed.failure and failed.failure.exception not in reported else ()
-            )
+        self.recorder.on_step_error(error)
 
     def observed(self) -> Observed:
         recorder = self.recorder
@@ -114,10 +96,11 @@ class Session:
         )
         frames = tuple(
             # Only the run during which a recompile happened reports it.
-            replace(log.frame, failed_guard=None) if log in recorder.from_earlier_runs else log.frame
+            replace(log.frame, failed_guards=()) if log in recorder.from_earlier_runs else log.frame
             for log in recorder.frame_logs
         )
         first = next(iter(recorder.entries.values()), None)
+        compiled = {each.name for each in recorder.entries.values()} | {frame.name for frame in frames}
         ran = bool(
             regions
             or recorder.call_counters
@@ -127,7 +110,7 @@ class Session:
         )
         return Observed(
             run,
-            frames + self._failed_at_run_time,
+            frames + recorder.failed_at_run_time,
             ran,
             (first.name, first.source) if first else None,
             {identity: name.text for identity, name in recorder.names.by_id().items()} | recorder.input_names,
@@ -138,6 +121,7 @@ class Session:
             ),
             self.out_of_memory.found,
             self._waste(),
+            tuple(each for each in recorder.other_methods.values() if each.name not in compiled),
         )
 
     def _waste(self) -> Waste:

@@ -91,8 +91,12 @@ def remarks(run: Run) -> Iterator[str]:
 
 
 def _html_finding(finding: Finding) -> str:
-    source = finding.source
-    where = f"<br>at {escape(str(source))} <code>{escape(source.text)}</code>" if source else ""
+    places = ("at", finding.source), ("inside", finding.inside)
+    where = "".join(
+        f"<br>{word} {escape(str(source))} <code>{escape(source.text)}</code>"
+        for word, source in places
+        if source
+    )
     return (
         f'<p style="border-left:4px solid {_SEVERITY_COLOURS[finding.severity]};padding-left:8px">'
         f"<b>{finding.severity} [{escape(finding.code)}]</b> {escape(finding.message)}{where}"

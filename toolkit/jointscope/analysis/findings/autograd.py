@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from jointscope.analysis.findings.backward_errors import backward_error_findings
 from jointscope.model.autograd import (
     BackwardCall,
     Checkpoint,
@@ -29,7 +30,7 @@ def autograd_findings(run: Run, facts: Sequence[object]) -> tuple[Finding, ...]:
         if isinstance(fact, PartialBackward):
             by_region.setdefault(fact.region, []).append(fact)
     found += (_partial_backward(run, calls) for calls in by_region.values())
-    return (*dict.fromkeys(found), *_hook_findings(run, facts))
+    return (*backward_error_findings(run, facts), *dict.fromkeys(found), *_hook_findings(run, facts))
 
 
 def _name(run: Run, compile_id: str) -> str:

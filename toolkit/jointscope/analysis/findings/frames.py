@@ -1,11 +1,16 @@
 """Findings on Dynamo's frames: graph breaks, recompiles and compile errors."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from jointscope.analysis.findings import advice
-from jointscope.model.frames import Break, Frame
+from jointscope.analysis.findings.libraries import known_cause
+from jointscope.model.frames import Break, Frame, Guard, OtherMethod
 from jointscope.model.records import Finding, Function, Severity, Source
-from jointscope.model.text import byte_size
+from jointscope.model.source import package_of
+from jointscope.model.text import byte_size, listed
+
+_GUARDS_LISTED = 4
 
 
 def frame_findings(frames: Sequence[Frame]) -> tuple[Finding, ...]:
@@ -29,24 +34,53 @@ def nothing_compiled(
     found = next((found for frame in frames for found in frame.breaks if not found.intended_by), None)
     if entry is None:
         message = "Nothing was compiled: no function or module from torch.compile was called."
-        fix = "Call what torch.compile returns, not the original, and check that compiling is not turned off."
+        fix = (
+            "Call what torch.compile returns, not the original, and check that compiling is not turned off. "
+            "Of a module, only the call model(x) is compiled: compile any other method itself."
+        )
         return Finding("nothing-compiled", "error", message, caller, fix)
     name, source = entry
     if found:
         cause, fix = _explain(found)
         message = f"None of {name} was compiled, and all of it runs eagerly, because {cause}."
-        return Finding("nothing-compiled", "error", message, found.source, fix, found.function)
+        return Finding(
+            "nothing-compiled", "error", message, found.source, fix, found.function, inside=found.inside
+        )
+    wrapper = next((found for frame in frames for found in frame.breaks), None)
+    if wrapper and source and re.search(r"torch[/\\]nn[/\\]", source.file):
+        message = (
+            f"None of {name} was compiled. {wrapper.intended_by} calls it eagerly, and Dynamo then starts "
+            "only at a forward that is written outside torch.nn."
+        )
+        fix = "Compile the module before you wrap it, as in DistributedDataParallel(torch.compile(model))."
+        return Finding("nothing-compiled", "error", message, wrapper.source, fix)
     message = f"None of {name} was compiled: Dynamo found no tensor work in it, or did not trace it."
     fix = "Give it tensors, remove any torch.compiler.disable, and check that TORCHDYNAMO_DISABLE is not set."
     return Finding("nothing-compiled", "error", message, source or caller, fix)
 
 
+def bypasses(methods: Sequence[OtherMethod], ran_compiled_code: bool) -> tuple[Finding, ...]:
+    return tuple(
+        Finding(
+            "nothing-compiled",
+            "warning" if ran_compiled_code else "error",
+            f"{method.name} bypasses the compiled forward, and runs eagerly. torch.compile(model) compiles "
+            "only the call model(x), and hands every other method to the original module.",
+            method.source,
+            "Compile the method itself, as in torch.compile(model.method). If it calls self(...), "
+            "model.compile() in place of torch.compile(model) also does.",
+        )
+        for method in methods
+    )
+
+
 def _breaks(frames: Sequence[Frame]) -> Iterator[Finding]:
     # Dynamo reports one break again for each frame on the stack between the compiled function and its line.
-    by_line: dict[tuple[Source | None, str], list[tuple[Frame, Break]]] = {}
+    by_line: dict[tuple[Source | None, object], list[tuple[Frame, Break]]] = {}
     for frame in frames:
         for found in frame.breaks:
-            reason = found.intended_by or advice.explain_break(found)[1]
+            known = known_cause(found.inside)
+            reason = found.intended_by or known or (found.inside, advice.explain_break(found)[1])
             by_line.setdefault((found.source, reason), []).append((frame, found))
     for (source, _), occurrences in by_line.items():
         frame, found = occurrences[0]
@@ -66,7 +100,9 @@ def _breaks(frames: Sequence[Frame]) -> Iterator[Finding]:
         if eager:
             where = "inside a loop" if any(each.in_loop for _, each in occurrences) else "there"
             message += f" Dynamo cannot resume {where}, so all of {' and '.join(eager)} runs eagerly."
-        yield Finding("graph-break", "warning", message, source, fix, found.function)
+        if known := known_cause(found.inside):
+            message += f" {known.cause}"
+        yield Finding("graph-break", "warning", message, source, fix, found.function, inside=found.inside)
 
 
 def _ddp_splits(frames: Sequence[Frame]) -> Iterator[Finding]:
@@ -87,38 +123,58 @@ def _ddp_splits(frames: Sequence[Frame]) -> Iterator[Finding]:
 
 def _explain(found: Break) -> tuple[str, str]:
     cause, fix = advice.explain_break(found)
-    if found.function:
-        return f"its {found.function_phase} {cause}", fix
-    return f"{'a block under checkpoint()' if found.in_checkpoint else 'this line'} {cause}", fix
+    subject = "a block under checkpoint()" if found.in_checkpoint else "this line"
+    if found.inside:
+        package = package_of(found.inside.file)
+        subject = f"code of {package}, which this line calls{' under checkpoint()' * found.in_checkpoint},"
+        known = known_cause(found.inside)
+        fix = known.fix if known else advice.fix_for_library_break(str(package), fix)
+    return f"its {found.function_phase} {cause}" if found.function else f"{subject} {cause}", fix
 
 
 def _recompiles(frames: Sequence[Frame]) -> Iterator[Finding]:
     by_cause: dict[tuple[str, Source, str], list[Frame]] = {}
     for frame in frames:
-        if frame.failed_guard or frame.hit_recompile_limit:
-            fix = advice.fix_for_guard(frame.failed_guard or "")
-            by_cause.setdefault((frame.name, frame.source, fix), []).append(frame)
-    for (name, source, fix), repeats in by_cause.items():
-        first = repeats[0]
+        if frame.failed_guards or frame.hit_recompile_limit:
+            causes = advice.explain_guards(frame.failed_guards)
+            main = next((guard.scheduler or fix for guard, _, fix in causes), "")
+            by_cause.setdefault((frame.name, frame.source, main), []).append(frame)
+    for (name, source, _), repeats in by_cause.items():
+        # Of the guards on one value, such as lr == 0.1 and lr == 0.2, the first stands for all.
+        by_value: dict[str, tuple[Guard, str, str]] = {}
+        for frame in repeats:
+            for each in advice.explain_guards(frame.failed_guards):
+                by_value.setdefault(re.sub(r"\[\d+\]|( == |\. expected).*", "", each[0].condition), each)
+        explained = list(by_value.values())
+        guards = [guard for guard, _, _ in explained]
         count = sum(not frame.hit_recompile_limit for frame in repeats)
         sentences = []
         if count:
             times = "once" if count == 1 else f"{count} times"
-            sentences.append(
-                f"{name} was recompiled {times}, because this guard failed: {first.failed_guard}."
-            )
+            which = "this guard" if len(guards) == 1 else "these guards"
+            conditions = listed([f"`{guard.condition}`" for guard in guards], _GUARDS_LISTED)
+            sentences.append(f"{name} was recompiled {times}, because {which} failed: {conditions}.")
+        sentences += dict.fromkeys(cause for _, cause, _ in explained if cause)
+        fix = " ".join(dict.fromkeys(fix for _, _, fix in explained))
         gave_up = count < len(repeats)
         if gave_up:
             sentences.append(
                 f"{name} hit the recompile limit: calls that match no compiled variant run eagerly."
             )
-        if first.shares_code:
+        if repeats[0].shares_code:
             sentences.append(
                 "All that runs under the same decorator, or wrapper of torch's, shares that limit."
             )
-            fix = "Raise torch._dynamo.config.recompile_limit."
         severity: Severity = "error" if gave_up else "warning"
-        yield Finding("recompile", severity, " ".join(sentences), first.guard_source or source, fix)
+        first = next(iter(guards), Guard("", "other", source))
+        yield Finding(
+            "recompile",
+            severity,
+            " ".join(sentences),
+            first.set_at or first.source,
+            fix or "Raise torch._dynamo.config.recompile_limit.",
+            inside=first.inside,
+        )
 
 
 def _failures(frames: Sequence[Frame]) -> Iterator[Finding]:

@@ -8,6 +8,9 @@ from jointscope.model.records import Finding, Graph, Region, Run, Saved, Severit
 from jointscope.model.text import byte_size, listed
 
 _FIX = 'js.compile(fn, partition="ordered") keeps to what was asked for.'
+# A warning needs both. Below them, a finding is only noted.
+_LEAST_BYTES = 2**14
+_LEAST_SHARE = 0.02  # of the region's saved activations
 
 
 def with_saved_findings(run: Run) -> Run:
@@ -74,26 +77,45 @@ class _Requests:
             more -= sum(node.nbytes or 0 for node in released if node.kind == "input")
             cost = f" That holds {byte_size(more)} more." if more > 0 else ""
             message = f"The graph {', and '.join(clauses)}.{cost}"
-            severity: Severity = "warning" if more > 0 else "info"
+            calls = sum(each.source == function.source for each in self._region.functions)
+            severity = self._severity(more * calls)
             yield Finding("saved-overridden", severity, message, function.source, _FIX, function.name)
 
     def checkpoint_findings(self) -> Iterator[Finding]:
+        shared = self._in_several_checkpoints()
         kept = [
             each
             for name, each in self._activations(self._region.saved).items()
             if self._checkpoint_asks(name) == "recompute"
             and name not in self._leaves_checkpoint
+            and name not in shared
             and "seed" not in self._joint[name].op
         ]
         if kept:
             message = f"The graph keeps {_listed(kept)}, which a checkpoint asks to recompute."
-            fix = "Move ops with effects, and those whose sizes depend on data, out of the checkpoint."
-            yield Finding("saved-overridden", "warning", message, kept[0].source, fix)
+            severity = self._severity(sum(each.nbytes for each in kept))
+            yield Finding("saved-overridden", severity, message, kept[0].source, _FIX)
         recomputed = [each for each in self._region.recomputed if self._checkpoint_asks(each.node) == "save"]
         if recomputed:
             message = f"The graph recomputes {_listed(recomputed)}, which a checkpoint's policy asks to save."
             fix = f"Return MUST_SAVE. Or: {_FIX}"
             yield Finding("saved-overridden", "info", message, recomputed[0].source, fix)
+
+    def _severity(self, nbytes: int) -> Severity:
+        is_large = nbytes >= max(_LEAST_BYTES, _LEAST_SHARE * self._region.activation_bytes)
+        return "warning" if is_large else "info"
+
+    def _in_several_checkpoints(self) -> set[str]:
+        """Values that several checkpoints compute alike, such as attention's mask. Torch keeps one."""
+        first: dict[object, str] = {}
+        same_as: dict[str, str] = {}
+        checkpoints: dict[str, set[int | None]] = defaultdict(set)
+        for name, node in self._joint.items():
+            key = node.op, node.source, node.shape, node.dtype, tuple(same_as[each] for each in node.inputs)
+            same_as[name] = first.setdefault(key, name) if node.computes else name
+            if node.phase == "forward":
+                checkpoints[same_as[name]].add(node.checkpoint)
+        return {name for name, value in same_as.items() if len(checkpoints[value]) > 1}
 
     def _needed_by(self) -> dict[str, set[int | None]]:
         """For each saved tensor, the Functions whose backward depends on it, and None for any other op."""

@@ -14,7 +14,9 @@ from jointscope.internals.fx_meta import storage_of
 from jointscope.internals.listener import Listener
 from jointscope.internals.patches import table
 from jointscope.internals.patches.backward_calls import BackwardCalls, callers
+from jointscope.internals.patches.backward_errors import aot_id
 from jointscope.internals.patches.checkpoints import Checkpoints, is_checkpoint_hook
+from jointscope.model.autograd import BackwardError
 
 
 class Observer:
@@ -37,7 +39,7 @@ class Observer:
     def _on_save(self, original: Callable[..., None], ctx: Any, *tensors: Tensor) -> None:
         original(ctx, *tensors)
         hooks = _top_saved_tensors_default_hooks(False)
-        if not hooks or not tensors or (graph := _aot_id(ctx)) is None:
+        if not hooks or not tensors or (graph := aot_id(ctx)) is None:
             return
         pack = hooks[0]
         if is_checkpoint_hook(pack):
@@ -54,18 +56,35 @@ class Observer:
             table.UNPACKING.observe_reads(self._stack, "saved_tensors", self._on_unpack)
 
     def _on_unpack(self, ctx: Any, tensors: tuple[Tensor, ...], frame: object) -> None:
-        if (graph := _aot_id(ctx)) is None:
+        if (graph := aot_id(ctx)) is None:
             return
         if ctx in self._hooked:
             self._compare(graph, tensors, *self._hooked[ctx])
         calls = self._calls
         calls.graph = graph
-        if calls.is_partial and torch._C._current_graph_task_id() >= 0:
+        if torch._C._current_graph_task_id() < 0:
+            return
+        if calls.creates_graph and torch.is_grad_enabled():
+            self._on_create_graph(ctx, graph, has_saved=any(each.is_floating_point() for each in tensors))
+        elif calls.is_partial:
             wanted = [_will_execute(node) for node, _ in ctx.next_functions if node]
             if not all(wanted):
                 self._listener.on_partial_backward(
                     graph, calls.stack, sum(wanted), len(wanted), calls.retains
                 )
+
+    def _on_create_graph(self, ctx: Any, graph: int, has_saved: bool) -> None:
+        stack, listener = self._calls.stack, self._listener
+        self._calls.last_create_graph = graph, stack
+
+        # Torch 2.11 raises in the second backward only if a saved tensor needs a gradient.
+        def check(gradients: Sequence[Tensor | None], _: object) -> None:
+            if not any(each is not None and each.requires_grad for each in gradients):
+                listener.on_backward_failure(BackwardError("constant"), graph, stack)
+            hook.remove()
+
+        if has_saved:  # otherwise the gradient is constant in eager too
+            hook = ctx.register_hook(check)
 
     def _compare(
         self, graph: int, tensors: Sequence[Tensor], pack: Any, stack: Any, layouts: list[Any]
@@ -81,10 +100,6 @@ class Observer:
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
     return tensor.stride() if tensor.layout == torch.strided and tensor.numel() else ()
-
-
-def _aot_id(ctx: Any) -> int | None:
-    return getattr(getattr(ctx, "_forward_cls", None), "_aot_id", None)
 
 
 def _will_execute(node: Any) -> bool:

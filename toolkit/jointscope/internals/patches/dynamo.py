@@ -16,6 +16,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext, TracingContext
 
 from jointscope.internals import errors
+from jointscope.internals.failed_guards import failed_guards
 from jointscope.internals.listener import DynamoGraph, FrameStart, FunctionCall, GraphInput, Listener
 from jointscope.internals.patches import calls, table
 from jointscope.model.frames import DdpSplit
@@ -65,10 +66,12 @@ def observe(stack: ExitStack, listener: Listener) -> None:
             function_calls.pop(compile_id, None)
             listener.on_frame_end(compile_id, rewritten)
 
-    def explain_recompile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        reasons = original(*args, **kwargs)
+    def explain_recompile(
+        original: Callable[..., Any], entries: Any, frame: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        reasons = original(entries, frame, *args, **kwargs)
         if reasons:
-            listener.on_recompile(reasons[0])
+            listener.on_recompile(frame.f_code, failed_guards(entries, reasons, frame.f_locals))
         return reasons
 
     def log_break(original: Callable[..., Any], tx: Any, code_options: Any, reason: str, exc: Any) -> Any:

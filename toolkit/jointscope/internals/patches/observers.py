@@ -15,6 +15,7 @@ from jointscope.internals.patches import (
     interpreter,
     kernel_access,
     lifetimes,
+    other_methods,
     ranks,
 )
 from jointscope.internals.support import require_supported_torch
@@ -33,6 +34,7 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         kernel_access,
         accumulation,
         lifetimes,
+        other_methods,
         ranks,
     ):
         module.observe(stack, listener)

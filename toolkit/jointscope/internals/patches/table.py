@@ -42,7 +42,14 @@ RANKS = Feature(
 )
 RECOMPILES = Feature(
     "Recompiles were not explained",
-    Target("torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons", "..., frame, backend, ..."),
+    Target(
+        "torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons",
+        "cache_entry|cache_entries, frame, backend, ...",
+    ),
+)
+OTHER_METHODS = Feature(
+    "Methods that bypass a compiled module's forward were not seen",
+    Target("torch._dynamo.eval_frame:OptimizedModule.__getattr__", "self, name"),
 )
 GRAPH_BREAKS = Feature(
     "Graph breaks were not recorded",

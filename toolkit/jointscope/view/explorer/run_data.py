@@ -96,7 +96,7 @@ def rest(run: Run) -> list[dict[str, Any]]:
 
 
 def _finding(finding: Finding, run: Run) -> dict[str, Any]:
-    data = vars(finding) | {"source": source_data(finding.source)}
+    data = vars(finding) | {"source": source_data(finding.source), "inside": source_data(finding.inside)}
     if found := links.node_of(finding, run.regions):
         number, node = found
         data["link"] = number, fullest_stage(run.regions[number]), node.name

@@ -21,13 +21,14 @@ export function summaryTab(app) {
   ];
 }
 
-function findingCard(app, { severity, code, message, source, fix, link: place, exact }) {
+function findingCard(app, { severity, code, message, source, inside, fix, link: place, exact }) {
   const tab = { cudagraph: "CUDA graphs", stream: "Streams", saved: "Saved tensors", host: "Step" }[code.split("-")[0]];
   return h(
     "div",
     { class: `finding ${severity}` },
     h("p", {}, h("b", {}, `${severity} [${code}] `), message),
     source && h("p", {}, `at ${source.place} `, h("code", {}, source.text)),
+    inside && h("p", {}, `inside ${inside.place} `, h("code", {}, inside.text)),
     h("p", {}, h("b", {}, "Fix: "), fix),
     h(
       "p",
