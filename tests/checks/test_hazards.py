@@ -197,6 +197,16 @@ def test_a_gradient_that_eager_leaves_none_is_traced_to_the_unused_output(finish
     assert check(TwoHeads(lambda y: finish(y).detach()), torch.randn(3, 4)).findings == ()
 
 
+@full
+def test_a_gradient_that_only_eager_makes():
+    def step(x, w):
+        return x.sin() if torch.compiler.is_compiling() else x.sin() + 0 * w
+
+    found = only(check(step, leaf(4), leaf(4), backend="eager"), "state-mismatch")
+    assert "The .grad of w is None under Dynamo alone, and zero in eager" in found.message
+    assert check(step, leaf(4), leaf(4).requires_grad_(False), backend="eager").findings == ()
+
+
 def test_backward_runs_outside_autocast():
     seen = []
     x = leaf(4)

@@ -82,7 +82,7 @@ class Checker(Listener):
         self.hazards += hazards.eager_hazards(self._step, samples, reference, self._names)
         state: list[object] = []
         if not any(kind == "gradient" for kind, _ in reference.results):
-            self.note("The step leaves no gradient behind, so only its outputs were compared with eager.")
+            self.note("The step leaves no gradient behind, so only its outputs and state were compared.")
         if reference.gradients_are_zero():
             self.note("Every gradient is zero, as for an empty batch, so comparing them shows nothing.")
         if names := self._describe_all(reference.not_finite()):
