@@ -1,11 +1,13 @@
 """js.check on a mismatch: the first op that differs, the cause, and whether the fix works."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch._inductor import decomposition, lowering
+from torch._inductor.virtualized import V
 
 import jointscope as js
 from programs.small import Net, finding, leaf
@@ -77,6 +79,25 @@ def test_a_pass_that_breaks_the_backward_of_one_layer(tmp_path):
     assert "off by more, or NaN" in joint.to_dot(color="error")
     with pytest.raises(ValueError, match="that found a mismatch"):
         js.capture(torch.sin, (x,), backend="eager").regions[0].dynamo.to_dot(color="error")
+
+
+def test_an_op_that_magnifies_an_error_is_not_blamed_for_it():
+    def fn(x, shift):
+        moved = x + shift
+        centred = moved - 0.99 * moved.mean()
+        return centred.sin()
+
+    def bias_the_gradient(module, inputs):
+        (product,) = module.graph.find_nodes(op="call_function", target=aten.cos.default)[0].users
+        with module.graph.inserting_after(product):
+            biased = module.graph.call_function(aten.add.Tensor, (product, 0.01))
+        biased.meta.update(product.meta)
+        product.replace_all_uses_with(biased, lambda user: user is not biased)
+        return module
+
+    with torch._functorch.config.patch(joint_custom_pass=bias_the_gradient):
+        found = mismatch(fn, torch.randn(40_000), leaf(1), backend="aot_eager")
+    assert found.source.text == "return centred.sin()"
 
 
 def test_a_layer_of_a_sequential_is_named_though_it_has_no_line():
@@ -206,6 +227,20 @@ def test_a_fault_inside_inductor(part, monkeypatch, device):
     assert found.source.text[0] == ("w" if part == "lowering" else "z")
     assert "unsure" not in found.message
     assert "Changing pattern_matcher did not end it" in found.message
+
+
+@pytest.mark.full
+def test_a_fault_that_goes_when_it_is_watched(monkeypatch):
+    right, wrong = lowering.lowerings[aten.atan.default], lowering.lowerings[aten.tanh.default]
+
+    def wrong_when_inlined(x):
+        return (wrong if len(V.graph.current_node.users) == 1 else right)(x)
+
+    monkeypatch.setitem(lowering.lowerings, aten.atan.default, wrong_when_inlined)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        found = mismatch(chain, torch.randn(64))
+    assert "unsure, since the mismatch goes when values inside fused kernels are read" in found.message
+    assert f"{Path(__file__).name}:{chain.__code__.co_firstlineno + 3}" in found.message
 
 
 @pytest.mark.full

@@ -22,6 +22,7 @@ from jointscope.model.records import Source
 _NOISE_FACTOR = 4
 _JUMP = 4
 _DWARFED = 10
+_MASKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "Clamp", "Abs", "Max", "Min", "Amax", "Amin", "Where")
 _ANY_LINE = Source("", 0)
 
 
@@ -51,11 +52,14 @@ class Comparison:
                 if moved and math.isfinite(gap := value.distance(moved)):
                     self._noise[value] = max(self._noise[value], gap)
         self._reads: dict[tuple[Source | None, int], dict[Value, None]] = defaultdict(dict)
+        self._handed_on: dict[object, list[Value]] = defaultdict(list)
         for op in compiled.ops:
             # The sum of a tensor's gradients belongs to no one line.
             line = _ANY_LINE if op.node and fx_meta.is_accumulation(op.node) else op.source
             for value in op.reads:
                 self._reads[line, value.shape.numel()][value] = None
+                if value.producer and value.producer.source != line:
+                    self._handed_on[value.producer.source, value.producer.phase, value.shape].append(value)
         values = dict.fromkeys(value for op in eager.ops for value in op.reads if value.producer)
         self._verdicts = {value: verdict for value in values if (verdict := self._judge(value))}
         for key, value in eager.results.items():
@@ -87,12 +91,8 @@ class Comparison:
         harmful = [value for value in jumps if not self._is_harmless(value)]
         suspects = harmful or jumps or differing
         # Rounding can flip a mask such as ReLU's, which is a jump in backward, though a small one.
-        largest = max(min(self._verdicts[value].error, 1) for value in suspects)
-        value = next(
-            each
-            for each in suspects
-            if self._verdicts[each].error >= largest / _DWARFED or _phase(each) == "forward"
-        )
+        small = max(min(self._verdicts[value].error, 1) for value in suspects) / _DWARFED
+        value = next(each for each in suspects if self._verdicts[each].error >= small or not _has_mask(each))
         causes, between = self._causes(value)
         ops = self._working(between)
         line = [op for op in ops if _place(op) == _place(ops[-1])]
@@ -109,7 +109,7 @@ class Comparison:
             op, ops = culprit, []
         others = dict.fromkeys(each.source for each in (*extra, *ops) if each.source not in (None, op.source))
         doubt: Doubt | None = None
-        if value not in harmful:
+        if value not in harmful or any(map(self._differs, causes)):
             doubt = "unclear"
         elif others or op.is_empty:
             doubt = "hidden"
@@ -163,21 +163,25 @@ class Comparison:
 
     def _judge(self, value: Value) -> _Verdict | None:
         """None if compiled code has no such tensor, as far as can be told."""
-        size = value.shape.numel()
+        size, made = value.shape.numel(), value.producer
         sums = self._reads[_ANY_LINE, size] if _phase(value) == "backward" else {}
-        anywhere, elsewhere = list(sums), []
+        anywhere, elsewhere, handed_on = list(sums), [], []
         for op in value.readers:
             keys = [(op.source, size), (op.forward_source or op.source, size)]
             read = [each for key in keys for each in self._reads[key]]
             anywhere += read
-            is_elsewhere = value.producer and _place(op)[:2] != _place(value.producer)[:2]
-            if is_elsewhere and self._compiled.unread.isdisjoint(keys):
+            if made and _place(op)[:2] != _place(made)[:2] and self._compiled.unread.isdisjoint(keys):
                 elsewhere += [*read, *sums] if read else []
+            if made and op.source != made.source and not self._compiled.unread:
+                handed_on = self._handed_on[made.source, made.phase, value.shape]
         if any(each.shape == value.shape for each in elsewhere):
             return self._nearest(value, elsewhere)
         # Within a line, decompositions and passes are free to compute other tensors.
         verdict = self._nearest(value, anywhere) if anywhere else None
-        return verdict if verdict and verdict.excess <= _NOISE_FACTOR else None
+        if verdict and verdict.excess <= _NOISE_FACTOR:
+            return verdict
+        # Its reader may be optimised away, or be another line when compiled.
+        return self._nearest(value, handed_on) if handed_on else None
 
     def _nearest(self, value: Value, candidates: list[Value]) -> _Verdict:
         noise = self._noise[value] + self._epsilon * value.norm / 2
@@ -261,6 +265,10 @@ def _closure(start: list[Value], neighbours: Callable[[Value], Iterable[Value]])
 
 def _reads_behind(value: Value) -> list[Value]:
     return value.producer.reads if value.producer else []
+
+
+def _has_mask(value: Value) -> bool:
+    return bool(value.producer and value.producer.name.startswith(_MASKS))
 
 
 def _is_view(value: Value) -> bool:

@@ -96,32 +96,39 @@ class Trace:
         name = str(target)
         if name.startswith(_READS_NOTHING) or not (op := self._new_op(name)):
             return target(*args, **kwargs)
-        op.is_view, op.is_empty = getattr(target, "is_view", False), "empty" in name
+        if not name.startswith(("aten.", "prims.")):
+            return self._run_opaque(op, target, *args, **kwargs)
+        op.is_view, op.is_empty = target.is_view, "empty" in name
         if not any(each in name for each in _READS_A_SHAPE):
             for tensor in filter(_has_values, fx_meta.tensors_in([args, kwargs])):
                 self._read(op, self._value(tensor, self._producer(tensor)))
         if op.name == "AccumulateGrad" and op.reads and (made := op.reads[-1].producer):
             op.source, op.forward_source, op.module = made.source, made.forward_source, made.module
         result = target(*args, **kwargs)
-        written = list(effects.written_arguments(target, args, kwargs)) if hasattr(target, "tags") else []
+        written = list(effects.written_arguments(target, args, kwargs))
         for tensor in filter(_has_values, fx_meta.tensors_in([written, result])):
             self._write(op, tensor)
         return result
 
-    def _launch(self, run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def _launch(self, run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         with dispatch.unobserved():  # Triton's interpreter copies its arguments
             op = self._new_op(kernel.fn.__name__)
-            tensors = list(filter(_has_values, fx_meta.tensors_in([args, kwargs]))) if op else []
-            before = [self._value(each, self._producer(each)) for each in tensors]
-            result = run(kernel, *args, **kwargs)
-            for tensor, value in zip(tensors, before, strict=True):
-                assert op
-                is_new = value.producer and value.producer.is_empty
-                if not is_new:
-                    self._read(op, value)
-                if is_new or value.distance(self._value(tensor, value.producer)):
-                    self._write(op, tensor)
-            return result
+            return self._run_opaque(op, run, kernel, *args, **kwargs) if op else run(kernel, *args, **kwargs)
+
+    def _run_opaque(self, op: Op, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A kernel or a custom op, whose writes show only in the values."""
+        tensors = list(filter(_has_values, fx_meta.tensors_in([args, kwargs])))
+        before = [self._value(each, self._producer(each)) for each in tensors]
+        result = run(*args, **kwargs)
+        for tensor, value in zip(tensors, before, strict=True):
+            is_new = value.producer and value.producer.is_empty
+            if not is_new:
+                self._read(op, value)
+            if is_new or value.distance(self._value(tensor, value.producer)):
+                self._write(op, tensor)
+        for tensor in filter(_has_values, fx_meta.tensors_in(result)):
+            self._write(op, tensor)
+        return result
 
     def _new_op(self, name: str) -> Op | None:
         """None inside Inductor's code, of which the probes tell more."""
