@@ -17,6 +17,7 @@ def negate_a_gradient(graph):
 
     if any("tangents" in node.name for node in graph.nodes):
         products = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+        products = [each for each in products if "down_proj" in each.meta.get("stack_trace", "")]
         node = products[len(products) // 2]
         with graph.inserting_after(node):
             negated = graph.call_function(torch.ops.aten.neg.default, (node,))

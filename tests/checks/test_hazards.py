@@ -1,5 +1,7 @@
 """Steps that are wrong although their arithmetic is right. Each fault stands beside its fix."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -348,3 +350,50 @@ def test_real_models_raise_no_alarm(name, precision):
         run = js.check(model.train(), args, kwargs, backend="aot_eager")
     assert [each for each in run.findings if each.code not in ("graph-break", "saved-overridden")] == []
     assert [line for line in run.unchecked if "raised" in line] == []
+
+
+def test_a_fake_that_takes_other_arguments_is_named():
+    @torch.library.custom_op("hazards::repeated", mutates_args=())
+    def repeated(x: torch.Tensor, times: int) -> torch.Tensor:
+        return x.repeat(times)
+
+    def findings():
+        return js.check(lambda x: repeated(x, 2).sin(), (torch.ones(3),), backend="eager").findings
+
+    repeated.register_fake(lambda x: x.clone())
+    (found,) = (each for each in findings() if each.code == "op-declaration")
+    assert "the fake raises TypeError" in found.message
+    assert "register_fake" in found.source.text
+    repeated.register_fake(lambda x, times: x.repeat(times))
+    assert not findings()
+
+
+def test_a_hook_on_a_tensor_that_its_region_has_used_must_move_up():
+    def late(x):
+        y = x * x
+        z = y * x
+        torch._dynamo.graph_break()
+        y.register_hook(lambda grad: grad if grad is None else 3 * grad)
+        return z
+
+    def early(x):
+        y = x * x
+        torch._dynamo.graph_break()
+        y.register_hook(lambda grad: grad if grad is None else 3 * grad)
+        return y * x
+
+    def fixes(fn):
+        findings = js.check(fn, (leaf(8),), backend="aot_eager").findings
+        return [each.fix for each in findings if each.code == "gradient-mismatch"]
+
+    assert ["Move this line up" in each for each in fixes(late)] == [True]
+    assert not fixes(early)
+
+
+def test_a_comparison_that_rounding_blunts_says_by_how_much():
+    def unchecked(dtype):
+        x = leaf(256).to(dtype).detach().requires_grad_()
+        return " ".join(js.check(lambda x: (16 * x).sin(), (x,), backend="eager").unchecked)
+
+    assert re.search(r"an error below about [1-4]\d% would pass", unchecked(torch.bfloat16))
+    assert "would pass" not in unchecked(torch.float32)

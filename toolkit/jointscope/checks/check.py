@@ -25,6 +25,7 @@ from jointscope.model.text import listed
 from jointscope.record.state import HostCopies
 from jointscope.record.step import Step
 
+_COARSE = 0.15
 _STAGES: dict[Any, str] = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
 
 
@@ -89,6 +90,11 @@ class Checker(Listener):
             self.note(f"Eager gives NaN or infinity in {names}, and those elements were not compared.")
         if names := self._describe_all(reference.too_noisy()):
             self.note(f"Rounding alone moves these too much for a useful comparison with eager: {names}.")
+        elif (share := reference.blind_spot()) > _COARSE:
+            self.note(
+                f"Rounding moves the gradients so much that an error below about {share:.0%} would pass. "
+                "Check fewer layers, or in float32."
+            )
         for backend in self._stages:
             stage = _stage(backend)
             as_compiled = backend == self._stages[-1] and calls.is_compiled(self._step.fn)

@@ -1,6 +1,7 @@
 """Compares a step's outputs, gradients and state under one torch.compile backend with eager's."""
 
 import math
+import statistics
 from collections.abc import Callable, Container
 from contextlib import ExitStack
 from dataclasses import replace
@@ -68,6 +69,12 @@ class Reference:
         return [
             key for key, size in self._sizes.items() if self._allowed[key] > size / 2 > 100 * self._floor(key)
         ]
+
+    def blind_spot(self) -> float:
+        """The relative error that would pass in the median gradient."""
+        gradients = ((key, size) for key, size in self._sizes.items() if key[0] == "gradient")
+        shares = [self._allowed[key] / size for key, size in gradients if size > 100 * self._floor(key)]
+        return statistics.median(shares or [0.0])
 
     def not_finite(self) -> list[Key]:
         """Results with elements that cannot be compared. A few infinities are normal, as masked logits."""

@@ -52,6 +52,9 @@ def violations(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[Declaration, s
         raise schema
     if "autograd kernel" in str(autograd):
         yield "autograd", "its output needs a gradient, but it has no autograd kernel"
+    if isinstance(fake, TypeError | AttributeError | NameError):  # the real op has just taken these arguments
+        yield "fake", f"the fake raises {type(fake).__name__}: {str(fake).rpartition('<locals>.')[2]}"
+        return
     if fake and not isinstance(fake, MetadataMismatchError | AssertionError):
         raise fake
     # On torch 2.11, opcheck compares no strides on the CPU.

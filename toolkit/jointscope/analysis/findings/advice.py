@@ -43,6 +43,11 @@ _BREAKS = (
         "Compile only forward and the loss, and call backward outside: it is compiled along with them.",
     ),
     (
+        r"making fake tensor call",
+        "calls an op that fails on fake tensors",
+        "If that is a custom op, mend its register_fake function, which js.check tests.",
+    ),
+    (
         r"graph_break\(\)",
         "asks for a graph break",
         'Remove the call, or accept it with assert_clean(ignore=["graph-break"]).',

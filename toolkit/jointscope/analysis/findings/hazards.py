@@ -11,7 +11,7 @@ from jointscope.model.text import listed
 _OP_FIXES = {
     "mutations": "Name the argument in mutates_args, or as Tensor(a!) in the schema.",
     "aliasing": "Return a .clone() of it, or return nothing and declare the write in mutates_args.",
-    "fake": "Make the fake return the real op's sizes, strides and dtype, as with new_empty_strided.",
+    "fake": "Make the fake take the real op's arguments, and return its sizes, strides and dtype.",
     "autograd": "Give it a backward with torch.library.register_autograd.",
 }
 

@@ -1,6 +1,7 @@
 """Puts the diagnosis of a mismatch into words, and its errors onto the graphs' nodes."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -40,6 +41,15 @@ def fix_for(found: Diagnosis) -> str:
         return (
             "Its backward looks for the elements that equal the result, and Inductor rounds only one of the "
             "two. Use .max(dim).values or .min(dim).values, whose backward goes by index."
+        )
+    if (
+        found.first
+        and found.first.source
+        and re.search(r"\.(register_hook|retain_grad)\(", found.first.source.text)
+    ):
+        return (
+            "A compiled region is one autograd node, so this sees no gradient from the ops of the region "
+            "that made the tensor. Move this line up, to before the tensor's first use."
         )
     where = "that line" if found.first else "the part that disagrees"
     fix = f"Move {where} into a function under torch.compiler.disable, and report it to PyTorch."
