@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -27,7 +28,10 @@ class Verdict(NamedTuple):
 
 def problems(findings: Sequence[Finding], ignore: str | Iterable[str]) -> list[Finding]:
     """The errors and warnings that `ignore` does not accept."""
-    rules = [_parse(str(each), findings) for each in ([ignore] if isinstance(ignore, str) else ignore)]
+    rules = [
+        _parse(str(each), findings)
+        for each in ([ignore] if isinstance(ignore, str | os.PathLike) else ignore)
+    ]
     return [
         finding
         for finding in findings

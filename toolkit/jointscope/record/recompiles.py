@@ -47,7 +47,7 @@ def describe_guards(code: CodeType, failed: list[FailedGuard]) -> tuple[Guard, .
             or _GLOBAL.fullmatch(each.expression)
             or _ATTRIBUTE_OR_KEY.search(each.expression)
         ):
-            set_at = _assignment(name[1], [code.co_filename, *(line.filename for line in each.stack)], frames)
+            set_at = _assignment(name[1], code, [line.filename for line in each.stack], frames)
         guards.append(Guard(each.condition, _guarded(each.value), source, inside, set_at, scheduler))
     return tuple(guards)
 
@@ -79,10 +79,11 @@ def _scheduler_steps(frames: list[FrameType]) -> Iterator[tuple[str, Source | No
                     yield type(found).__name__, source if is_own(code.co_filename) else None
 
 
-def _assignment(target: str, files: list[str], frames: list[FrameType]) -> Source | None:
-    """The user's line that assigns to a variable, `.attribute` or `['key']`. A running loop is likeliest."""
+def _assignment(target: str, code: CodeType, files: list[str], frames: list[FrameType]) -> Source | None:
+    """The user's line that assigns to a variable, `.attribute` or `['key']`. Running code is likeliest."""
     running = {(frame.f_code.co_filename, line) for frame in frames for line in _lines(frame)}
-    files = [*files, *(each.f_code.co_filename for each in frames)]
+    running |= {(code.co_filename, line) for _, _, line in original_code(code).co_lines() if line}
+    files = [code.co_filename, *files, *(each.f_code.co_filename for each in frames)]
     found = []
     for file in filter(is_own, dict.fromkeys(files)):
         with suppress(SyntaxError):  # the file was edited

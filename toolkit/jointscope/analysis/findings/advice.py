@@ -64,6 +64,7 @@ _BREAKS = (
     ),
 )
 
+NO_FIX = "None is needed."
 _MODE = (
     "Training and evaluation, like autocast on and off, each need a compile. If you meant that, "
     'accept it with assert_clean(ignore=["recompile"]); else use the same mode in every call.'
@@ -123,6 +124,13 @@ _GUARDS = (
         "Keep the momentum fixed: give OneCycleLR or CyclicLR cycle_momentum=False.",
     ),
     (r"param_groups", "", "Keep this option of the optimizer fixed, or leave its step uncompiled."),
+    (r"self\.state\[", "An optimizer makes its state in its first step.", NO_FIX),
+    (
+        r"_hooks\b",
+        "A hook was added or removed.",
+        "Add and remove hooks before the first compiled call, or accept one more compile with "
+        'assert_clean(ignore=["recompile"]).',
+    ),
     (
         r"^other len\(",
         "",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jointscope.model.autograd import BackwardError
 from jointscope.model.records import Finding, Graph, Node, Region, Run, Severity, find_region, frame_name
+from jointscope.model.source import package_of
 
 _ONE_NODE = "A compiled region is one autograd node"
 
@@ -48,7 +49,8 @@ def _carried(error: BackwardError, name: str, region: Region | None) -> Finding:
     if joint and error.position is not None and error.position < len(inputs):
         carried = inputs[error.position]
         tensor = f"`{carried.label}`" if carried.label else tensor
-        source = next((node.source for node in joint.nodes if carried.name in node.inputs), None) or source
+        readers = (node.source for node in joint.nodes if carried.name in node.inputs and node.source)
+        source = next((each for each in readers if not package_of(each.file)), source)
         if carried in _ancestors(joint, error.outputs) and not error.eager_passes:
             eager = "The loss depends on it, so eager goes there too, and most likely raises as well."
         else:

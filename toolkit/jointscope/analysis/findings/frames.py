@@ -155,7 +155,8 @@ def _recompiles(frames: Sequence[Frame]) -> Iterator[Finding]:
             conditions = listed([f"`{guard.condition}`" for guard in guards], _GUARDS_LISTED)
             sentences.append(f"{name} was recompiled {times}, because {which} failed: {conditions}.")
         sentences += dict.fromkeys(cause for _, cause, _ in explained if cause)
-        fix = " ".join(dict.fromkeys(fix for _, _, fix in explained))
+        fix = " ".join(dict.fromkeys(fix for _, _, fix in explained if fix != advice.NO_FIX))
+        is_needed = bool(explained) and not fix and len(repeats) == 1
         gave_up = count < len(repeats)
         if gave_up:
             sentences.append(
@@ -165,14 +166,14 @@ def _recompiles(frames: Sequence[Frame]) -> Iterator[Finding]:
             sentences.append(
                 "All that runs under the same decorator, or wrapper of torch's, shares that limit."
             )
-        severity: Severity = "error" if gave_up else "warning"
+        severity: Severity = "error" if gave_up else "info" if is_needed else "warning"
         first = next(iter(guards), Guard("", "other", source))
         yield Finding(
             "recompile",
             severity,
             " ".join(sentences),
             first.set_at or first.source,
-            fix or "Raise torch._dynamo.config.recompile_limit.",
+            fix or (advice.NO_FIX if severity == "info" else "Raise torch._dynamo.config.recompile_limit."),
             inside=first.inside,
         )
 

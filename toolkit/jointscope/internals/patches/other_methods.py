@@ -46,8 +46,11 @@ def _runs_layers(module: nn.Module, method: str, visited: set[str]) -> bool:
     if method in visited or not inspect.isfunction(function):
         return False
     visited.add(method)
-    called = []
+    text, this = "", next(iter(inspect.signature(function).parameters), "self")
     with suppress(OSError):  # defined by exec, or in a plain interpreter
-        called = re.findall(r"\bself(?:\.(\w+))?\(", inspect.getsource(function))
+        text = inspect.getsource(function)
+    called = re.findall(rf"\b{this}(?:\.(\w+))?(?:\[[^]]*\])?\(", text)
+    loops = re.findall(rf"\b(\w+) in [\w(]*\b{this}\.(\w+)", text)
+    called += (name for variable, name in loops if re.search(rf"(?<![\w.]){variable}\(", text))
     layers = {"", "forward", *dict(module.named_children())}
     return any(name in layers or _runs_layers(module, name, visited) for name in called)
