@@ -15,13 +15,15 @@ from jointscope.checks.finite_differences import check_differences
 from jointscope.checks.memory_access import check_layouts, check_saved, stride_reading_line
 from jointscope.checks.numerics import coarsest
 from jointscope.checks.sample import Sample, collect_samples
-from jointscope.checks.stages import Backend, Key, RandomnessDiffers, Reference
+from jointscope.checks.stages import AS_GIVEN, Backend, Key, RandomnessDiffers, Reference
 from jointscope.internals.listener import Listener, subscribe
 from jointscope.internals.patches import calls, function_calls, interpreter, isolation
 from jointscope.measure import memory
 from jointscope.model.faults import Fault, LayoutFault, Mismatch
+from jointscope.model.hazards import StaleModule
 from jointscope.model.records import Function, Run, Source, fullest_graph
 from jointscope.model.text import listed
+from jointscope.record.capture import capture_step
 from jointscope.record.state import HostCopies
 from jointscope.record.step import Step
 
@@ -66,7 +68,9 @@ class Checker(Listener):
         with ExitStack() as stack, isolation.eagerly():
             state = self._step.keep_state(stack)
             samples, repeats = collect_samples(stack, state)
+            skipped = isolation.compiled_calls_skipped(stack)
             self._step.run(state)
+        self._has_compiled_parts = bool(skipped) and not calls.is_compiled(self._step.fn)
         for name, count in Counter(repeats).items():
             self.note(
                 f"{name} was probed once for each kind of arguments, which leaves out {count} of its calls."
@@ -95,10 +99,7 @@ class Checker(Listener):
                 f"Rounding moves the gradients so much that an error below about {share:.0%} would pass. "
                 "Check fewer layers, or in float32."
             )
-        for backend in self._stages:
-            stage = _stage(backend)
-            as_compiled = backend == self._stages[-1] and calls.is_compiled(self._step.fn)
-            compiler = "as compiled" if as_compiled else backend
+        for stage, compiler, backend, run in self._comparisons():
             try:
                 found = reference.compare(compiler)
             except RandomnessDiffers:
@@ -107,7 +108,7 @@ class Checker(Listener):
                 self.note(f"{stage} was not compared with eager: it raised {_brief(error)}")
             else:
                 if not state:
-                    state += hazards.state_hazards(self._step, reference, stage, self._run, self._names)
+                    state += hazards.state_hazards(self._step, reference, stage, run, self._names)
                     self.hazards += state
                 if names := self._describe_all(reference.overflows):
                     self.note(f"Eager has more infinities than {stage} in {names}, which was not compared.")
@@ -116,10 +117,30 @@ class Checker(Listener):
                     mismatch = Mismatch(stage, self._describe(key), difference, self._line_of(key))
                     mismatch = self._blame(samples, backend, mismatch)
                     if not mismatch.cause:
-                        diagnoser = Diagnoser(self._step, reference, self._run, self._names, self.note)
+                        diagnoser = Diagnoser(self._step, reference, run, self._names, self.note)
                         mismatch = replace(mismatch, diagnosis=diagnoser.diagnose(compiler, backend, key))
                     self.faults.append(mismatch)
                     return
+
+    def _comparisons(self) -> Iterator[tuple[str, Backend, Backend, Run]]:
+        """Each stage's name, what to compile with, the backend that this stands for, and its graphs."""
+        as_given = self._stages[-1] if calls.is_compiled(self._step.fn) else None
+        for each in self._stages:
+            yield _stage(each), AS_GIVEN if each == as_given else each, each, self._run
+        if not self._has_compiled_parts:
+            return
+        # Compiled as a whole, the step absorbs those parts, and so moves the borders of their graphs.
+        run = self._run
+        try:
+            observed = capture_step(self._step, {}, 1, as_given=True)
+        except Exception as error:
+            self.note(f"The step's own compiled code was not recorded: it raised {_brief(error)}")
+        else:
+            run = observed.run
+            self._names |= observed.names  # as these graphs label them
+            self.hazards += [fact for fact in observed.autograd if isinstance(fact, StaleModule)]
+        backend = run.regions[0].backend if run.regions else self._stages[-1]
+        yield "torch.compile inside the step", AS_GIVEN, backend, run
 
     def _blame(self, samples: list[Sample], backend: Backend, unexplained: Mismatch) -> Mismatch:
         with ExitStack() as probing:

@@ -21,6 +21,8 @@ Backend = str | Callable[..., Any]
 # ("output", its position) or ("gradient", the id of its tensor)
 Key = tuple[str, int]
 Results = dict[Key, Sketch]
+# In place of a backend: only what the user has compiled is compiled, with their own settings.
+AS_GIVEN = "as compiled"
 
 _NOISE_FACTOR = 4
 _FEW_ELEMENTS = 16
@@ -200,10 +202,10 @@ def _run(
             isolation.isolate(stack)
             if match_eager_rng:
                 isolation.use_eager_rng(stack)
-            if not calls.is_compiled(step.fn):
-                step = replace(step, fn=torch.compile(step.fn, backend=backend))
-            elif backend != "as compiled":
+            if backend != AS_GIVEN and calls.is_compiled(step.fn):
                 stack.enter_context(torch.compiler.set_stance(force_backend=backend))
+            elif backend != AS_GIVEN:
+                step = replace(step, fn=torch.compile(step.fn, backend=backend))
         state = step.keep_state(stack)
         state.forget_gradients()
         if perturbation:

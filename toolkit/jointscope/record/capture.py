@@ -23,9 +23,11 @@ _MAX_STEPS = 5
 _TIMED_STEPS = 3
 
 
-def capture_step(step: Step, options: dict[str, Any], steps: int | None, timed_steps: int = 0) -> Observed:
-    """`options` are for `torch.compile`, and hold only what the caller set."""
-    is_compiled = calls.is_compiled(step.fn)
+def capture_step(
+    step: Step, options: dict[str, Any], steps: int | None, timed_steps: int = 0, as_given: bool = False
+) -> Observed:
+    """`options` are for `torch.compile`, and hold only what the caller set. `as_given` adds no compile."""
+    is_compiled = as_given or calls.is_compiled(step.fn)
     compiled = step if is_compiled else replace(step, fn=torch.compile(step.fn, **options))
     with isolation.exclusive, ExitStack() as stack:
         session = Session(stack)

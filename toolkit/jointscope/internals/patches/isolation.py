@@ -73,6 +73,20 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+def compiled_calls_skipped(stack: ExitStack) -> set[object]:
+    """Fills with the compiled callables that `eagerly` turns off. That leaves out `cond`'s own."""
+    skipped: set[object] = set()
+
+    def choose_callback(original: Callable[..., Any], callback: Any) -> Any:
+        chosen = original(callback)
+        if callback and not chosen:
+            skipped.add(callback)
+        return chosen
+
+    table.CALLS.wrap(stack, "_callback_from_stance", choose_callback)
+    return skipped
+
+
 def use_eager_rng(stack: ExitStack) -> None:
     table.EAGER_RNG.assign(stack, "fallback_random", True)
 
