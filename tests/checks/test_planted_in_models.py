@@ -122,6 +122,8 @@ def outcome(seed, name, phase, stage):
         with setting:
             run = js.check(*MODELS[name](), backend=backend)
         assert not [gap for gap in run.unchecked if "raised" in gap]
+        if any("other random numbers than eager" in gap for gap in run.unchecked):
+            return False, False
         # Some faults change nothing, such as a lost negative half after a ReLU.
         for found in (each for each in run.findings if each.code == "gradient-mismatch"):
             is_right = (found.source.file, found.source.line) == plant.line

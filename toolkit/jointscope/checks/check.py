@@ -1,5 +1,6 @@
 """Runs the checks of `js.check`: each autograd.Function on its own, then the compiled step against eager."""
 
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Iterator
@@ -100,8 +101,11 @@ class Checker(Listener):
                 "Check fewer layers, or in float32."
             )
         for stage, compiler, backend, run in self._comparisons():
+            diagnoser = Diagnoser(self._step, reference, run, self._names, self.note)
             try:
-                found = reference.compare(compiler)
+                found = reference.compare(
+                    compiler, functools.partial(diagnoser.parts_before_drawing, compiler)
+                )
             except RandomnessDiffers:
                 self.note(f"{stage} draws other random numbers than eager, so it was not compared.")
             except Exception as error:
@@ -117,7 +121,6 @@ class Checker(Listener):
                     mismatch = Mismatch(stage, self._describe(key), difference, self._line_of(key))
                     mismatch = self._blame(samples, backend, mismatch)
                     if not mismatch.cause:
-                        diagnoser = Diagnoser(self._step, reference, run, self._names, self.note)
                         mismatch = replace(mismatch, diagnosis=diagnoser.diagnose(compiler, backend, key))
                     self.faults.append(mismatch)
                     return

@@ -69,10 +69,20 @@ class Diagnoser:
         step_has = set(self._features(found))
         for setting in settings.worth_trying(stage == "inductor", step_has) if stage != "eager" else ():
             with self._attempt(f"{setting} was not tried"), setting.applied():
-                if not self._reference.compare(backend):
+                if not self._reference.compare(backend, lambda key: True):
                     return replace(found, setting=str(setting))
                 found = replace(found, tried=(*found.tried, setting.name))
         return found
+
+    def parts_before_drawing(self, backend: Backend, key: Key) -> bool:
+        """Whether results that look like other random numbers part from eager's at a line that draws none."""
+        with self._attempt("The first op that differs was not found"):
+            eager, *perturbed = (self._traced(None, seed=seed) for seed in (None, 1, 2))
+            compiled = self._traced(backend)
+            first = Comparison(eager, perturbed, compiled, self._reference.precision, self._names).first(key)
+            draws_alike = compiled.random_lines <= eager.random_lines  # not so for NumPy's, which get traced
+            return bool(first and draws_alike and not first.doubt and first.source not in eager.random_lines)
+        return False
 
     def _locate(self, found: Diagnosis, backend: Backend, stage: Backend, key: Key) -> Diagnosis:
         eager, *perturbed = (self._traced(None, seed=seed) for seed in (None, 1, 2))

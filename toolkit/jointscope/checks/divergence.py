@@ -102,9 +102,13 @@ class Comparison:
         on_path = [op for op in line if any(read in fed for read in op.reads)] or line
         op = next((each for each in on_path if not each.is_view), on_path[0])
         verdict = self._verdicts[value]
-        extra = self._only_compiled(verdict.compiled)
+        added = self._only_compiled()
+        behind = _closure(
+            [verdict.compiled], lambda each: _reads_behind(each) if each.producer in added else ()
+        )
+        extra = [each.producer for each in behind if each.producer and each.producer in added]
         # Such an op is at fault if it is given what eager has.
-        given = (each for each in extra if any(self._agrees(value, read) for read in each.reads))
+        given = (each for each in added if each and any(self._agrees(value, read) for read in each.reads))
         if culprit := next(given, None):
             op, ops = culprit, []
         others = dict.fromkeys(each.source for each in (*extra, *ops) if each.source not in (None, op.source))
@@ -197,15 +201,11 @@ class Comparison:
     def _agrees(self, value: Value, other: Value) -> bool:
         return value.shape == other.shape and self._nearest(value, [other]).excess <= _NOISE_FACTOR
 
-    def _only_compiled(self, value: Value) -> list[Op]:
-        """The ops just before a compiled `value` that are on lines which eager does not run, latest first."""
-        lines = {line for op in self._eager.ops for line in (op.source, op.forward_source)}
-
-        def inputs(each: Value) -> list[Value]:
-            return each.producer.reads if each.producer and each.producer.source not in lines else []
-
-        ops = (each.producer for each in _closure([value], inputs))
-        return [op for op in ops if op and op.source and op.source not in lines]
+    def _only_compiled(self) -> dict[Op | None, None]:
+        """The ops on lines for which eager runs none in that phase."""
+        lines = {(line, op.phase) for op in self._eager.ops for line in (op.source, op.forward_source)}
+        ops = (op for op in self._compiled.ops if not (op.node and fx_meta.is_accumulation(op.node)))
+        return dict.fromkeys(op for op in ops if op.source and (op.source, op.phase) not in lines)
 
     def _differs(self, value: Value) -> bool:
         return value in self._verdicts and self._verdicts[value].excess > _NOISE_FACTOR

@@ -86,7 +86,9 @@ class Reference:
         gradients = [each.values for (kind, _), each in self.results.items() if kind == "gradient"]
         return bool(gradients) and not any(each.any() for each in gradients)
 
-    def compare(self, backend: Backend) -> tuple[Key, float] | None:
+    def compare(
+        self, backend: Backend, is_fault: Callable[[Key], bool] = lambda key: False
+    ) -> tuple[Key, float] | None:
         """The worst output that disagrees, or else the worst gradient, with its relative error."""
         results, self._latest_changes = _run(self._step, backend, match_eager_rng=self.is_random)
         self.latest = results
@@ -101,9 +103,10 @@ class Reference:
             for key, distance in distances.items()
             if distance > self._allowed.get(key, 0.0)
         }
-        if errors and self.is_random and not self._used_same_random_numbers(results):
-            raise RandomnessDiffers
         worst = max(errors, key=lambda key: (key[0] == "output", errors[key]), default=None)
+        # A large fault in forward looks like other random numbers too.
+        if worst and self.is_random and not (self._used_same_random_numbers(results) or is_fault(worst)):
+            raise RandomnessDiffers
         return (worst, errors[worst]) if worst else None
 
     def rerun(self, step: Step, backend: Backend | None, perturbation_seed: int | None = None) -> Results:

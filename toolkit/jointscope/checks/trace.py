@@ -70,6 +70,7 @@ class Trace:
         self.ops: list[Op] = []
         self.results: dict[Any, Value] = {}
         self.unread: set[tuple[Source | None, int]] = set()  # the line and size of each read without a probe
+        self.random_lines: set[Source | None] = set()
         self._fused_too = fused_too
         self._values: dict[object, Value] = {}
         self._producers: dict[int, dict[object, Op]] = {}  # by storage, then by view; None is the last write
@@ -96,6 +97,8 @@ class Trace:
         name = str(target)
         if name.startswith(_READS_NOTHING) or not (op := self._new_op(name)):
             return target(*args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
+            self.random_lines.add(op.source)
         if not name.startswith(("aten.", "prims.")):
             return self._run_opaque(op, target, *args, **kwargs)
         op.is_view, op.is_empty = target.is_view, "empty" in name
@@ -117,6 +120,7 @@ class Trace:
 
     def _run_opaque(self, op: Op, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A kernel or a custom op, whose writes show only in the values."""
+        self.random_lines.add(op.source)  # for all that is known of it
         tensors = list(filter(_has_values, fx_meta.tensors_in([args, kwargs])))
         before = [self._value(each, self._producer(each)) for each in tensors]
         result = run(*args, **kwargs)
@@ -192,6 +196,9 @@ class Trace:
 
     def _note_unread(self, nodes: list[fx.Node]) -> None:
         probed = set(self._edges)
+        self.random_lines |= {
+            self._source_in(fx_meta.stack_text(each)) for each in filter(effects.is_random, nodes)
+        }
         for node in nodes:
             for each in node.all_input_nodes:
                 if (each, node) not in probed and isinstance(value := fx_meta.value_of(each), Tensor):
