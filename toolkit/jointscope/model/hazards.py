@@ -62,6 +62,15 @@ class StaleModule:
 
 
 @dataclass(frozen=True)
+class BackwardAutocast:
+    """The dtypes of a matmul and of its compiled backward."""
+
+    forward: str
+    backward: str
+    source: Source | None
+
+
+@dataclass(frozen=True)
 class Redrawn:
     """Backward draws again, in the compiled `region` or else in the eager checkpoint around `name`."""
 

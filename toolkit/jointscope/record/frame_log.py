@@ -14,7 +14,7 @@ from jointscope.internals.listener import KernelAccess
 from jointscope.measure.triton_launches import Timings
 from jointscope.model.cudagraphs import Skip
 from jointscope.model.frames import Frame
-from jointscope.model.hazards import Redrawn
+from jointscope.model.hazards import BackwardAutocast, Redrawn
 from jointscope.model.records import (
     CALLER,
     Command,
@@ -54,7 +54,7 @@ class FrameLog:
     # For each name of a module, a variable of the frame and the path from that. Other calls may have others.
     module_paths: dict[str, tuple[str, str]] = field(default_factory=dict)
     compile_seconds: float = 0.0
-    redrawn: tuple[Redrawn, ...] = ()
+    hazards: tuple[Redrawn | BackwardAutocast, ...] = ()
 
     @property
     def kernel_names(self) -> set[str]:

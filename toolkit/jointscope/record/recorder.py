@@ -50,6 +50,7 @@ from jointscope.model.memory import Allocations
 from jointscope.model.plan import Plan
 from jointscope.model.records import Phase, Schedule, Source
 from jointscope.record import history, step
+from jointscope.record.autocast import lowered_in_backward
 from jointscope.record.cudagraphs import TreeLog
 from jointscope.record.eager_autograd import AutogradLog
 from jointscope.record.frame_log import FrameLog
@@ -233,7 +234,9 @@ class Recorder(Listener):
                 log.lowerings.pop()
 
     def on_joint_traced(self, joint: fx.GraphModule) -> None:
-        if (log := self._current()) and log.converter and log.converter.uses_streams:
+        if log := self._current():
+            log.hazards += (*lowered_in_backward(joint),)
+        if log and log.converter and log.converter.uses_streams:
             for node, (_, rule) in backward_streams.decide(joint.graph).items():
                 node.meta[backward_streams.RULE] = rule
 
@@ -258,7 +261,7 @@ class Recorder(Listener):
             lowering.partition(log.converter, forward, backward, saved)
             lowering.aot_id = aot_id
             assert lowering.backward
-            log.redrawn += (*redrawn_by_partition(forward, backward, lowering.backward, log.frame.name),)
+            log.hazards += (*redrawn_by_partition(forward, backward, lowering.backward, log.frame.name),)
             log.add_final_graph(forward, "forward")
             log.add_final_graph(backward, "backward")
 

@@ -117,7 +117,7 @@ class Session:
             (
                 *recorder.autograd.facts,
                 *recorder.stale.facts(),
-                *(fact for log in recorder.frame_logs for fact in log.redrawn),
+                *(fact for log in recorder.frame_logs for fact in log.hazards),
             ),
             self.out_of_memory.found,
             self._waste(),

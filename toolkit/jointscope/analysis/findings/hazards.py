@@ -21,6 +21,7 @@ def hazard_findings(facts: Iterable[object]) -> tuple[Finding, ...]:
         hazards.OpDeclaration: _declaration,
         hazards.StaleModule: _stale,
         hazards.Redrawn: _redrawn,
+        hazards.BackwardAutocast: _autocast,
         hazards.GradientOverwritten: _overwritten,
         hazards.StateMismatch: _state,
         hazards.GradientPresence: _presence,
@@ -33,7 +34,9 @@ def hazard_findings(facts: Iterable[object]) -> tuple[Finding, ...]:
 
 def with_causes(causes: tuple[Finding, ...], findings: Iterable[Finding]) -> Iterator[Finding]:
     """Puts `causes` first, and refers a mismatch to the one that can explain it."""
-    yield from causes
+    findings = list(findings)
+    measured = {each.fix for each in findings if each.code == "gradient-mismatch"}
+    yield from (each for each in causes if each.code != "gradient-mismatch" or each.fix not in measured)
     codes = [each.code for each in causes if each.severity == "error" and each.code != "stale-graph"]
     for each in findings:
         if codes and each.code == "gradient-mismatch":
@@ -111,6 +114,16 @@ def _stale(fact: hazards.StaleModule) -> Finding:
             "torch.compiler.reset() after adding the hook."
         )
     return Finding("stale-graph", "error", f"{message} No guard notices the change.", fact.source, fix)
+
+
+def _autocast(fact: hazards.BackwardAutocast) -> Finding:
+    message = (
+        f"This line's matmul runs in {fact.forward}, but its compiled backward runs in {fact.backward}, "
+        "where gradients may overflow or lose precision. Backward was traced under the autocast around the "
+        "compiled call, and keeps it even if you call backward outside."
+    )
+    fix = "Set torch._functorch.config.backward_pass_autocast = 'off'."
+    return Finding("gradient-mismatch", "warning", message, fact.source, fix)
 
 
 def _redrawn(fact: hazards.Redrawn) -> Finding:
