@@ -20,6 +20,7 @@ def ordinary(x, w):
     hidden = x @ w
     with torch.autocast("cpu", enabled=False):
         table = x.T @ x  # needs no gradient, like a rotary embedding's
+    hidden = torch.nn.functional.scaled_dot_product_attention(x * 0, x * 0, hidden)
     return hidden.float().sum() + table.sum()
 
 

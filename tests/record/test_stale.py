@@ -68,6 +68,54 @@ def test_a_late_hook_is_reported_exactly_if_it_does_not_run(kind, fix):
     assert [each.source.text for each in stale(run)] == ["def hook(module, *args):"] * (not ran)
 
 
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_late_hook_that_is_removed_after_its_step(guarded):
+    net, ran = Net(), []
+    compiled = torch.compile(net, backend="eager")
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=not guarded), js.watch() as run:
+        compiled(X)
+        net.body[0].register_forward_hook(ignore).remove()  # no call misses this one
+        with net.body[1].register_forward_hook(lambda *args: ran.append(1)):
+            compiled(X)
+        compiled(X)
+    assert bool(ran) == guarded
+    assert ["added to body.1," in each.message for each in stale(run)] == [True] * (not ran)
+
+
+@pytest.mark.parametrize("fix", [None, "guards", pytest.param("reset", marks=pytest.mark.full)])
+def test_an_unfrozen_parameter_is_reported_exactly_if_it_gets_no_gradient(fix):
+    net = Net()
+    weight = net.body[0].weight.requires_grad_(False)
+    compiled = torch.compile(net, backend="aot_eager")
+    with torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=fix != "guards"):
+        with js.watch() as run:
+            compiled(X)
+            weight.requires_grad_(True)
+            if fix == "reset":
+                torch.compiler.reset()
+            compiled(X).sum().backward()
+        captured = js.capture(compiled, (X,))
+    assert weight.grad is not None or not fix
+    for found in map(stale, (run, captured)):
+        assert ["for body.0.weight," in each.message for each in found] == [True] * (weight.grad is None)
+
+
+@pytest.mark.parametrize("runs_again", [False, True])
+def test_an_unfrozen_layer_that_shares_its_graph(runs_again):
+    layers, x = nn.Sequential(Net(), Net()).requires_grad_(False), X.clone().requires_grad_()
+    for layer in layers:
+        layer.compile(backend="aot_eager")
+    with js.watch() as run:
+        layers(x * 1)
+        layers[0].requires_grad_(True)
+        layers[1](x * 1)
+        if runs_again:
+            layers(x * 1).sum().backward()
+        layers[1].requires_grad_(True)  # after the last call
+    is_stale = runs_again and layers[0].body[0].weight.grad is None
+    assert ["0.body.0.weight" in each.message for each in stale(run)] == [True] * is_stale
+
+
 def test_hooks_that_no_compiled_call_has_missed_are_not_reported():
     net = Net()
     net.body[0].register_forward_hook(ignore)  # before compiling

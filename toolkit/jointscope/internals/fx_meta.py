@@ -178,6 +178,12 @@ def tagged_phase(node: fx.Node) -> Literal["forward", "backward"] | None:
     return None if not tag else "backward" if tag.endswith("backward") else "forward"
 
 
+def called_function(node: fx.Node) -> Any:
+    """The function in Dynamo's graph that this ATen node is a part of."""
+    stack = node.meta.get("source_fn_stack")
+    return stack[-1][1] if stack else None
+
+
 def is_accumulation(node: fx.Node) -> bool:
     return bool(node.meta.get("is_gradient_acc"))
 

@@ -1,7 +1,8 @@
-"""Reads from a compiled frame's guards which modules its graph calls, and which of their hooks it knows."""
+"""Reads from a compiled frame's guards which modules its graph calls, and what it assumes about them."""
 
 import contextlib
 import re
+import weakref
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -14,13 +15,15 @@ from torch._dynamo.utils import orig_code_map
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Dynamo adds this guard for each module whose forward it inlines. The comment quotes the calling line.
 _CALL = re.compile(r"not ___dict_contains\('forward', (.+?)\.__dict__\)(?!\))(.*)")
+_FROZEN = re.compile(r"check_tensor\((.+?)\._parameters\['([^']+)'\], .*?requires_grad=False")
 
 
 class Guards:
     def __init__(self, entry: Any) -> None:
-        self._text = "\n".join(
-            line for line in str(entry.guard_manager).splitlines() if "forward" in line or "_hooks" in line
-        )
+        text = str(entry.guard_manager)
+        self._text = "\n".join(line for line in text.splitlines() if "forward" in line or "_hooks" in line)
+        self._frozen: list[tuple[str, str]] = _FROZEN.findall(text)
+        self._manager = weakref.ref(entry.guard_manager)
         self._globals = entry.guard_manager.global_scope["G"]
         self._mentioned = set(re.findall(r"source=(.+?), accessed_by", self._text))
 
@@ -31,6 +34,15 @@ class Guards:
                 module = eval(expression, {"L": variables, "G": self._globals})
                 if isinstance(module, nn.Module) and not re.search(r"\.forward\b", comment):
                     yield expression, module
+
+    def frozen_parameters(self, variables: dict[str, Any]) -> Iterator[tuple[str, nn.Module, str]]:
+        """Those that the graph computes no gradient for: each one's module, with its expression, and name."""
+        for expression, name in self._frozen:
+            with contextlib.suppress(Exception):
+                yield expression, eval(expression, {"L": variables, "G": self._globals}), name
+
+    def passes(self, variables: dict[str, Any]) -> bool:
+        return bool((manager := self._manager()) and manager.check(variables))
 
     def knows_hooks(self, expression: str, table: str) -> bool:
         return f"{expression}.{table}" in self._mentioned

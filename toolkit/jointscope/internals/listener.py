@@ -96,6 +96,7 @@ class CallCounter:
     latest: int = 0
     is_graph: bool = False
     next_hook_id: int = 0  # hooks with a lower id were added before a graph's latest call
+    on_call: Callable[[], None] | None = None  # runs before each call of a graph, so it must be quick
 
 
 @dataclass

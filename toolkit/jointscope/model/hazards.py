@@ -62,6 +62,14 @@ class StaleModule:
 
 
 @dataclass(frozen=True)
+class Unfrozen:
+    """A graph that was compiled while these parameters were frozen still runs, though they are no longer."""
+
+    parameters: tuple[str, ...]
+    source: Source | None
+
+
+@dataclass(frozen=True)
 class BackwardAutocast:
     """The dtypes of a matmul and of its compiled backward."""
 

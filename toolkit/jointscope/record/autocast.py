@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torch import fx
+from torch import fx, nn
 
 from jointscope.fx.sources import source_in_trace
 from jointscope.internals import fx_meta
@@ -22,6 +22,8 @@ def lowered_in_backward(joint: fx.GraphModule) -> Iterator[BackwardAutocast]:
             forwards.setdefault(number, node)  # an op that needs no gradient repeats the previous number
         elif forward := forwards.get(number):
             wide, narrow = (fx_meta.value_of(each).dtype for each in (forward, node))
-            if narrow.itemsize < wide.itemsize:
+            # Attention's math backend widens its inputs by itself, where the user has left autocast on.
+            is_attention = fx_meta.called_function(forward) is nn.functional.scaled_dot_product_attention
+            if narrow.itemsize < wide.itemsize and not is_attention:
                 source = source_in_trace(fx_meta.stack_text(forward))
                 yield BackwardAutocast(*(str(each).removeprefix("torch.") for each in (wide, narrow)), source)

@@ -1,36 +1,47 @@
-"""Finds hooks and methods that a compiled graph lacks, though its guards still pass.
+"""Finds hooks, methods and gradients that a compiled graph lacks, though its guards still pass.
 
-A graph's first call notes the tables of hooks that no guard covers, and the end of the run looks into them.
+A graph's first call notes its frozen parameters, and the tables of hooks that no guard covers. A later call
+looks into those tables only if some hook was registered since.
 """
 
+import functools
 import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import nn
 
 from jointscope.fx.sources import definition, hook_source
 from jointscope.internals import fx_meta, guards
 from jointscope.internals.listener import CallCounter
 from jointscope.internals.patches import calls
-from jointscope.model.hazards import StaleModule
+from jointscope.model.hazards import StaleModule, Unfrozen
 from jointscope.model.records import Source
 from jointscope.model.text import listed
-from jointscope.record.names import QualifiedNames
+from jointscope.record.names import Name, QualifiedNames
 
 # Its hooks stay for good, but act only in a call that asks for hidden states, which has a graph of its own.
 _IDLE_HOOKS = "transformers.utils.output_capturing"
+# For a graph that other layers go on using, after the one that it was compiled for is unfrozen.
+_MAX_LOOKS = 256
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Graph:
     guards: guards.Guards
     frame: Source
     calls: CallCounter | None  # None for one of the user's own, under capture
+    frozen: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    tables: list["_Table"] = field(default_factory=list)
+    unread: list["_Table"] = field(default_factory=list)  # those with hooks that a call may yet miss
+    next_hook_id: int | None = None  # when `unread` was made
+    previous_call: int = 0
+    looks: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,8 @@ class StaleLog:
     def __init__(self) -> None:
         self.includes_the_users_graphs = False
         self._names = QualifiedNames()
-        self._tables: list[_Table] = []
+        self._missing: dict[tuple[str, Source, bool], dict[str, None]] = defaultdict(dict)  # hooks' modules
+        self._unfrozen: dict[Source, dict[str, None]] = defaultdict(dict)
         self._known_to: dict[int, list[_Graph]] = defaultdict(list)  # by the id of a table of hooks
         self._forwards: dict[type[nn.Module], Any] = {}
         # Layers that are compiled one by one share their graphs. These are by the layer's class.
@@ -67,6 +79,13 @@ class StaleLog:
         for at, each in enumerate(guards.guards_of(code, self.includes_the_users_graphs)):
             graph = _Graph(each, definition(code), None if at else counter)
             self._add(graph, variables, None)
+            if torch.is_grad_enabled():
+                self._read_parameters(graph, variables)
+            if graph.calls:
+                counter.on_call = functools.partial(self._on_call, graph, counter)
+            else:
+                for table in graph.tables:
+                    self._read_hooks(table)
             variable = next((name for name, value in variables.items() if value is entry), None)
             if variable and graph.calls and isinstance(entry, nn.Module):
                 self._graphs[type(entry)].append((variable, graph))
@@ -74,46 +93,75 @@ class StaleLog:
                     self._add(graph, {variable: layer()}, layer_calls)
 
     def _add(self, graph: _Graph, variables: dict[str, Any], layer: CallCounter | None) -> None:
+        graph.next_hook_id = None
         called = list(graph.guards.called_modules(variables))
         names = self._names.by_id() if called else {}
         for kind in guards.HOOK_TABLES if called else ():
             if not layer and not graph.guards.knows_global_hooks(kind):
-                self._tables.append(_Table(guards.global_hooks(kind), kind, None, graph))
+                graph.tables.append(_Table(guards.global_hooks(kind), kind, None, graph))
             for expression, module in called:
-                name = (
-                    names[id(module)].text if id(module) in names else fx_meta.readable_expression(expression)
-                )
+                name = _name(module, expression, names)
                 if graph.guards.knows_hooks(expression, kind):
                     self._known_to[id(getattr(module, kind))].append(graph)
                 else:
-                    self._tables.append(_Table(getattr(module, kind), kind, name, graph, layer))
+                    graph.tables.append(_Table(getattr(module, kind), kind, name, graph, layer))
         if graph.calls and not layer and not graph.guards.knows_forward():
             self._forwards |= {type(module): _forward(type(module)) for _, module in called}
 
-    def facts(self) -> Iterator[StaleModule]:
-        owners: dict[tuple[str, Source, bool], dict[str, None]] = defaultdict(dict)
-        for table in self._tables:
-            for hook in self._missed(table):
+    def _on_call(self, graph: _Graph, counter: CallCounter) -> None:
+        if counter.next_hook_id != graph.next_hook_id:
+            graph.next_hook_id = counter.next_hook_id
+            graph.unread = [table for table in graph.tables if table.hooks]
+        if graph.unread:
+            graph.unread = [table for table in graph.unread if not self._read_hooks(table)]
+        graph.previous_call = counter.latest
+        for reference in graph.frozen:
+            if (parameter := reference()) is not None and parameter.requires_grad:
+                # This call may be for another layer, whose parameters are still frozen.
+                graph.looks += 1
+                self._read_parameters(graph, calls.variables_of_graph_caller())
+                break
+
+    def _read_parameters(self, graph: _Graph, variables: dict[str, Any]) -> None:
+        frozen, unfrozen = [], []
+        for expression, module, name in graph.guards.frozen_parameters(variables):
+            parameter = getattr(module, name)
+            if parameter.requires_grad:
+                unfrozen.append((expression, module, name))
+            else:
+                frozen.append(weakref.ref(parameter))
+        if unfrozen or graph.looks in (0, _MAX_LOOKS):
+            graph.frozen = frozen if graph.looks < _MAX_LOOKS else []
+        if unfrozen and (graph.calls or graph.guards.passes(variables)):
+            names = self._names.by_id()
+            for expression, module, name in unfrozen:
+                self._unfrozen[graph.frame][f"{_name(module, expression, names)}.{name}".lstrip(".")] = None
+
+    def _read_hooks(self, table: _Table) -> bool:
+        """Notes the hooks that this call misses. False if the call is not for the table's layer."""
+        if table.layer:
+            knowing = (each.calls.latest for each in self._known_to.get(id(table.hooks), ()) if each.calls)
+            if table.layer.latest < max([table.graph.previous_call, *knowing]):
+                return False
+        for hook in list(table.hooks.values()):
+            if getattr(hook, "__module__", None) != _IDLE_HOOKS:
                 text, source = _describe(hook, table.kind)
-                owners[text, source or table.graph.frame, table.module is None][table.module or ""] = None
-        for (text, source, is_global), modules in owners.items():
+                key = text, source or table.graph.frame, table.module is None
+                self._missing[key][table.module or ""] = None
+        return True
+
+    def facts(self) -> Iterator[StaleModule | Unfrozen]:
+        for source, parameters in self._unfrozen.items():
+            yield Unfrozen(tuple(parameters), source)
+        for (text, source, is_global), modules in self._missing.items():
             yield StaleModule(listed(list(modules)), "global hook" if is_global else "hook", text, source)
         for kind, forward in self._forwards.items():
             if _forward(kind) is not forward:
                 yield StaleModule(kind.__name__, "forward", "", hook_source(kind.forward))
 
-    def _missed(self, table: _Table) -> Iterator[Any]:
-        def ran_since(graph: _Graph, layer: CallCounter) -> bool:
-            return graph.calls is not None and graph.calls.latest > layer.latest
 
-        if layer := table.layer:
-            knowing = self._known_to.get(id(table.hooks), ())
-            if not ran_since(table.graph, layer) or any(ran_since(each, layer) for each in knowing):
-                return
-        for number, hook in list(table.hooks.items()):
-            was_there = table.graph.calls is None or number < table.graph.calls.next_hook_id
-            if was_there and getattr(hook, "__module__", None) != _IDLE_HOOKS:
-                yield hook
+def _name(module: nn.Module, expression: str, names: dict[int, Name]) -> str:
+    return names[id(module)].text if id(module) in names else fx_meta.readable_expression(expression)
 
 
 def _forward(kind: type[nn.Module]) -> Any:

@@ -20,6 +20,7 @@ def hazard_findings(facts: Iterable[object]) -> tuple[Finding, ...]:
     builders: dict[type, Callable[[Any], Finding]] = {
         hazards.OpDeclaration: _declaration,
         hazards.StaleModule: _stale,
+        hazards.Unfrozen: _unfrozen,
         hazards.Redrawn: _redrawn,
         hazards.BackwardAutocast: _autocast,
         hazards.GradientOverwritten: _overwritten,
@@ -114,6 +115,18 @@ def _stale(fact: hazards.StaleModule) -> Finding:
             "torch.compiler.reset() after adding the hook."
         )
     return Finding("stale-graph", "error", f"{message} No guard notices the change.", fact.source, fix)
+
+
+def _unfrozen(fact: hazards.Unfrozen) -> Finding:
+    message = (
+        f"requires_grad was turned on after compiling for {listed(fact.parameters)}, but the graph that "
+        "still runs computes no such gradient. No guard notices the change."
+    )
+    fix = (
+        "Set torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False before compiling, or "
+        "call torch.compiler.reset() after unfreezing."
+    )
+    return Finding("stale-graph", "error", message, fact.source, fix)
 
 
 def _autocast(fact: hazards.BackwardAutocast) -> Finding:

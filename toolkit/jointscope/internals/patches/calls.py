@@ -53,6 +53,8 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
                     listener.on_graph_call(caller.f_code, graphs[context], variables_of(caller))
             graphs[context].count += 1
             graphs[context].latest, graphs[context].next_hook_id = next(clock), RemovableHandle.next_id
+            if on_call := graphs[context].on_call:
+                call_or_report(on_call)
             if _top_saved_tensors_default_hooks(False):
                 on_hooks()
             # The wrapper will now pass its counter in place of None, which is quicker than reading frames.
@@ -68,6 +70,8 @@ def observe(stack: ExitStack, listener: Listener, on_hooks: Callable[[], None]) 
             if type(callback) is CallCounter:
                 callback.count += 1
                 callback.latest, callback.next_hook_id = next(clock), RemovableHandle.next_id
+                if callback.on_call:
+                    call_or_report(callback.on_call)
                 if callback.is_graph and _top_saved_tensors_default_hooks(False):
                     on_hooks()
                 callback = None
@@ -99,6 +103,13 @@ def graph_caller(wrapper: FrameType) -> FrameType | None:
     graphs = (each.forward if isinstance(each, nn.Module) else each for each in loaded if each is not None)
     is_graph = any(inspect.unwrap(each) is inspect.unwrap(variables_of(wrapper)["fn"]) for each in graphs)
     return caller if is_graph else None
+
+
+def variables_of_graph_caller() -> dict[str, Any]:
+    """Those of the frame that is about to call a compiled graph."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    caller = graph_caller(next(frame for frame in frames if frame.f_code.co_filename == WRAPPER_FILE))
+    return variables_of(caller) if caller else {}
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
