@@ -26,4 +26,5 @@ def lowered_in_backward(joint: fx.GraphModule) -> Iterator[BackwardAutocast]:
             is_attention = fx_meta.called_function(forward) is nn.functional.scaled_dot_product_attention
             if narrow.itemsize < wide.itemsize and not is_attention:
                 source = source_in_trace(fx_meta.stack_text(forward))
-                yield BackwardAutocast(*(str(each).removeprefix("torch.") for each in (wide, narrow)), source)
+                names = [str(each).removeprefix("torch.") for each in (wide, narrow)]
+                yield BackwardAutocast(names[0], names[1], source)

@@ -6,6 +6,7 @@ looks into those tables only if some hook was registered since.
 
 import functools
 import inspect
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from jointscope.fx.sources import definition, hook_source
+from jointscope.fx.sources import definition, hook_source, is_users, user_source
 from jointscope.internals import fx_meta, guards
 from jointscope.internals.listener import CallCounter
 from jointscope.internals.patches import calls
@@ -76,8 +77,10 @@ class StaleLog:
                 self._add(graph, {variable: entry}, counter)
 
     def add_graph(self, code: CodeType, counter: CallCounter, variables: dict[str, Any], entry: Any) -> None:
+        # A module of torch's own has no frame of the user's, so the line that calls it stands in.
+        caller = None if is_users(code.co_filename) else user_source(traceback.extract_stack())
         for at, each in enumerate(guards.guards_of(code, self.includes_the_users_graphs)):
-            graph = _Graph(each, definition(code), None if at else counter)
+            graph = _Graph(each, caller or definition(code), None if at else counter)
             self._add(graph, variables, None)
             if torch.is_grad_enabled():
                 self._read_parameters(graph, variables)
