@@ -253,3 +253,27 @@ def test_eager_is_not_taken_to_be_right(device):
     found = mismatch(fn, torch.randn(64, device=device).bfloat16(), leaf(64, device=device).bfloat16())
     assert "compiled is the nearer" in found.message
     assert found.fix.startswith("Eager is the less exact one")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("by_equality", "advice", "by_index"),
+    [
+        (
+            lambda h: torch.linalg.vector_norm(h, torch.inf, dim=1),
+            ".abs().max(dim).values",
+            lambda h: h.abs().max(1).values,
+        ),
+        (lambda h: h.median(), ".flatten().median(0).values", lambda h: h.flatten().median(0).values),
+    ],
+    ids=["norm", "median"],
+)
+def test_other_ops_that_find_elements_by_equality(by_equality, advice, by_index):
+    def step(top):
+        return lambda x: top(x * 1.3 + x.sin()).float()
+
+    x = leaf(6, 8).bfloat16()
+    found = mismatch(step(by_equality), x)
+    if "emulate_precision_casts" not in found.fix:
+        assert advice in found.fix
+    assert js.check(step(by_index), (x,)).findings == ()

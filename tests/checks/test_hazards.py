@@ -397,3 +397,43 @@ def test_a_comparison_that_rounding_blunts_says_by_how_much():
 
     assert re.search(r"an error below about [1-4]\d% would pass", unchecked(torch.bfloat16))
     assert "would pass" not in unchecked(torch.float32)
+
+
+@pytest.mark.parametrize("returns", [True, pytest.param(False, marks=full)])
+def test_a_hook_that_overwrites_a_shared_gradient(returns):
+    def in_place(grad):
+        grad.mul_(3)
+        return grad if returns else None
+
+    def step(x, z, hook):
+        other, hooked = z.sin(), x.sin()
+        hooked.register_hook(hook)
+        return (hooked + other).square()
+
+    x, z = leaf(4, 8), leaf(4, 8)
+    wrong, right = (
+        torch.autograd.grad(step(x, z, each).sum(), [x, z])[1] for each in (in_place, lambda g: g * 3)
+    )
+    assert not torch.allclose(wrong, right)
+    found = only(check(step, x, z, in_place, backend="eager"), "backward-mutates-gradient")
+    assert (found.severity, found.source.function) == ("error", "in_place")
+    assert "the gradient of z" in found.message
+    assert check(step, x, z, lambda g: g * 3, backend="eager").findings == ()
+
+
+@pytest.mark.parametrize("error", [ValueError("no such kernel"), torch.OutOfMemoryError("full")], ids=repr)
+def test_a_stage_that_raises_in_the_comparison_is_an_error_unless_the_machine_is_the_cause(error):
+    compiles = []
+
+    def works_once(graph, inputs):
+        compiles.append(graph)
+        if len(compiles) > 1:
+            raise error
+        return graph
+
+    run = check(lambda x: x.sin(), leaf(4), backend=works_once)
+    assert any("works_once backend was not compared" in each for each in run.unchecked)
+    if isinstance(error, ValueError):
+        assert "ValueError: no such kernel" in only(run, "compile-error").message
+    else:
+        run.assert_clean()

@@ -84,7 +84,9 @@ def offload():
 # What uses each feature that a plain watch has no need of.
 ON_THE_CPU = {
     **dict.fromkeys(["PRIVATE_DYNAMO_CACHE", "PRIVATE_SHAPES", "PRIVATE_STEP_MARKS", "CPU_STREAMS"], capture),
-    **dict.fromkeys(["EAGER_CONTROL_FLOW", "EAGER_RNG", "FUNCTION_PROBES", "KERNEL_PROBES"], check),
+    **dict.fromkeys(
+        ["EAGER_CONTROL_FLOW", "EAGER_RNG", "FUNCTION_PROBES", "HOOK_PROBES", "KERNEL_PROBES"], check
+    ),
     "INDUCTOR_PROBES": probe,
     "PEAK_WITHOUT_COMPILER": capture,
     **dict.fromkeys(["META_INDUCTOR", "META_CHECKPOINTS", "META_OPTIMIZERS", "META_AUTOCAST"], estimate),

@@ -17,11 +17,13 @@ from jointscope.checks.memory_access import check_layouts, check_saved, stride_r
 from jointscope.checks.numerics import coarsest
 from jointscope.checks.sample import Sample, collect_samples
 from jointscope.checks.stages import AS_GIVEN, Backend, Key, RandomnessDiffers, Reference
+from jointscope.fx.sources import user_source
+from jointscope.internals import errors
 from jointscope.internals.listener import Listener, subscribe
 from jointscope.internals.patches import calls, function_calls, interpreter, isolation
 from jointscope.measure import memory
 from jointscope.model.faults import Fault, LayoutFault, Mismatch
-from jointscope.model.hazards import StaleModule
+from jointscope.model.hazards import OpDeclaration, StageRaised, StaleModule
 from jointscope.model.records import Function, Run, Source, fullest_graph
 from jointscope.model.text import listed
 from jointscope.record.capture import capture_step
@@ -29,6 +31,11 @@ from jointscope.record.state import HostCopies
 from jointscope.record.step import Step
 
 _COARSE = 0.15
+# The findings that explain why compiled code raises.
+_FAILURES = (
+    *("compile-error", "backward-error", "op-declaration", "recompute-mismatch", "split-backward"),
+    *("hook-layout", "cudagraph-overwritten", "recompile"),
+)
 _STAGES: dict[Any, str] = {"eager": "Dynamo alone", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
 
 
@@ -110,6 +117,9 @@ class Checker(Listener):
                 self.note(f"{stage} draws other random numbers than eager, so it was not compared.")
             except Exception as error:
                 self.note(f"{stage} was not compared with eager: it raised {_brief(error)}")
+                if not errors.is_the_machines(error) and not self._has_reported_a_failure():
+                    failure, frames = errors.describe_failure(error)
+                    self.hazards.append(StageRaised(stage, replace(failure, source=user_source(frames))))
             else:
                 if not state:
                     state += hazards.state_hazards(self._step, reference, stage, run, self._names)
@@ -144,6 +154,13 @@ class Checker(Listener):
             self.hazards += [fact for fact in observed.autograd if isinstance(fact, StaleModule)]
         backend = run.regions[0].backend if run.regions else self._stages[-1]
         yield "torch.compile inside the step", AS_GIVEN, backend, run
+
+    def _has_reported_a_failure(self) -> bool:
+        return (
+            any(each.code in _FAILURES and each.severity == "error" for each in self._run.findings)
+            or any(isinstance(each, StageRaised | OpDeclaration) for each in self.hazards)
+            or any(isinstance(each, LayoutFault) and each.raised for each in self.faults)
+        )
 
     def _blame(self, samples: list[Sample], backend: Backend, unexplained: Mismatch) -> Mismatch:
         with ExitStack() as probing:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from jointscope.checks.memory_access import check_incoming
+from jointscope.checks.memory_access import check_incoming, is_same
 from jointscope.checks.sample import Sample
-from jointscope.checks.stages import Reference
+from jointscope.checks.stages import Key, Reference
 from jointscope.fx.objects import map_tensors, tensors_in
-from jointscope.fx.sources import user_source
+from jointscope.fx.sources import hook_source, user_source
 from jointscope.internals import autograd, custom_ops, dispatch
 from jointscope.internals.listener import report_limitation
 from jointscope.internals.patches import function_calls, isolation
@@ -30,8 +30,11 @@ def eager_hazards(
     step: Step, samples: list[Sample], reference: Reference, names: dict[int, str]
 ) -> list[object]:
     found: list[object] = []
-    with _noting_failure("Custom ops and the random numbers of checkpoints were"):
-        found += _run_eagerly(step)
+    with _noting_failure("Custom ops, tensor hooks and the random numbers of checkpoints were"):
+        with ExitStack() as stack:
+            hooks = _log_overwriting_hooks(stack)
+            found += _run_eagerly(step)
+        found += [_hook_with_harm(source, reference, names) for source in hooks]
     overwriting: dict[object, tuple[hazards.GradientOverwritten, Sample]] = {}
     with ExitStack() as stack:
         if samples:
@@ -99,6 +102,54 @@ def _with_harm(
         found = reference.compare_eager()
     parameters = inspect.signature(sample.function.forward).parameters
     fact = replace(fact, switch=next((name for name in ("in_place", "inplace") if name in parameters), None))
+    return _harming(fact, found, names)
+
+
+def _hook_line(hook: Any) -> Source | None:
+    return hook_source(inspect.unwrap(hook)) or hook_source(type(hook).__call__)
+
+
+def _log_overwriting_hooks(stack: ExitStack) -> dict[Source, None]:
+    found: dict[Source, None] = {}
+
+    def watching(hook: Any, gradient: Tensor) -> Any:
+        if (
+            not (source := _hook_line(hook))
+            or type(gradient) is not Tensor
+            or gradient.is_sparse
+            or gradient.is_nested
+        ):
+            return hook(gradient)
+        before = gradient.clone()
+        returned = hook(gradient)
+        if not is_same(before, gradient):
+            found[source] = None
+        return returned
+
+    function_calls.wrap_tensor_hooks(stack, watching)
+    return found
+
+
+def _hook_with_harm(
+    source: Source, reference: Reference, names: dict[int, str]
+) -> hazards.GradientOverwritten:
+    """Reruns the step with that hook writing to a copy, to see if anything changes."""
+
+    def on_a_copy(hook: Any, gradient: Tensor) -> Any:
+        if _hook_line(hook) != source:
+            return hook(gradient)
+        returned = hook(copy := gradient.clone())
+        return copy if returned is None else returned
+
+    with ExitStack() as stack:
+        function_calls.wrap_tensor_hooks(stack, on_a_copy)
+        found = reference.compare_eager()
+    return _harming(hazards.GradientOverwritten(None, source, None, None), found, names)
+
+
+def _harming(
+    fact: hazards.GradientOverwritten, found: tuple[Key, float] | None, names: dict[int, str]
+) -> hazards.GradientOverwritten:
     if found is None:
         return fact
     (kind, number), error = found

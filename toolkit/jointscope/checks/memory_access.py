@@ -76,7 +76,7 @@ def check_saved(sample: Sample) -> Iterator[SavedOverwritten]:
     saved |= {f"ctx.{name}": each for name, each in vars(call.ctx).items() if isinstance(each, Tensor)}
     before = {name: each.detach().clone() for name, each in saved.items()}
     sample.backward(call, call.cotangents(0), tracer)
-    changed = [name for name, each in saved.items() if not _is_same(before[name], each)]
+    changed = [name for name, each in saved.items() if not is_same(before[name], each)]
     if changed:
         access = tracer.first_access([saved[changed[0]]], "write", "memory")
         yield SavedOverwritten(sample.name, tuple(changed), *_line_and_kernel(access, sample))
@@ -90,7 +90,7 @@ def check_incoming(sample: Sample) -> Iterator[GradientOverwritten]:
     before = call.cotangents(0)
     given = [padded_copy(each) for each in before]
     sample.backward(call, given, tracer, keep_layout=True)
-    if changed := [each for each, kept in zip(given, before, strict=True) if not _is_same(kept, each)]:
+    if changed := [each for each, kept in zip(given, before, strict=True) if not is_same(kept, each)]:
         access = tracer.first_access(changed, "write", "memory")
         yield GradientOverwritten(sample.name, *_line_and_kernel(access, sample), switch=None)
 
@@ -102,7 +102,7 @@ def _name(sample: Sample, call: Call, saved: Tensor, otherwise: str) -> str:
     return otherwise
 
 
-def _is_same(before: Tensor, after: Tensor) -> bool:
+def is_same(before: Tensor, after: Tensor) -> bool:
     return before.shape == after.shape and bool(((before == after) | (before.isnan() & after.isnan())).all())
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from traceback import FrameSummary
 from typing import Any
 
+from torch import OutOfMemoryError
 from torch._dynamo import exc
-from torch._inductor.exc import InductorError
+from torch._inductor.exc import GPUTooOldForTriton, InductorError, InvalidCxxCompiler, TritonMissing
 from torch.utils.checkpoint import CheckpointError
 
 from jointscope.internals.fx_meta import parse_stack
@@ -20,6 +21,8 @@ _EXPLAINED_ATTRIBUTE = "_jointscope_explained"
 _COMPILER_FILES = re.compile(
     r"torch[/\\](_inductor|_functorch[/\\]_aot_autograd|_dynamo[/\\]convert_frame)|<eval_with_key>"
 )
+_LACKING = (MemoryError, OutOfMemoryError, InvalidCxxCompiler, TritonMissing, GPUTooOldForTriton)
+_LACKING_TEXT = re.compile("DefaultCPUAllocator|out of memory|ran in Triton's interpreter|0 active drivers")
 
 
 def is_graph_break(error: BaseException) -> bool:
@@ -42,6 +45,16 @@ def involves_compiler(error: BaseException) -> bool:
             _COMPILER_FILES.search(frame.f_code.co_filename)
             for frame, _ in traceback.walk_tb(error.__traceback__)
         )
+    )
+
+
+def is_the_machines(error: BaseException) -> bool:
+    """Whether memory, a compiler or a GPU was lacking, which says nothing about the step."""
+    links = (error, getattr(error, "inner_exception", error), *_chained_exceptions(error))
+    return any(
+        isinstance(link, _LACKING)
+        or _LACKING_TEXT.search(" ".join([str(link), *getattr(link, "__notes__", ())]))
+        for link in links
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jointscope.model.frames import Failure
 from jointscope.model.source import Source
 
 
@@ -10,12 +11,20 @@ from jointscope.model.source import Source
 class GradientOverwritten:
     """`harms` is a result that changes by `error` once the gradient is protected from the write."""
 
-    function: str
+    function: str | None  # None for a tensor hook
     source: Source | None
     kernel: str | None
     switch: str | None  # an argument of forward such as `in_place`
     harms: str | None = None
     error: float = 0.0
+
+
+@dataclass(frozen=True)
+class StageRaised:
+    """Eager runs the step, and `stage` does not."""
+
+    stage: str
+    failure: Failure
 
 
 @dataclass(frozen=True)

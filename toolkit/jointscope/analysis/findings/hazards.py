@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from jointscope.analysis.findings import advice
 from jointscope.model import hazards
 from jointscope.model.records import Finding
 from jointscope.model.text import listed
@@ -11,7 +12,10 @@ from jointscope.model.text import listed
 _OP_FIXES = {
     "mutations": "Name the argument in mutates_args, or as Tensor(a!) in the schema.",
     "aliasing": "Return a .clone() of it, or return nothing and declare the write in mutates_args.",
-    "fake": "Make the fake take the real op's arguments, and return its sizes, strides and dtype.",
+    "fake": (
+        "Make the fake take the real op's arguments, and return its sizes, strides and dtype. Inductor's "
+        "cache keeps the code made for the old fake, so then set TORCHINDUCTOR_CACHE_DIR to an empty folder."
+    ),
     "autograd": "Give it a backward with torch.library.register_autograd.",
 }
 
@@ -19,6 +23,7 @@ _OP_FIXES = {
 def hazard_findings(facts: Iterable[object]) -> tuple[Finding, ...]:
     builders: dict[type, Callable[[Any], Finding]] = {
         hazards.OpDeclaration: _declaration,
+        hazards.StageRaised: _raised,
         hazards.StaleModule: _stale,
         hazards.Unfrozen: _unfrozen,
         hazards.Redrawn: _redrawn,
@@ -38,7 +43,8 @@ def with_causes(causes: tuple[Finding, ...], findings: Iterable[Finding]) -> Ite
     findings = list(findings)
     measured = {each.fix for each in findings if each.code == "gradient-mismatch"}
     yield from (each for each in causes if each.code != "gradient-mismatch" or each.fix not in measured)
-    codes = [each.code for each in causes if each.severity == "error" and each.code != "stale-graph"]
+    unrelated = ("stale-graph", "compile-error")
+    codes = [each.code for each in causes if each.severity == "error" and each.code not in unrelated]
     for each in findings:
         if codes and each.code == "gradient-mismatch":
             each = replace(each, fix=f"Fix the {codes[0]} finding first. If this one stays: {each.fix}")
@@ -47,8 +53,10 @@ def with_causes(causes: tuple[Finding, ...], findings: Iterable[Finding]) -> Ite
 
 def _overwritten(fact: hazards.GradientOverwritten) -> Finding:
     writer = f", with {fact.kernel}" if fact.kernel else ""
-    message = f"{fact.function}.backward overwrites its incoming gradient{writer}. "
+    subject = f"{fact.function}.backward" if fact.function else "This tensor hook"
+    message = f"{subject} overwrites its incoming gradient{writer}. "
     fix = "Write to a new tensor, or .clone() the gradient first."
+    fix = fix if fact.function else "Return a new tensor from the hook, as in g * 2 for g.mul_(2)."
     fix = f"Pass {fact.switch}=False." if fact.switch else fix
     if fact.harms is None:
         message += "That does no harm in this step. It would if the output were added to another branch."
@@ -58,6 +66,14 @@ def _overwritten(fact: hazards.GradientOverwritten) -> Finding:
         f"so {fact.harms} is off by {fact.error:.0%}, in eager too."
     )
     return Finding("backward-mutates-gradient", "error", message, fact.source, fix, fact.function)
+
+
+def _raised(fact: hazards.StageRaised) -> Finding:
+    failure = fact.failure
+    message = (
+        f"The step runs in eager, but under {fact.stage} it raises {failure.exception}: {failure.message}"
+    )
+    return Finding("compile-error", "error", message, failure.source, advice.fix_for_failure(failure))
 
 
 def _state(fact: hazards.StateMismatch) -> Finding:

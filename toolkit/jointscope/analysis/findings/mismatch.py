@@ -10,7 +10,17 @@ from jointscope.model.records import STAGES, Graph, Node, Run, Source
 from jointscope.model.text import listed
 
 _NEARER = 3  # by this factor
-_FIND_BY_EQUALITY = ("AmaxBackward0", "AminBackward0", "MaxBackward1", "MinBackward1")
+_INFINITY_NORMS = ("LinalgVectorNormBackward0", "NormBackward0", "NormBackward1", "DistBackward0")
+# Autograd nodes that find elements by equality, and the same result by index. A whole tensor needs flatten().
+_BY_INDEX = {
+    **dict.fromkeys(
+        ("AmaxBackward0", "AminBackward0", "MaxBackward1", "MinBackward1", "AminmaxBackward0"),
+        ".max(dim).values or .min(dim).values",
+    ),
+    "MedianBackward0": ".flatten().median(0).values",
+    "NanmedianBackward0": ".flatten().nanmedian(0).values",
+    **dict.fromkeys(_INFINITY_NORMS, ".abs().max(dim).values for the order inf, or .min for -inf"),
+}
 
 
 def sentences(found: Diagnosis) -> Iterator[str]:
@@ -37,10 +47,10 @@ def fix_for(found: Diagnosis) -> str:
         return f"Set {found.setting}."
     if found.nan and found.nan.unused:
         return "Detach that output inside the compiled code, or do not return it."
-    if found.first and found.first.op in _FIND_BY_EQUALITY:
+    if found.first and _finds_by_equality(found.first):
         return (
             "Its backward looks for the elements that equal the result, and Inductor rounds only one of the "
-            "two. Use .max(dim).values or .min(dim).values, whose backward goes by index."
+            f"two. Use {_BY_INDEX[found.first.op]}, whose backward goes by index."
         )
     if (
         found.first
@@ -92,6 +102,14 @@ def off_by(error: float) -> str:
     if not math.isfinite(error):
         return "not finite, or of another shape"
     return f"off by {error:.1%}" if error < 10 else f"off by {error:.2g} times its size"
+
+
+def _finds_by_equality(first: Divergence) -> bool:
+    if first.op in _INFINITY_NORMS:  # the node does not tell the order, but finding no element gives NaN
+        return first.compiled.nans > first.eager.nans or bool(
+            first.source and re.search(r"\binf\b", first.source.text)
+        )
+    return first.op in _BY_INDEX
 
 
 def _origin(found: Diagnosis) -> Divergence | NanOrigin | None:

@@ -76,6 +76,21 @@ def wrap_backward(stack: ExitStack, function: FunctionClass, around: Callable[..
     stack.enter_context(mock.patch.object(function, name, wrapper))
 
 
+def wrap_tensor_hooks(stack: ExitStack, around: Callable[..., Any]) -> None:
+    """Routes the tensor hooks that are registered from now on through `around(hook, gradient)`."""
+    is_open = [True]  # a hook on a parameter may outlive the stack
+    stack.callback(is_open.clear)
+
+    def register(original: Callable[..., Any], tensor: Tensor, hook: Any) -> Any:
+        @functools.wraps(hook)
+        def wrapper(gradient: Tensor | None) -> Any:
+            return around(hook, gradient) if is_open and gradient is not None else hook(gradient)
+
+        return original(tensor, wrapper)
+
+    table.HOOK_PROBES.wrap(stack, "register_hook", register)
+
+
 def _closure_of(function: FunctionClass) -> dict[str, Any]:
     return dict(inspect.getclosurevars(function.forward).nonlocals)
 

@@ -220,6 +220,10 @@ FUNCTION_PROBES = Feature(
     "The gradients of autograd.Functions were not probed",
     Target("torch.autograd.function:BackwardCFunction.__init__"),
 )
+HOOK_PROBES = Feature(
+    "Tensor hooks were not checked for writes to their gradient",
+    Target("torch:Tensor.register_hook", "self, hook"),
+)
 KERNEL_PROBES = Feature("A faulty Triton kernel could not be named", _LAUNCH)
 KERNEL_TIMES = Feature("Triton kernels were not timed", _LAUNCH, _TIME_CONFIG)
 PEAK_WITHOUT_COMPILER = Feature(
