@@ -244,3 +244,12 @@ def test_compile_time_is_given_by_region_and_only_in_the_run_that_compiled():
     assert all(first.profile.compile_seconds_by_region[region.compile_id] > 0 for region in first.regions)
     assert second.profile.compile_seconds == 0
     assert_each_linear_has_its_matmuls(second.profile)
+
+
+def test_a_kernel_that_reads_a_constant_of_the_graph_is_recorded():
+    def shifted(x):
+        return (x * torch.tensor([float(each) for each in range(64)])).sin()
+
+    run = js.capture(shifted, (torch.randn(4, 64, requires_grad=True),), backend="inductor")
+    assert "_tensor_constant0" in run.regions[0].forward_code
+    assert not run.unchecked

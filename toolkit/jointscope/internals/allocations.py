@@ -165,11 +165,14 @@ def origin(buffer: Any, known: Collection[str]) -> str:
     return str(next((node.name for node in nodes if node.name in known), buffer.get_name()))
 
 
-def bytes_of(names: Iterable[str], lowering: Any) -> int:
-    """The sizes of the buffers and the graph's inputs among these variables of the wrapper."""
-    buffers = map(lowering.try_get_buffer, set(names))
+def bytes_of(names: Collection[str], lowering: Any) -> int:
+    """The sizes of the buffers, inputs and constants among these variables of the wrapper."""
+    constants = set(names) & lowering.constants.keys()  # try_get_buffer fails on these after the compile
+    buffers = map(lowering.try_get_buffer, set(names) - constants)
     laid_out = (each for each in buffers if isinstance(getattr(each, "layout", None), ir.Layout))
-    return sum(_nbytes(each, lowering) for each in laid_out)
+    return sum(_nbytes(each, lowering) for each in laid_out) + sum(
+        fx_meta.tensor_bytes(lowering.constants[name]) for name in constants
+    )
 
 
 def _nbytes(buffer: Any, lowering: Any) -> int:
