@@ -1,10 +1,14 @@
 """Each finding of a profile names its line and its cost, and goes when its fix is applied."""
 
+import time
+
 import pytest
 import torch
 from torch.nn import functional
 
 import jointscope as js
+from jointscope.analysis.findings.profile import _waiting
+from jointscope.model.profile import Gap, Profile
 from jointscope.record.profile.masks import kind_of
 from programs.profiled import Classifier, Stack, train
 
@@ -131,25 +135,33 @@ def test_a_sync_is_named_and_goes_with_its_fix():
 
 
 @pytest.mark.gpu
-def test_a_small_step_is_host_bound_until_it_is_replayed():
+def test_a_step_is_host_bound_until_it_is_replayed():
+    """Both waits are so long that other processes on the GPU do not change the outcome."""
     model, x = Stack(256).cuda(), torch.randn(512, 256, device="cuda")
     optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
-    run, _ = train(model, x, optimizer=optimizer)
-    assert found(run, "host-bound")
-    assert 0 < run.profile.idle_seconds < run.profile.seconds
 
-    @js.graphed
     def step(x):
-        for _ in range(4):
-            model(x).backward()
+        time.sleep(0.8)
+        torch.cuda._sleep(300_000_000)
+        model(x).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    with js.watch(profile=True) as run:
-        for _ in range(9):
-            step(x)
-    assert run.profile
-    assert not found(run, "host-bound")
+    def findings(step, calls):
+        with js.watch(profile=1) as run:
+            for _ in range(calls):
+                step(x)
+        assert run.profile
+        return found(run, "host-bound")
+
+    assert findings(step, 5)
+    assert not findings(js.graphed(step), 7)
+
+
+@pytest.mark.parametrize(("late", "expected"), [(0.8, 1), (0.01, 0)])
+def test_only_idle_time_before_a_late_launch_is_blamed_on_python(late, expected):
+    profile = Profile(seconds=1.0, idle_seconds=0.8, gaps=(Gap(0.0, late),))
+    assert len(list(_waiting(profile))) == expected
 
 
 def test_a_diff_pairs_modules_whose_names_begin_with_a_variable():

@@ -120,8 +120,9 @@ def _waiting(profile: Profile) -> Iterator[Finding]:
             "Keep the value in a tensor on the GPU, and read it only every few steps. For a copy to the "
             "GPU, pin the memory and pass non_blocking=True.",
         )
-    idle = profile.idle_seconds - lost
-    if idle >= max(_HOST_BOUND * profile.seconds, _LEAST_SECONDS) and profile.gaps:
+    # Idle time outside the gaps is not Python's: the kernel was launched and waited, as on a shared GPU.
+    idle = min(profile.idle_seconds, sum(gap.seconds for gap in profile.gaps)) - lost
+    if idle >= max(_HOST_BOUND * profile.seconds, _LEAST_SECONDS):
         gaps = _totals(((gap.source, gap.activity), gap.seconds) for gap in profile.gaps)
         (source, activity), longest = max(gaps.items(), key=lambda each: each[1])
         how = "the whole step with js.graphed"
