@@ -39,6 +39,7 @@ def test_both_bodies_and_both_kernels_are_shown(device, backend):
         ("forward", function.node),
         ("backward", function.node),
     ]
+    assert launches[1].partner == launches[0].name
     assert launches[1].source.text.startswith("slope_kernel[")
     if device == "cpu":
         assert region.backend == "aot_eager"

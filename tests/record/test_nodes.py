@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
-from jointscope.analysis.links import node_of
+from jointscope.analysis.links import launch_lines, node_of
 from programs.small import Block, Net, leaf, ops
 
 
@@ -30,6 +30,37 @@ def test_accumulation_is_marked_once_for_each_extra_use(backend):
     (region,) = js.capture(lambda x: x.sin() + x.cos() + x.exp(), (leaf(3),), backend=backend).regions
     sums = [node for node in region.joint.nodes if node.kind == "accumulation"]
     assert [(node.op, node.phase) for node in sums] == [("aten.add.Tensor", "backward")] * 2
+
+
+def test_the_partner_of_an_op_with_several_results_is_the_op_and_not_a_getitem():
+    (region,) = js.capture(lambda x: x.max(1).values, (leaf(3, 4),), backend="aot_eager").regions
+    partners = {region.joint.node(node.partner).op for node in region.joint.nodes if node.partner}
+    assert partners == {"aten.max.dim"}
+
+
+def test_nodes_name_the_op_that_was_decomposed_and_regions_the_classes_of_modules():
+    model = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.Softmax(-1)))
+    (region,) = js.capture(model, (leaf(4, 8),)).regions
+    assert region.joint.node("exp").decomposed_from == "aten._softmax.default"
+    assert region.joint.node("addmm").decomposed_from is None
+    assert region.module_classes.items() >= {"0": "Sequential", "0.0": "Linear", "0.1": "Softmax"}.items()
+
+
+def test_a_functions_launches_leave_out_the_same_kernel_in_other_calls():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            return x @ weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, None
+
+    args = leaf(4, 4), torch.ones(4, 4), torch.ones(4, 4)
+    (region,) = js.capture(lambda x, other, own: Product.apply(x @ other, own), args).regions
+    (own,) = (node.name for node in region.forward.nodes if node.label == "own")
+    (line,) = launch_lines(region.forward, region.forward_code, 0)
+    assert own in line
 
 
 def test_links_lead_through_all_stages_to_a_kernel(device):

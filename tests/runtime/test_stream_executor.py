@@ -301,6 +301,9 @@ def test_inductors_kernels_are_linked_in_every_piece(device):
     ]
     assert {node.stream for node in working} == {"streams[0]", "streams[1]"}
     assert all(node.kernels and node.kernels[0] in region.code for node in working)
+    for node in working:
+        code = region.forward_code if node in region.forward.nodes else region.backward_code
+        assert node.kernels[0] in code.split("\n")[node.kernel_lines[0] - 1]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Maps nodes between a region's stages, and extracts the subgraph of a module or a Function call."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -19,6 +20,7 @@ from jointscope.model.records import (
 )
 
 AnyGraph = TypeVar("AnyGraph", bound=Graph)
+_CALL = re.compile(r"\s+(?:\w+ = )?([\w.]+?)(?:\.run)?\(")
 
 
 def same_op(region: Region, node: Node) -> dict[Stage, tuple[Node, ...]]:
@@ -126,12 +128,23 @@ def needed_by_backward(region: Region, number: int) -> set[str]:
     return needed
 
 
+def launches(code: str) -> dict[str, list[int]]:
+    """The lines of Inductor's code for one graph that call each name, numbered from 1."""
+    found = defaultdict(list)
+    for number, line in enumerate(code.split("\n"), 1):
+        if call := _CALL.match(line):
+            found[call[1]].append(number)
+    return found
+
+
 def launch_lines(graph: Graph | None, code: str | None, number: int) -> list[str]:
     """The lines of Inductor's `code` that launch the kernels of Function call `number`."""
-    nodes = (node for node in graph.nodes if number in node.functions) if graph else ()
-    kernels = {kernel for node in nodes if node.fate != "recomputed" for kernel in node.kernels}
-    if not kernels or not code:
+    if graph is None or code is None:
         return []
-    call = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, kernels))})(\.run)?\(")
-    lines = (line.strip() for line in code.splitlines())
-    return [line for line in lines if call.search(line) and not line.startswith(("#", "def ", "extern "))]
+    calls, lines = launches(code), code.split("\n")
+    numbers: set[int] = set()
+    for node in graph.nodes:
+        if number in node.functions and node.fate != "recomputed":
+            # A run file before version 6 has only the names, which other calls may share.
+            numbers.update(node.kernel_lines or (at for kernel in node.kernels for at in calls[kernel]))
+    return [lines[at - 1].strip() for at in sorted(numbers) if at <= len(lines)]

@@ -148,6 +148,13 @@ def op_name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def decomposed_from(node: fx.Node) -> str | None:
+    """The ATen op that this node is a part of, unless it is that op itself."""
+    original = node.meta.get("original_aten")
+    name = str(original) if isinstance(original, _NAMED_BY_STR) else None
+    return None if name == op_name(node) else name
+
+
 def qualified_op_name(target: Any) -> str | None:
     """An operator's "namespace::op", or None for any other callable."""
     name = getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)

@@ -119,6 +119,8 @@ class Node:
     checkpoint_asks: Literal["save", "recompute"] | None = None
     hook: Hook | None = None
     error: float | None = None
+    kernel_lines: tuple[int, ...] = ()
+    decomposed_from: str | None = None
 
     @property
     def computes(self) -> bool:
@@ -265,6 +267,7 @@ class Region:
     schedule: Schedule | None = field(default=None, repr=False)
     allocations: dict[Phase, Allocations] = field(default_factory=dict, repr=False, hash=False)
     plan: Plan | None = field(default=None, repr=False)
+    module_classes: dict[str, str] = field(default_factory=dict, repr=False, hash=False, kw_only=True)
 
     @property
     def code(self) -> str | None:
@@ -339,6 +342,15 @@ def op_counts(region: Region) -> tuple[int | None, ...]:
     """The number of ops in forward, and in backward (None if there is no backward)."""
     graphs = region.forward or region.dynamo, region.backward
     return tuple(sum(node.computes for node in graph.nodes) if graph else None for graph in graphs)
+
+
+def prominence(node: Node) -> int:
+    """Ranks the nodes of one call: a Triton launch, then other work, then what only allocates or renames."""
+    if not node.computes:
+        return 0
+    if node.is_view or node.op == "getitem" or node.op.startswith(("aten.empty", "aten.new_empty")):
+        return 1
+    return 3 if node.launch else 2
 
 
 def listing(nodes: Iterable[Node]) -> str:

@@ -92,6 +92,7 @@ class FrameLog:
 
     def _region(self, lowering: Lowering, calls: int, labels: dict[str, str]) -> Region:
         assert self.dynamo
+        assert self.converter
         kernels = lowering.kernels()
 
         def finished(graph: Graph, stage: Stage | None = None) -> Graph:
@@ -102,6 +103,9 @@ class FrameLog:
                     stream=labels.get(node.stream or ""),
                     eager_stream=labels.get(node.eager_stream or ""),
                     kernels=tuple(dict.fromkeys(by_node.get(node.name, ()))) if node.computes else (),
+                    kernel_lines=tuple(
+                        lowering.kernel_lines.get((stage, node.name), ()) if node.computes else ()
+                    ),
                     launch=node.launch and self._with_timing(self._with_access(node.launch, lowering)),
                 )
                 for node in graph.nodes
@@ -142,6 +146,7 @@ class FrameLog:
             schedule=self._schedule(lowering, labels),
             allocations=dict(lowering.allocations),
             plan=lowering.plan,
+            module_classes=self.converter.module_classes(filter(None, (self.dynamo, joint or forward))),
         )
 
     def _name(self, lowering: Lowering) -> str:

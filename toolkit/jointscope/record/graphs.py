@@ -4,8 +4,9 @@ An "expression" is Dynamo's name for where a graph input comes from, such as `L[
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from jointscope.fx.phases import joint_phases
 from jointscope.internals import effects, fx_meta, partitions, saved_hooks, streams, triton_kernels
 from jointscope.internals.listener import DynamoGraph
 from jointscope.internals.streams import Stream, Sync, side_stream
-from jointscope.model.records import CALLER, Graph, Hook, Node, NodeKind, Output, Phase, Source
+from jointscope.model.records import CALLER, Graph, Hook, Node, NodeKind, Output, Phase, Source, prominence
 from jointscope.record.names import Name, QualifiedNames
 from jointscope.record.provenance import Provenance, ProvenanceIndex
 
@@ -33,6 +34,7 @@ class GraphConverter:
     ) -> None:
         """`module_id` and `source` are those of the frame, for nodes that have none of their own."""
         names = known.by_id()
+        self._classes = {name.text: name.class_name for name in names.values() if name.class_name}
         self.stream_names: dict[str, str | None] = {}
         self.launch_keys: dict[int, tuple[int, int]] = {}
         owner = names.get(module_id or 0)
@@ -58,6 +60,12 @@ class GraphConverter:
         records = self._nodes(dict.fromkeys(nodes, "forward"), self.provenance.of_dynamo, names)
         outputs = _numbered_outputs(nodes[-1].args, "output")
         return Graph("Dynamo graph", records, fx_meta.readable_code(traced.module), outputs)
+
+    def module_classes(self, graphs: Iterable[Graph]) -> dict[str, str]:
+        """The class of each module that has nodes in `graphs`, and of the modules around those."""
+        paths = {node.module for graph in graphs for node in graph.nodes if node.module}
+        around = {each for path in paths for each in accumulate(path.split("."), "{}.{}".format)}
+        return {module: name for module, name in self._classes.items() if module in around}
 
     def body(self, title: str, module: fx.GraphModule, phase: Phase) -> Graph:
         """The forward or backward of an autograd.Function, which Dynamo traces as a subgraph."""
@@ -164,6 +172,7 @@ class GraphConverter:
                     checkpoint=partitions.checkpoint_of(node),
                     checkpoint_asks=partitions.checkpoint_policy(node),
                     hook=Hook(*mark) if (mark := saved_hooks.mark_of(node)) else None,
+                    decomposed_from=fx_meta.decomposed_from(node),
                 )
             )
         return tuple(records)
@@ -237,16 +246,17 @@ def _numbered_outputs(values: Any, word: str) -> tuple[Output, ...]:
 
 
 def _with_partners(nodes: list[fx.Node], records: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Sets each backward node's `partner` to the forward node that it differentiates."""
-    forward: dict[tuple[str | None, int | None], str] = {}
+    """Sets each backward node's `partner` to the last of the most prominent forward nodes of its call."""
+    forward: dict[tuple[str | None, int | None], Node] = {}
     paired = []
     for node, record in zip(nodes, records, strict=True):
         number = fx_meta.sequence_number(node)
         if record.kind == "op" and record.origin:
             if record.phase == "backward":
                 partner = forward.get((record.origin, number)) or forward.get((record.origin, None))
-                record = replace(record, partner=partner)
+                record = replace(record, partner=partner.name if partner else None)
             elif record.op not in _INSERTED_BY_AUTOGRAD:
-                forward[record.origin, number] = forward[record.origin, None] = record.name
+                for key in ((record.origin, number), (record.origin, None)):
+                    forward[key] = max(record, forward.get(key, record), key=prominence)
         paired.append(record)
     return tuple(paired)

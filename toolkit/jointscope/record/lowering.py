@@ -29,6 +29,8 @@ class Lowering:
     saved: tuple[Saved, ...] = ()
     recomputed: tuple[Saved, ...] = ()
     code: dict[Phase, GeneratedCode] = field(default_factory=dict)
+    # For a graph and a node's name, the lines of that graph's code that launch the node's kernels.
+    kernel_lines: dict[tuple[Stage | None, str], list[int]] = field(default_factory=dict)
     commands: dict[Phase, list[Command]] = field(default_factory=dict)
     allocations: dict[Phase, Allocations] = field(default_factory=dict)
     aot_id: int | None = None
@@ -92,8 +94,11 @@ class Lowering:
         return phase_of(code) not in self.code, -len(names ^ code.kernels.keys())
 
     def add_code(self, code: GeneratedCode) -> None:
-        earlier = self.code.get(phase_of(code))
+        phase = phase_of(code)
+        earlier = self.code.get(phase)
+        lines = [each for file in code.lines.values() for each in file.items()]
         if earlier and self.in_pieces:
+            offset = earlier.text.count("\n") + 2
             appended = {name: earlier.kernels.get(name, []) + each for name, each in code.kernels.items()}
             code = replace(
                 code,
@@ -103,7 +108,13 @@ class Lowering:
                 lines=earlier.lines | code.lines,
                 copies_left=earlier.copies_left | code.copies_left,
             )
-        self.code[phase_of(code)] = code
+        else:
+            offset = 0
+            self.kernel_lines = {key: each for key, each in self.kernel_lines.items() if key[0] != phase}
+        self.code[phase] = code
+        for number, line in lines:
+            for name in line.nodes if line.kernel else ():
+                self.kernel_lines.setdefault((phase, name), []).append(offset + number)
 
     def kernels(self) -> dict[Stage, dict[str, list[str]]]:
         """Inductor's kernels for each node, by stage."""

@@ -14,6 +14,7 @@ from jointscope.internals.patches.calls import uncompiled
 class Name:
     text: str
     kind: Literal["module", "parameter", "buffer", "input"]
+    class_name: str = ""  # of a module
 
 
 class QualifiedNames:
@@ -43,7 +44,8 @@ class QualifiedNames:
             if root is None or id(root) in names:
                 continue
             for path, module in root.named_modules(prefix=prefix):
-                names.setdefault(id(module), Name(without_orig_mod(path) or type(root).__name__, "module"))
+                text = without_orig_mod(path) or type(root).__name__
+                names.setdefault(id(module), Name(text, "module", type(module).__name__))
             for path, parameter in root.named_parameters(prefix):
                 names.setdefault(id(parameter), Name(without_orig_mod(path), "parameter"))
             for path, buffer in root.named_buffers(prefix):
