@@ -2,19 +2,19 @@
 
 import itertools
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import jointscope as js
-from browsing import box, row, tab, visit
+from browsing import box, row, tab
+from exploring import ROOT, select
+from jointscope.view.graph_dot import heading
 from profiles import run_of
 from programs.small import Block
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
-ROOT = Path(__file__).parents[2]
 STORED = sorted([*ROOT.glob("notebooks/recorded/*.gz"), *ROOT.glob("tests/samples/*.gz")])
 OVERLAPS = """svg => {
     const closed = [...svg.querySelectorAll(".node, .fold, .tag")];
@@ -26,28 +26,11 @@ OVERLAPS = """svg => {
 }"""
 
 
-@pytest.fixture
-def explore(browser, tmp_path, request):
-    def opened(run, **options):
-        run = js.load(ROOT / f"notebooks/recorded/{run}.json.gz") if isinstance(run, str) else run
-        run.to_html(tmp_path / "run.html")
-        visiting = visit(browser, (tmp_path / "run.html").as_uri(), **options)
-        request.addfinalizer(lambda: visiting.__exit__(None, None, None))
-        return visiting.__enter__().locator(".explorer:not([aria-busy])")
-
-    return opened
-
-
 @pytest.fixture(scope="module")
 def deep():
     return js.capture(
         torch.nn.Sequential(*(Block() for _ in range(7))), (torch.ones(2, 8),), backend="aot_eager"
     )
-
-
-def select(explorer, name):
-    explorer.get_by_label("Search").fill(name)
-    explorer.get_by_label("Search").press("Enter")
 
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
@@ -90,7 +73,7 @@ def test_the_links_between_stages_are_those_of_python(explore):
             select(explorer, node.name)
             for other, nodes in region.links(node).items():
                 shown = explorer.locator(f'[data-stage="{other}"] button').all_inner_texts()
-                expected = [each.name if each.computes else each.label or each.name for each in nodes]
+                expected = list(map(heading, nodes))
                 assert other == stage or shown[:8] == expected[:8]
 
 
@@ -213,7 +196,7 @@ def test_the_step_tab_leads_from_a_span_to_its_line_its_module_and_its_node(expl
     expect(explorer.get_by_role("tab")).to_have_text(["Summary", "Step", "Graphs", "Saved tensors"])
     expect(explorer.get_by_role("tabpanel")).to_contain_text(re.compile(r"rank 1.*Most time: h\.\*\.mlp"))
     explorer.get_by_role("button", name="Open Step").click()
-    timeline, heading = explorer.get_by_label("Timeline"), explorer.locator(".panel h3")
+    timeline, title = explorer.get_by_label("Timeline"), explorer.locator(".panel h3")
     press, mouse, area = explorer.page.keyboard.press, explorer.page.mouse, timeline.bounding_box()
 
     def main_lane_at(share):
@@ -261,4 +244,4 @@ def test_the_step_tab_leads_from_a_span_to_its_line_its_module_and_its_node(expl
     press("0")
     mouse.click(*main_lane_at(0.6))
     row(explorer, "nodes in the graph").get_by_role("button").click()
-    expect(heading).to_have_text("mm_1")
+    expect(title).to_have_text("mm_1")

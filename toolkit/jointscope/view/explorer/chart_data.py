@@ -7,8 +7,8 @@ from typing import Any
 from jointscope.analysis import lanes
 from jointscope.analysis.timeline import LiveBlock, timeline
 from jointscope.model.cudagraphs import CudaGraphs, GraphInput
-from jointscope.model.records import CALLER, MeasuredKernel, Region
-from jointscope.model.text import byte_size
+from jointscope.model.records import CALLER, MeasuredKernel, Node, Region
+from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import cudagraph_tree, memory_text
 from jointscope.view.colours import lane_fills
 from jointscope.view.table import Quantity
@@ -35,10 +35,16 @@ def memory(region: Region) -> dict[str, Any] | None:
     graphs = {"forward": region.forward, "backward": region.backward}
     names = {stage: {node.name for node in graph.nodes} for stage, graph in graphs.items() if graph}
 
-    def link(block: LiveBlock | None) -> tuple[str, str] | None:
-        stage = "backward" if block and block.start >= found.backward_starts else "forward"
-        return (stage, block.node.name) if block and block.node.name in names[stage] else None
+    def link(block: LiveBlock) -> tuple[str, str] | None:
+        stage = "backward" if block.start >= found.backward_starts else "forward"
+        return (stage, block.node.name) if block.node.name in names[stage] else None
 
+    def alive_row(label: str, nbytes: int, block: LiveBlock) -> dict[str, Any]:
+        return row((label, Quantity(byte_size(nbytes), nbytes), block.role), node=link(block))
+
+    groups = [(label, nbytes, block) for label, nbytes, block in memory_text.alive(found) if block]
+    grouped = {(block.role, block.node.source, block.nbytes) for _, _, block in groups}
+    others = [each for each in found.at_peak if (each.role, each.node.source, each.nbytes) not in grouped]
     return {
         "peak": found.peak_bytes,
         "peakAt": (found.peak_at // stride + 0.5) / len(points),
@@ -50,11 +56,16 @@ def memory(region: Region) -> dict[str, Any] | None:
             for role, level in found.levels.items()
             if any(level)
         ],
-        "alive": [
-            row((label, Quantity(byte_size(nbytes), nbytes), block.role if block else ""), node=link(block))
-            for label, nbytes, block in memory_text.alive(found)
+        "alive": [alive_row(*group) for group in groups],
+        "others": [
+            alive_row(_tensor_label(each.node), each.nbytes, each)
+            for each in sorted(others, key=lambda each: -each.nbytes)
         ],
     }
+
+
+def _tensor_label(node: Node) -> str:
+    return (tensor_type(node.dtype, node.shape) or node.name) + f" at {node.source}" * bool(node.source)
 
 
 def lanes_of(region: Region, kernels: Sequence[MeasuredKernel]) -> dict[str, Any] | None:

@@ -5,9 +5,9 @@ from collections import Counter
 from operator import attrgetter
 from typing import Any
 
-from jointscope.analysis import folding
+from jointscope.analysis import folding, links
 from jointscope.analysis.folding import Fold
-from jointscope.model.records import CALLER, Graph, Node, Region, Source, Stage
+from jointscope.model.records import CALLER, Graph, Node, Region, Source, Stage, prominence
 from jointscope.model.text import byte_size, count, duration, listed, percentage, tensor_type
 from jointscope.view.colours import colours
 from jointscope.view.graph_dot import STREAM_RULES, heading, role_of
@@ -25,6 +25,8 @@ _AS_RECORDED = (
     "origin",
     "partner",
     "kernels",
+    "kernel_lines",
+    "decomposed_from",
     "nbytes",
     "inputs",
     "waits_for",
@@ -38,6 +40,8 @@ class Folded:
 
     def __init__(self, region: Region, stage: Stage) -> None:
         self.graph: Graph = getattr(region, stage)
+        self.region = region
+        self.stage = stage
         self.sides = folding.fold(self.graph)
         self.open = set(folding.initially_open(self.sides))
         self.saved = _saved_bytes(region, stage)
@@ -82,6 +86,8 @@ def graph_data(folded: Folded, seconds: dict[str, float] | None) -> dict[str, An
         "source": [sources.setdefault(node.source, len(sources)) for node in nodes],
         "heading": list(map(heading, nodes)),
         "notes": list(map(_notes, nodes)),
+        "prominence": list(map(prominence, nodes)),
+        "call": _calls(folded.region, nodes),
     }
     colourings = {each: _colouring(each, nodes, columns[field]) for each, field in _COLOURED_BY.items()}
     if seconds is not None:
@@ -91,12 +97,15 @@ def graph_data(folded: Folded, seconds: dict[str, float] | None) -> dict[str, An
                 notes.append(("time of its kernels in a step", duration(seconds[node.name])))
     if any(node.error is not None for node in nodes):
         colourings["error"] = _colouring("error", nodes, [node.error for node in nodes])
+    calls = links.launches(getattr(folded.region, f"{folded.stage}_code", None) or "")
+    kernels = {kernel for node in nodes for kernel in node.kernels}
     return {
         "columns": columns,
         "sources": list(map(source_data, sources)),
         "sides": list(map(tree, folded.sides)),
         "outputs": [(positions[each.node], each.label) for each in graph.outputs if each.node in positions],
         "colourings": colourings,
+        "launches": [(kernel, calls[kernel]) for kernel in sorted(kernels) if kernel in calls],
     }
 
 
@@ -104,6 +113,16 @@ def source_data(source: Source | None) -> dict[str, str] | None:
     if source is None:
         return None
     return {"place": str(source), "file": source.file, "in": source.function, "text": source.text}
+
+
+def _calls(region: Region, nodes: tuple[Node, ...]) -> list[str | None]:
+    """What the user called, for each node: an autograd.Function, or else the op that Dynamo traced."""
+    traced = {node.name: node.op for node in region.dynamo.nodes if node.computes}
+    functions = dict(enumerate(function.name for function in region.functions))
+    return [
+        functions.get(node.functions[-1]) if node.functions else traced.get(node.origin or "")
+        for node in nodes
+    ]
 
 
 def _notes(node: Node) -> list[tuple[str, str]]:

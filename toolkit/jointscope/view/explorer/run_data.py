@@ -11,7 +11,17 @@ from itertools import zip_longest
 from typing import Any, get_args
 
 from jointscope.analysis import links, step_time
-from jointscope.model.records import STAGES, Finding, Function, Run, Stage, fullest_graph, fullest_stage
+from jointscope.model.records import (
+    STAGES,
+    Finding,
+    Function,
+    Phase,
+    Run,
+    Stage,
+    fullest_graph,
+    fullest_stage,
+    prominence,
+)
 from jointscope.model.text import count
 from jointscope.view import function_steps, summary
 from jointscope.view.explorer import chart_data, step_data
@@ -67,7 +77,9 @@ def _region(run: Run, index: int) -> dict[str, Any]:
     choices = region.plan.choices if region.plan else ()
     return {
         "title": f"{region.compile_id} {region.name}",
+        "index": index,
         "id": region.compile_id,
+        "classes": list(region.module_classes.items()),
         "fullest": stage,
         "size": len(fullest_graph(region).nodes),
         "graphs": {stage: _graph(run, index, stage)},
@@ -134,13 +146,13 @@ def _functions(run: Run) -> Iterator[dict[str, Any]]:
             region = None if number is None else run.regions[number]
             stage = fullest_stage(region) if region else "dynamo"
             nodes = getattr(region, stage).nodes if region else ()
-            firsts = {
-                node.phase: node.name for node in reversed(nodes) if at in node.functions and node.computes
-            }
+            own = [node for node in nodes if at in node.functions and node.computes]
+            phases = {phase: [node for node in own if node.phase == phase] for phase in get_args(Phase)}
+            best = {phase: max(its, key=prominence).name for phase, its in phases.items() if its}
             state = f"the first of {count(times, 'call')}" if times > 1 else "called once"
             yield {
                 "title": function.name + f" at {function.source}" * bool(function.source),
                 "state": state if region else "not captured",
                 "steps": function_steps.steps(function, region, at, draws=False),
-                "links": [(phase, (number, stage, name)) for phase, name in reversed(firsts.items())],
+                "links": [(phase, (number, stage, name)) for phase, name in best.items()],
             }

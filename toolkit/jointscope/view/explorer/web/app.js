@@ -1,47 +1,55 @@
-// The explorer's shell: its tabs, its theme, the links between tabs, and the two ways to start it.
-import { button, chooser, fill, h, refill } from "./dom.js";
-import { Graph } from "./graph.js";
+// The explorer's shell: its tabs, the jumps between them, and the two ways to start it.
+import { button, chooser, fill, h, iconButton, oneOf, refill } from "./dom.js";
+import { Graph, STAGES } from "./graph.js";
+import { PageHistory, WidgetHistory } from "./history.js";
+import { followTheme, guardKeys, keyHandler } from "./host.js";
 import { cudagraphsTab } from "./tab_cudagraphs.js";
 import { functionsTab } from "./tab_functions.js";
-import { GraphsTab } from "./tab_graphs.js";
+import { GraphsTab, NO_CODE, NO_NODE } from "./tab_graphs.js";
 import { savedTab } from "./tab_saved.js";
 import { StepTab } from "./tab_step.js";
 import { streamsTab } from "./tab_streams.js";
 import { summaryTab } from "./tab_summary.js";
 
+// Each tab draws itself from `place` (see history.js), which may come from an address that anyone wrote.
 class App {
-  constructor(data, host, css) {
+  constructor(data, host, css, history) {
     this.data = data;
-    this.grouping = "tensor"; // of the table of saved tensors
-    this.region = data.regions.reduce((best, region) => (region.size > best.size ? region : best), data.regions[0]);
+    this.history = history;
+    this.largest = data.regions.reduce((best, region) => (region.size > best.size ? region : best), data.regions[0]);
+    this.scrolled = {}; // by tab
+    // Step and Graphs are objects, which outlive a change of tab and fill the panel.
     this.graphsTab = new GraphsTab(this);
     /** @type {StepTab | undefined} */
     this.stepTab = undefined; // built on first use
-    // A tab with nothing to show is left out. Step and Graphs keep their state, and fill the panel.
+    // A tab with nothing to show is left out.
     const tabs = {
       Summary: summaryTab,
       Step: data.step && (() => (this.stepTab ??= new StepTab(this)).element),
-      Graphs: this.region && (() => this.graphsTab.element),
+      Graphs: this.largest && (() => this.graphsTab.element),
       Functions: data.functions.length && functionsTab,
       "Saved tensors": data.regions.some((region) => region.saved) && savedTab,
       Streams: data.regions.some((region) => region.lanes) && streamsTab,
       "CUDA graphs": data.tree.boxes.length + data.tree.events.length && cudagraphsTab,
     };
     this.tabs = Object.fromEntries(Object.entries(tabs).filter(([, draw]) => draw));
-    const tab = (name) => button(name, () => this.show(name), { role: "tab" });
-    this.bar = h("div", { role: "tablist", onkeydown: (event) => this.onTabKey(event) }, Object.keys(this.tabs).map(tab));
+    const turnTo = (tab) => (tab.focus(), tab.click());
+    const onkeydown = keyHandler({
+      ArrowLeft: ({ target }) => turnTo(target.previousSibling ?? this.bar.lastChild),
+      ArrowRight: ({ target }) => turnTo(target.nextSibling ?? this.bar.firstChild),
+    });
+    this.bar = h("div", { role: "tablist", onkeydown }, Object.keys(this.tabs).map((tab) => button(tab, () => this.go({ tab }), { role: "tab" })));
     this.body = h("div", { role: "tabpanel" });
-    const theme = button("◐", () => this.setTheme(!this.root.classList.contains("dark")), { title: "Light or dark", "aria-label": "Light or dark" });
-    const header = h("header", {}, this.bar, h("span", { class: "headline", title: data.headline }, data.headline), theme);
-    // A notebook treats single keys as shortcuts, such as "x" to cut the cell.
-    const stopShortcuts = (event) => event.ctrlKey || event.metaKey || event.stopPropagation();
-    this.root = h("div", { class: "explorer", "aria-busy": "true", onkeydown: stopShortcuts }, header, this.body);
-    host.dataset.lmSuppressShortcuts = "true";
+    this.arrows = history.travel ? [iconButton("←", "Go back", () => history.travel(-1)), iconButton("→", "Go forward", () => history.travel(1))] : [];
+    const theme = iconButton("◐", "Light or dark", () => this.setTheme(!this.root.classList.contains("dark")));
+    const header = h("header", {}, this.arrows, this.bar, h("span", { class: "headline", title: data.headline }, data.headline), theme);
+    this.root = h("div", { class: "explorer", "aria-busy": "true" }, header, this.body);
     host.attachShadow({ mode: "open" }).append(h("style", {}, css), this.root);
-    this.themeWatcher = new MutationObserver(() => this.setTheme());
-    this.themeWatcher.observe(document.body, { attributes: true });
-    this.setTheme();
-    this.show("Summary");
+    this.listeners = new AbortController();
+    guardKeys(host, this.listeners.signal);
+    followTheme((isDark) => this.setTheme(isDark), this.listeners.signal);
+    history.onTravel = () => this.draw();
+    this.draw();
   }
 
   // Adds the other stages and the generated code, which Python sends later so that the explorer shows sooner.
@@ -50,58 +58,76 @@ class App {
       Object.assign(this.data.regions[at], code);
       Object.assign(this.data.regions[at].graphs, graphs);
     });
+    if (this.tab !== "Summary") this.draw();
     this.root.removeAttribute("aria-busy");
-    if (this.graphsTab.state.graph) (this.graphsTab.drawTools(), this.graphsTab.drawPanel());
-    if (this.tab === "Streams") this.show(this.tab);
   }
 
-  // The theme is the user's choice, or else that of JupyterLab, of VS Code or of the system.
-  setTheme(isDark = this.isDark) {
-    this.isDark = isDark;
-    const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
-    const hostIsDark = jpThemeLight ? jpThemeLight === "false" : vscodeThemeKind && !vscodeThemeKind.includes("light");
-    this.root.classList.toggle("dark", this.isDark ?? hostIsDark ?? matchMedia("(prefers-color-scheme: dark)").matches);
+  setTheme(isDark) {
+    this.root.classList.toggle("dark", isDark);
     this.stepTab?.timeline.draw();
   }
 
-  show(name) {
-    const hadFocus = this.body.matches(":focus-within");
+  get place() {
+    return this.history.place;
+  }
+
+  get region() {
+    return this.data.regions[+this.place.region] ?? this.largest;
+  }
+
+  // The place after a change, in which null removes a key. A node does not outlast a change of region.
+  changed(change) {
+    const leavesRegion = change.region != null && this.data.regions[change.region] !== this.region;
+    const entries = Object.entries({ ...this.place, ...(leavesRegion && { ...NO_NODE, ...NO_CODE }), ...change });
+    return Object.fromEntries(entries.filter(([, value]) => value != null && value !== "").map(([key, value]) => [key, `${value}`]));
+  }
+
+  // A jump, which Back undoes.
+  go(change) {
+    const place = this.changed(change);
+    if (JSON.stringify(place) !== JSON.stringify(this.place)) this.history.push(place);
+    this.draw();
+  }
+
+  // Records what a control has changed within a tab, for when the user comes back.
+  note(change) {
+    this.history.replace(this.changed(change));
+  }
+
+  draw() {
+    const name = oneOf(Object.keys(this.tabs), this.place.tab);
+    const kept = () => ({ Step: this.stepTab, Graphs: this.graphsTab })[name];
+    this.arrows.forEach((arrow, at) => fill(arrow, { "aria-disabled": `${!this.history.canTravel(at ? 1 : -1)}` }));
+    if (name !== this.tab || !kept()) this.turnTo(name);
+    kept()?.shown();
+  }
+
+  turnTo(name) {
+    const hadFocus = this.body.matches(":focus-within") || this.bar.matches(":focus-within");
+    const scroller = () => this.body.querySelector(".prose") ?? this.body;
+    this.scrolled[this.tab] = scroller().scrollTop;
     for (const tab of this.bar.children) {
       fill(tab, { "aria-selected": `${tab.textContent === name}`, tabindex: tab.textContent === name ? 0 : -1 });
       if (tab.textContent === name && hadFocus) tab.focus({ preventScroll: true });
     }
     this.tab = name;
     this.body.className = name === "Step" || name === "Graphs" ? "" : "prose";
-    refill(this.body, this.tabs[name](this)).scrollTop = 0;
-    if (name === "Graphs") this.graphsTab.shown();
-  }
-
-  onTabKey({ key, target }) {
-    const next = { ArrowLeft: target.previousSibling ?? this.bar.lastChild, ArrowRight: target.nextSibling ?? this.bar.firstChild }[key];
-    next?.focus();
-    next?.click();
+    refill(this.body, this.tabs[name](this));
+    scroller().scrollTop = this.scrolled[name] ?? 0;
   }
 
   // Built on first use, which takes long for a large graph. Undefined if the stage is absent or still to come.
   graph(region, stage) {
-    const data = region.graphs[stage];
+    const data = STAGES.includes(stage) ? region.graphs[stage] : undefined;
     return data && (data.built ??= new Graph(region, stage));
   }
 
   regionChooser(onchange, regions = this.data.regions, chosen = this.region) {
-    const choose = (region) => onchange((this.region = region));
-    return regions.length > 1 && chooser("Region", regions, chosen, choose, (region) => region.title);
+    return regions.length > 1 && chooser("Region", regions, chosen, onchange, (region) => region.title);
   }
 
-  openGraph(graph) {
-    this.region = graph.region;
-    if (this.tab !== "Graphs") this.show("Graphs");
-    if (this.graphsTab.state.graph !== graph) this.graphsTab.open(graph);
-  }
-
-  select(node) {
-    this.openGraph(node.graph);
-    this.graphsTab.select(node);
+  openGraph(region, stage) {
+    this.go({ tab: "Graphs", region: region.index, stage, ...NO_NODE, ...NO_CODE });
   }
 
   jump(regionIndex, stage, name) {
@@ -111,7 +137,7 @@ class App {
   // A click handler that selects the node, or null if there is no such node.
   linkTo(region, stage, name) {
     const node = this.graph(region, stage)?.byName.get(name);
-    return node ? () => this.select(node) : null;
+    return node ? () => this.graphsTab.select(node) : null;
   }
 }
 
@@ -126,21 +152,21 @@ function unpack(packed) {
 // Starts the explorer in the exported HTML file.
 export async function page(css) {
   const [host, first, rest] = document.querySelectorAll("main, #first, #rest");
-  const app = new App(await unpack(first.textContent), host, css);
+  const app = new App(await unpack(first.textContent), host, css, new PageHistory());
   await app.receive(rest.textContent);
 }
 
 // The explorer as anywidget takes it.
 export const widget = (css) => ({
   async render({ model, el }) {
-    const app = new App(await unpack(model.get("first")), el.appendChild(h("div")), css);
+    const app = new App(await unpack(model.get("first")), el.appendChild(h("div")), css, new WidgetHistory());
     el.append(h("style", {}, `.${model.get("fallback_class")} { display: none; }`));
     const receive = () => model.get("rest") && app.receive(model.get("rest"));
     model.on("change:rest", receive);
     receive();
     return () => {
       model.off("change:rest", receive);
-      app.themeWatcher.disconnect();
+      app.listeners.abort();
     };
   },
 });

@@ -1,9 +1,10 @@
 // The SVG that shows a graph, with panning, zooming and keyboard navigation.
-import { button, fill, h, refill, s } from "./dom.js";
+import { fill, h, iconButton, refill, s } from "./dom.js";
+import { isHostKey } from "./host.js";
 import { drawLevel, HEADER, measure, measureLevel } from "./scene.js";
 
 const MARGIN = 16;
-const LEGIBLE = 0.75; // the smallest scale at which text can be read
+const LEGIBLE = 0.9; // the scale at which the smallest text is 10 px
 export const MAX_NEIGHBOURS = 80;
 const DIRECTIONS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
@@ -20,10 +21,16 @@ export class Canvas {
     const arrowhead = s("marker", marker, s("path", { d: "M0,0L8,4L0,8z" }));
     this.svg = s("svg", { class: "canvas", tabindex: 0, role: "application", "aria-label": "Graph" }, arrowhead, this.world);
     this.announcer = h("div", { class: "announcer", "aria-live": "polite" });
-    const zoom = (text, title, act) => button(text, act, { title, "aria-label": title });
-    const buttons = [zoom("+", "Zoom in", () => this.zoom(1.25)), zoom("−", "Zoom out", () => this.zoom(0.8)), zoom("fit", "Fit all", () => this.fit(0))];
+    const buttons = [iconButton("+", "Zoom in", () => this.zoom(1.25)), iconButton("−", "Zoom out", () => this.zoom(0.8)), iconButton("fit", "Fit all", () => this.fit(0))];
     this.element = h("div", { class: "surface" }, this.svg, h("div", { class: "zoom" }, buttons), this.announcer);
     fill(this.svg, { onpointerdown: this.drag.bind(this), onwheel: this.wheel.bind(this), onkeydown: this.key.bind(this) });
+  }
+
+  // Draws another graph, from its start.
+  open() {
+    this.cursor = undefined;
+    this.draw();
+    this.fit(LEGIBLE);
   }
 
   draw() {
@@ -34,11 +41,25 @@ export class Canvas {
     this.highlight();
   }
 
+  // Forward is left of backward, or above it if the graph first fits better that way.
   measureSides(graph) {
     const boxes = graph.sides.map((side) => measure(side, null));
-    let x = 0;
-    for (const box of boxes) Object.assign(box, { x: (x += box.w + MARGIN) - box.w - MARGIN, y: 0 });
-    return { boxes, edges: [], left: 0, top: 0, w: x - MARGIN, h: Math.max(0, ...boxes.map((box) => box.h)) };
+    const sum = (size) => boxes.reduce((total, box) => total + box[size] + MARGIN, -MARGIN);
+    const most = (size) => Math.max(0, ...boxes.map((box) => box[size]));
+    const [beside, stacked] = [{ w: sum("w"), h: most("h") }, { w: most("w"), h: sum("h") }];
+    graph.isStacked ??= this.scaleToFit(stacked) > this.scaleToFit(beside);
+    let [x, y] = [0, 0];
+    for (const box of boxes) {
+      Object.assign(box, { x, y });
+      if (graph.isStacked) y += box.h + MARGIN;
+      else x += box.w + MARGIN;
+    }
+    return { boxes, edges: [], left: 0, top: 0, ...(graph.isStacked ? stacked : beside) };
+  }
+
+  scaleToFit({ w, h: tall }) {
+    const { width, height } = this.svg.getBoundingClientRect();
+    return Math.min(1.1, (width - 2 * MARGIN) / w, (height - 2 * MARGIN) / tall);
   }
 
   boxOf(part) {
@@ -79,27 +100,34 @@ export class Canvas {
     const after = this.boxOf(fold);
     this.camera.x += (before.absolute.x + before.w / 2 - after.absolute.x - after.w / 2) * this.camera.scale;
     this.camera.y += (before.absolute.y - after.absolute.y) * this.camera.scale;
-    const { width } = this.svg.getBoundingClientRect();
-    const scale = Math.min(this.camera.scale, Math.max(LEGIBLE, (width - 2 * MARGIN) / after.w));
-    this.zoom(scale / this.camera.scale);
+    const scale = Math.max(LEGIBLE, Math.min(Math.max(1, this.camera.scale), this.scaleToFit({ w: after.w, h: 0 })));
+    if (fold.open) this.zoom(scale / this.camera.scale, this.onScreen(after));
     this.bringIntoView(after);
   }
 
+  // The middle of a box's top edge, as a pointer event would give it.
+  onScreen(box) {
+    const { left, top } = this.svg.getBoundingClientRect();
+    const { x, y, scale } = this.camera;
+    return { clientX: left + x + (box.absolute.x + box.w / 2) * scale, clientY: top + y + box.absolute.y * scale };
+  }
+
+  // Zooms to a node, unless the user has just clicked it.
   show(node) {
     if (!this.boxOf(node)) {
       this.state.graph.reveal(node);
       this.draw();
-      this.centreOn(this.boxOf(node));
-    }
-    this.cursor = this.boxOf(node);
-    this.highlight();
-    if (this.cursor) this.bringIntoView(this.cursor);
-  }
-
-  centreOn(box) {
+    } else if (this.cursor?.part === node) return;
+    const box = (this.cursor = this.boxOf(node));
+    if (!box) return;
     const { width, height } = this.svg.getBoundingClientRect();
-    const scale = Math.max(this.camera.scale, 0.85);
-    if (box) this.move({ scale, x: width / 2 - (box.absolute.x + box.w / 2) * scale, y: Math.min(MARGIN, height / 2 - box.absolute.y * scale) });
+    const scale = Math.max(1, this.camera.scale);
+    // As near to the middle as leaves no empty band beside a graph that is larger than the canvas.
+    const shift = (middle, size, room) => {
+      const spare = room - size * scale;
+      return spare > 2 * MARGIN ? spare / 2 : Math.min(MARGIN, Math.max(spare - MARGIN, room / 2 - middle * scale));
+    };
+    this.move({ scale, x: shift(box.absolute.x + box.w / 2, this.level.w, width), y: shift(box.absolute.y + box.h / 2, this.level.h, height) });
   }
 
   bringIntoView(box) {
@@ -109,12 +137,10 @@ export class Canvas {
     this.move({ x: within(x, box.absolute.x, box.w, width), y: within(y, box.absolute.y, box.h, height) });
   }
 
-  // Fits the graph's width, and also its height if that takes a scale of at least `least`.
-  fit(least = LEGIBLE) {
-    const { width, height } = this.svg.getBoundingClientRect();
-    const { w, h: tall } = this.level;
-    const scale = Math.min(1.1, (width - 2 * MARGIN) / w, Math.max(least, (height - 2 * MARGIN) / tall));
-    if (scale > 0) this.move({ scale, x: (width - w * scale) / 2, y: MARGIN });
+  // Shows the whole graph, or its top left if that would take a scale below `least`.
+  fit(least) {
+    const scale = Math.max(least, this.scaleToFit(this.level));
+    this.move({ scale, x: Math.max(MARGIN, (this.svg.getBoundingClientRect().width - this.level.w * scale) / 2), y: MARGIN });
   }
 
   zoom(factor, around) {
@@ -169,7 +195,7 @@ export class Canvas {
       "]": () => showCopy(1),
     };
     const direction = DIRECTIONS[event.key];
-    if (event.ctrlKey || event.metaKey || !(direction || actions[event.key])) return;
+    if (isHostKey(event) || !(direction || actions[event.key])) return;
     event.preventDefault();
     if (!direction) actions[event.key]();
     else if (event.shiftKey) this.move({ x: this.camera.x - 60 * direction[0], y: this.camera.y - 60 * direction[1] });

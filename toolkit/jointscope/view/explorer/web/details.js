@@ -1,16 +1,12 @@
 // The side panel's facts about the selected node, with links to related nodes and kernels.
-import { byteSize, facts, h, hint, link, refill, sourceLines } from "./dom.js";
+import { byteSize, facts, firstFew, h, hint, link, sourceLines } from "./dom.js";
 import { STAGES } from "./graph.js";
+import { definitionOf } from "./listing.js";
 
 const FIRST_LINKS = 8;
 
-function nodeLinks(app, nodes) {
-  const each = (node) => link(node.computes ? node.name : node.heading, () => app.select(node));
-  const list = h("span", { class: "links" }, nodes.slice(0, FIRST_LINKS).map(each));
-  const rest = nodes.length - FIRST_LINKS;
-  if (rest > 0) list.append(link(`${rest} more`, () => refill(list, nodes.map(each))));
-  return nodes.length > 0 && list;
-}
+const nodeLinks = (app, nodes) =>
+  nodes.length > 0 && firstFew(h("span", { class: "links" }), nodes, FIRST_LINKS, (node) => link(node.heading, () => app.graphsTab.select(node)));
 
 // A forward op and the backward ops that differentiate it may be in different graphs.
 function partnersOf(app, node) {
@@ -18,7 +14,8 @@ function partnersOf(app, node) {
   const graph = (other) => app.graph(region, stage === "joint" || stage === "dynamo" ? "joint" : other);
   if (node.phase === "backward" && node.fate !== "recomputed") {
     const found = ["forward", "joint"].map((other) => graph(other)?.byName.get(node.partner)).find(Boolean);
-    return ["forward partner", found ? [found] : []];
+    // A run file before version 6 names the getitem of an op that returns several tensors.
+    return ["forward partner", found?.op === "getitem" ? found.inputs : found ? [found] : []];
   }
   const joint = app.graph(region, "joint");
   const origin = stage === "dynamo" ? node.name : node.origin;
@@ -28,15 +25,38 @@ function partnersOf(app, node) {
   return ["backward partner", own.length ? own : shared];
 }
 
-function kernelsOf(app, node, stages) {
-  const lowered = ["forward", "backward"].flatMap((stage) => (stages[stage] ?? []).filter((other) => other.computes));
-  const pairs = new Map(lowered.flatMap((other) => other.kernels.map((name) => [other.graph.stage + name, [other.graph.stage, name]])));
-  const each = ([stage, name]) => {
-    const short = name.length > 26 ? `${name.slice(0, 19)}…${name.slice(-6)}` : name;
-    return h("div", { title: name }, `${stage}: `, link(short, () => app.graphsTab.showCode(node.graph.region, stage, name)));
-  };
-  if (pairs.size) return [...pairs.values()].map(each);
-  return node.computes && node.graph.region.code.forward && "none: it is a view, or was optimised away";
+// The node that stands for `node` in another stage's graph: the same op, or else its partner.
+export function counterpart(app, node, graph) {
+  if (node.graph === graph) return node;
+  const same = graph.sameOp(node, node.graph.stage);
+  const found = same.length ? same : partnersOf(app, node)[1].flatMap((partner) => graph.sameOp(partner, partner.graph.stage));
+  const score = (other) => 10 * +(other.phase === node.phase) + other.prominence;
+  return found.toSorted((a, b) => score(b) - score(a))[0];
+}
+
+// The rows for a node's kernels, and for the lines of Inductor's code that launch them for this node.
+function kernelRows(app, node, stages) {
+  const { code } = node.graph.region;
+  const [kernels, launches] = [new Map(), new Map()];
+  for (const { graph, kernels: names, kernelLines } of ["forward", "backward"].flatMap((stage) => stages[stage] ?? [])) {
+    const { stage } = graph;
+    const codeLink = (text, marks) => link(text, () => app.graphsTab.showCode(stage, marks));
+    for (const name of code[stage] ? names : []) {
+      // Layers share a kernel. A run file before version 6 does not say which of its launches is whose.
+      const all = graph.launches.get(name) ?? [];
+      const own = all.filter((line) => all.length === 1 || kernelLines.includes(line));
+      for (const line of own) launches.set(`${stage} ${line}`, codeLink(`${stage} line ${line}`, { line }));
+      if (!own.length && all.length) launches.set(`${stage} ${name}`, codeLink(`one of ${all.length} lines; this run does not say which`, { kernel: name }));
+      if (kernels.has(stage + name)) continue;
+      const short = name.length > 26 ? `${name.slice(0, 19)}…${name.slice(-6)}` : name;
+      const line = definitionOf(code[stage], name) || own[0];
+      kernels.set(stage + name, h("div", { title: name }, `${stage}: `, codeLink(short, line ? { line } : { kernel: name })));
+    }
+  }
+  return [
+    ["Inductor kernel", kernels.size ? [...kernels.values()] : node.computes && code.forward && "none: it is a view, or was optimised away"],
+    ["launched at", launches.size > 0 && h("span", { class: "links" }, [...launches.values()])],
+  ];
 }
 
 export function details(app, node) {
@@ -49,15 +69,17 @@ export function details(app, node) {
   const racing = node.races.map((name) => node.graph.byName.get(name));
   const rows = [
     ["op", node.computes ? node.op : node.kind],
+    ["part of", node.decomposedFrom],
     ["tensor", node.type && `${node.type}${node.nbytes == null ? "" : `, ${byteSize(node.nbytes)}`}`],
     ["module", node.module],
+    ["class", node.graph.classes.get(node.module)],
     ["source", node.source && sourceLines(node.source)],
     [node.fate, node.fate && (reason ?? "yes")],
     ["stream", node.stream],
     ...node.notes,
     ["races with", racing.length > 0 && [nodeLinks(app, racing.filter(Boolean)), racing.includes(undefined) && " the caller's stream"]],
     [partnerKind, nodeLinks(app, partners)],
-    ["Inductor kernel", kernelsOf(app, node, stages)],
+    ...kernelRows(app, node, stages),
     ["same op", elsewhere.length > 0 && elsewhere.map((other) => h("div", { class: "links", "data-stage": other }, `${other}:`, nodeLinks(app, stages[other])))],
     ["reads", nodeLinks(app, node.inputs)],
     ["waits for", nodeLinks(app, node.waits)],

@@ -16,12 +16,26 @@ export function fill(element, attributes, children = []) {
 export const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
 export const s = (tag, attributes = {}, ...children) => fill(document.createElementNS(SVG, tag), attributes, children);
 
+// Replaces the children. If one had the focus, that goes to the new control at its place, or else to the element.
 export function refill(element, ...children) {
+  const controls = () => [...element.querySelectorAll("button, select, input, [tabindex]")];
+  const at = element.matches(":focus-within") ? controls().indexOf(element.getRootNode().activeElement) : -1;
   element.replaceChildren();
-  return fill(element, {}, children);
+  fill(element, {}, children);
+  if (at >= 0) (controls()[at] ?? fill(element, { tabindex: -1 })).focus({ preventScroll: true });
+  return element;
 }
 
+// Fills `list` with the first items, and a link that shows the rest.
+export function firstFew(list, items, limit, draw) {
+  const more = items.length > limit && link(`${items.length - limit} more`, () => refill(list, items.map(draw)));
+  return fill(list, {}, [items.slice(0, limit).map(draw), more]);
+}
+
+export const oneOf = (values, wanted, otherwise = values[0]) => (values.includes(wanted) ? wanted : otherwise);
+
 export const button = (text, onclick, attributes = {}) => h("button", { type: "button", onclick, ...attributes }, text);
+export const iconButton = (icon, title, onclick) => button(icon, onclick, { title, "aria-label": title });
 export const link = (text, onclick) => button(text, onclick, { class: "link" });
 export const hint = (...text) => h("p", { class: "hint" }, text);
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
@@ -72,29 +86,41 @@ export function switcher(label, names, chosen, onchange) {
 export const byColumn = (at) => (a, b) =>
   (b.numbers[at] ?? -1) - (a.numbers[at] ?? -1) || a.cells[at].localeCompare(b.cells[at], "en", { numeric: true });
 
+// A path or a name may wrap after its dots and underscores, so that no column is pushed out of view.
+const breakable = (text) => text.split(/(?<=\w[._/])(?=[a-z]{3})/i).flatMap((piece, at) => (at ? [h("wbr"), piece] : piece));
+
 // Each row has `cells` to show and `numbers` to sort by. `clickOf(row)` returns its click handler, if it has one.
-export function table(header, rows, clickOf) {
+// `view` holds the order and the length that the user chose. Pass the same object again to keep those.
+/** @type {(header: any, rows: any[], clickOf?: any, view?: any) => HTMLElement} */
+export function table(header, rows, clickOf, view = {}) {
   const body = h("tbody");
   const columns = [...header.keys()].filter((column) => !rows.length || rows.some((row) => row.cells[column]));
   // In a wide table, the sentence at the end of a row gets a line of its own.
   const below = columns.length > 5 && header[columns.at(-1)].startsWith("why") ? columns.pop() : null;
   const drawRow = (row) => {
     const onclick = clickOf?.(row);
-    const cell = (text, first) => h("td", { class: text.length < 32 && "short" }, first && onclick ? link(text) : text);
+    const cell = (text, first) => {
+      const content = text.length < 16 ? text : breakable(text);
+      return h("td", { class: text.length < 16 ? "short" : /[^\s._/]{28}/.test(text) && "long" }, first && onclick ? link(content) : content);
+    };
     const line = (kind, cells) => h("tr", { onclick, class: `${kind}${onclick ? " jumps" : ""}` }, cells);
     const cells = columns.map((column) => cell(row.cells[column], !column));
     return below ? [line("joined", cells), line("hint", h("td", { colspan: 9 }, row.cells[below]))] : line("", cells);
   };
-  const draw = (limit) => {
-    const more = link(`Show all ${count(rows.length, "row")}`, () => draw(Infinity));
-    refill(body, rows.slice(0, limit).map(drawRow), rows.length > limit && h("tr", {}, h("td", { colspan: 9 }, more)));
+  const ordered = ({ column, isReversed }) => {
+    const sorted = column == null ? rows : rows.toSorted(byColumn(column));
+    return isReversed ? sorted.toReversed() : sorted;
+  };
+  const draw = (change) => {
+    const { limit = FIRST_ROWS } = Object.assign(view, change);
+    const more = link(`Show all ${count(rows.length, "row")}`, () => draw({ limit: Infinity }));
+    refill(body, ordered(view).slice(0, limit).map(drawRow), rows.length > limit && h("tr", {}, h("td", { colspan: 9 }, more)));
   };
   const sort = (column) => {
-    const sorted = rows.toSorted(byColumn(column));
-    rows = sorted.every((row, at) => row === rows[at]) ? sorted.reverse() : sorted;
-    draw(FIRST_ROWS);
+    const shown = ordered(view);
+    draw({ column, isReversed: ordered({ column, isReversed: false }).every((row, at) => row === shown[at]) });
   };
-  draw(FIRST_ROWS);
+  draw({});
   const headings = columns.map((column) => h("th", {}, button(header[column], () => sort(column), { title: "Sort" })));
   return h("div", { class: "scrolls" }, h("table", {}, h("thead", {}, h("tr", {}, headings)), body));
 }

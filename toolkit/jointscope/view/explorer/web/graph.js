@@ -11,15 +11,20 @@ export class Graph {
     this.stage = stage;
     this.moved = new Map(region.moved); // saved tensors that the memory plan offloads or compresses
     this.colourings = data.colourings;
+    this.launches = new Map(data.launches); // for each kernel, the lines of Inductor's code that launch it
+    this.classes = new Map(region.classes); // by module
+    this.classPaths = new Map();
     const { name, op, kind, phase, stream, module, label, fate, origin, partner, kernels, nbytes, computes } = data.columns;
     const { role, type, source, inputs, waits_for: waits, races_with: races, heading, notes } = data.columns;
+    const { kernel_lines: kernelLines, decomposed_from: decomposedFrom, prominence, call } = data.columns;
     // Spelled out, because objects of one shape are several times as quick to make.
     this.nodes = name.map((_, at) => ({
       at, graph: this, parent: null, side: null, users: [], outputs: [], computes: computes[at],
       name: name[at], op: op[at], kind: kind[at], phase: phase[at], stream: stream[at], module: module[at],
       label: label[at], fate: fate[at], origin: origin[at], partner: partner[at], kernels: kernels[at],
       nbytes: nbytes[at], role: role[at], type: type[at], source: data.sources[source[at]], inputs: inputs[at],
-      waits: waits[at], races: races[at], heading: heading[at], notes: notes[at],
+      waits: waits[at], races: races[at], heading: heading[at], notes: notes[at], kernelLines: kernelLines[at],
+      decomposedFrom: decomposedFrom[at], prominence: prominence[at], call: call[at],
     }));
     this.byName = new Map(this.nodes.map((node) => [node.name, node]));
     for (const [at, label] of data.outputs) this.nodes[at].outputs.push(label);
@@ -29,6 +34,9 @@ export class Graph {
       [node.inputs, node.waits] = [named(node.inputs), named(node.waits)];
       if (node.parent) for (const input of node.inputs) input.users.push(node);
     }
+    // Python names a race only on its later node.
+    const pairs = this.nodes.flatMap((node) => named(node.races).map((earlier) => [earlier, node.name]));
+    for (const [earlier, later] of pairs) earlier.races = [...new Set([...earlier.races, later])];
   }
 
   // Replaces node indices by nodes, and sets each part's parent and side (forward or backward).
@@ -49,18 +57,14 @@ export class Graph {
     }
   }
 
-  // The nodes that match every word. Source text and kernel names are a last resort, since many ops share them.
-  search(text) {
-    const words = text.toLowerCase().split(/\s+/).filter(Boolean);
-    const own = ({ name, heading, op, module, type, stream, source, role }) => [name, heading, op, module, type, stream, source?.place, role];
-    const find = (fields) =>
-      this.nodes.filter((node) => {
-        const all = node.parent ? fields(node).join("\n").toLowerCase() : "";
-        return words.length && words.every((word) => all.includes(word));
-      });
-    const found = find(own);
-    const isNamed = (node) => words.includes(node.name.toLowerCase());
-    return found.length ? found.sort((a, b) => isNamed(b) - isNamed(a)) : find((node) => [...own(node), node.source?.text, ...node.kernels]);
+  // The classes of a module and of those around it, innermost first.
+  classesAround(module) {
+    if (!module) return [];
+    if (!this.classPaths.has(module)) {
+      const outer = this.classesAround(module.slice(0, Math.max(0, module.lastIndexOf("."))));
+      this.classPaths.set(module, [this.classes.get(module), ...outer].filter(Boolean));
+    }
+    return this.classPaths.get(module);
   }
 
   // The nearest producers and consumers of a node, in graph order.

@@ -3,6 +3,7 @@
 const ROW_GAP = 26;
 const BOX_GAP = 16;
 const SWEEPS = 8;
+const gapBetween = (a, b) => (a.box || b.box ? BOX_GAP : BOX_GAP / 2);
 
 // `boxes` have a `w` and an `h`, and get an `x` and a `y`. Each edge has the indices `from` < `to`,
 // and gets a `path`. Returns the size of the whole.
@@ -15,6 +16,7 @@ export function layOut(boxes, edges) {
   const filled = rows.filter(Boolean);
   reduceCrossings(filled);
   straighten(filled);
+  pullInTrunks(filled, routes);
 
   const left = Math.min(...filled.map((row) => row[0].x - row[0].w / 2));
   let top = 0;
@@ -100,7 +102,7 @@ function pack(row, idealXs) {
   let offset = 0;
   row.forEach((point, at) => {
     const before = row[at - 1];
-    if (before) offset += (before.w + point.w) / 2 + (before.box || point.box ? BOX_GAP : BOX_GAP / 2);
+    if (before) offset += (before.w + point.w) / 2 + gapBetween(before, point);
     point.offset = offset;
     const weight = point.box && !point.box.tag ? 40 * point.w : point.w + 4;
     let block = { members: [point], weight, sum: (idealXs[at] - offset) * weight };
@@ -111,6 +113,21 @@ function pack(row, idealXs) {
     blocks.push(block);
   });
   for (const { members, sum, weight } of blocks) for (const point of members) point.x = sum / weight + point.offset;
+}
+
+// Bends only line up with each other, so a trunk can end up far from its boxes. Moves it back as far as there is room.
+function pullInTrunks(rows, routes) {
+  for (const row of rows) row.forEach((point, at) => Object.assign(point, { before: row[at - 1], after: row[at + 1] }));
+  const room = (a, b) => (a && b ? Math.max(0, b.x - a.x - (a.w + b.w) / 2 - gapBetween(a, b)) : Infinity);
+  const longest = new Map(routes.toSorted((a, b) => a.length - b.length).map((route) => [route[0], route]));
+  const trunks = [...longest.values()].filter((route) => route.length > 2);
+  const offCourse = (route) => (route[0].x + route.at(-1).x - route[1].x - route.at(-2).x) / 2;
+  // The nearest go first, which makes room for those outside them.
+  for (const route of trunks.sort((a, b) => Math.abs(offCourse(a)) - Math.abs(offCourse(b)))) {
+    const bends = route.slice(1, -1);
+    const shift = bends.reduce((by, bend) => Math.max(-room(bend.before, bend), Math.min(room(bend, bend.after), by)), offCourse(route));
+    for (const bend of bends) bend.x += shift;
+  }
 }
 
 function pathAlong(route) {

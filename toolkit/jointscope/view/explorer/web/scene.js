@@ -85,7 +85,7 @@ export function measureLevel(parts, frame, hasTags) {
     for (const node of nodes) {
       for (const source of node.inputs) follow(source, node, "");
       for (const source of node.waits) follow(source, node, "wait");
-      for (const name of node.races) follow(node.graph.byName.get(name), node, "race");
+      for (const other of node.races.map((name) => node.graph.byName.get(name))) if (other?.at < node.at) follow(other, node, "race");
       for (const user of node.users) if (user.side === node.side && !boxOf.has(user)) leaving.push(user);
     }
     for (const [source, style] of box.part.parts && outside.size > MAX_TAGS ? [] : outside) {
@@ -175,9 +175,10 @@ function drawClosed(box, view) {
     s("title", {}, part?.label && part.parts ? part.label : (part ?? box.target).name),
     part?.kind === "repeat" && [body(7), body(3.5)],
     body(0),
+    part && s("rect", { class: "ring", x: -4, y: -4, width: w + 8, height: height + 8, rx: rx + 3 }),
     box.lines.map((line, at) => svgText(line, w / 2, (box.tag ? 14 : 16) + 14 * at, "middle", at || box.tag ? "fact" : "title")),
     part?.parts && colourBar(nodes, view.colouring, w, height),
-    part?.parts && hits && svgText(`${hits} found`, w - 4, -3, "end", "hits"),
+    part?.parts && hits && svgText(`${hits} found`, w - 4, -7, "end", "hits"),
   );
 }
 

@@ -1,5 +1,6 @@
 // The CUDA graphs tab: the cudagraph tree, with a slider that highlights the path of one step.
 import { h, hint, link, refill, s, shorten, svgText, swatch, table, textWidth } from "./dom.js";
+import { keyHandler } from "./host.js";
 import { layOut } from "./layout.js";
 
 const MAX_CALLS = 24;
@@ -9,11 +10,16 @@ export function cudagraphsTab(app) {
   const last = events.reduce((latest, { first, repeats }) => Math.max(latest, first + repeats - 1), 0);
   const [tree, strip, calls, inputs] = [h("div", { class: "scrolls" }), h("div"), h("div"), h("div")];
   const number = h("output");
-  const slider = h("input", { type: "range", min: 0, max: last, value: last, "aria-label": "Step", oninput: () => showStep(+slider.value) });
-  const showInputs = (box) => {
+  const slider = h("input", { type: "range", min: 0, max: last, value: app.place.step ?? last, "aria-label": "Step" });
+  slider.oninput = () => (app.note({ step: slider.value }), showStep(+slider.value));
+  const drawInputs = (box) => {
     const region = app.data.regions.find((each) => each.id === box.region);
     const graph = region && app.graph(region, box.phase === "backward" ? "backward" : "forward");
-    refill(inputs, h("h2", {}, `Inputs of #${box.ids[0]}`), graph && link("Show its graph", () => app.openGraph(graph)), table(["input", "is", "size"], box.inputs));
+    refill(inputs, h("h2", {}, `Inputs of #${box.ids[0]}`), graph && link("Show its graph", () => app.openGraph(region, graph.stage)), table(["input", "is", "size"], box.inputs));
+  };
+  const showInputs = (box) => {
+    app.note({ recording: box.ids[0] });
+    drawInputs(box);
     inputs.scrollIntoView({ block: "nearest" });
   };
   const showStep = (step) => {
@@ -23,7 +29,8 @@ export function cudagraphsTab(app) {
     refill(strip, stripChart(events, kinds, step, last));
     refill(calls, table([`step ${step}`, ...columns], now));
   };
-  showStep(last);
+  showStep(+slider.value);
+  for (const box of boxes) if (box.ids[0] === +app.place.recording) drawInputs(box);
   return [
     h("div", { class: "tools" }, h("label", {}, "Step", slider, number)),
     hint("Each box is a recording, below the one that ran before it. This step's are outlined. Click one for its inputs."),
@@ -41,7 +48,7 @@ function treeChart(recordings, active, showInputs) {
   const isActive = (at) => recordings[at - 1]?.ids.some((id) => active.has(id));
   const drawBox = (box, at) => {
     const each = recordings[at - 1];
-    const handlers = each && { role: "button", tabindex: 0, onclick: () => showInputs(each), onkeydown: (event) => event.key === "Enter" && showInputs(each) };
+    const handlers = each && { role: "button", tabindex: 0, onclick: () => showInputs(each), onkeydown: keyHandler({ Enter: () => showInputs(each) }) };
     return s(
       "g",
       { class: each ? `node filled${isActive(at) ? " active" : ""}` : "tag", transform: `translate(${box.x},${box.y})`, ...handlers },

@@ -9,14 +9,17 @@ export function functionsTab(app) {
     const titles = steps.map(([title], at) => `${at + 1}. ${title}`);
     // The only use of innerHTML. Python wrote this markup, and escaped all text in it.
     const showStep = (title) => (page.innerHTML = steps[titles.indexOf(title)][1]);
-    showStep(titles[0]);
+    const first = titles[app.place.page - 1] ?? titles[0];
+    showStep(first);
     refill(
       body,
       h("p", { class: "links" }, h("span", {}, `It is ${state}.`), links.map(([phase, place]) => link(`Show its ${phase} in the graph`, () => app.jump(...place)))),
-      switcher("Step", titles, titles[0], showStep),
+      switcher("Step", titles, first, (title) => (app.note({ page: titles.indexOf(title) + 1 }), showStep(title))),
       page,
     );
   };
-  draw(functions[0]);
-  return [h("div", { class: "tools" }, chooser("Function", functions, functions[0], draw, (each) => each.title)), body];
+  const chosen = functions[+app.place.function] ?? functions[0];
+  const choose = (each) => (app.note({ function: functions.indexOf(each) }), draw(each));
+  draw(chosen);
+  return [h("div", { class: "tools" }, chooser("Function", functions, chosen, choose, (each) => each.title)), body];
 }

@@ -1,12 +1,14 @@
 // The Summary tab: what compiled, what ran eagerly, the findings and the memory timeline.
-import { byteSize, h, hint, link, refill, s, svgText, swatch, table } from "./dom.js";
+import { byteSize, h, hint, link, oneOf, refill, s, svgText, swatch, table } from "./dom.js";
+
+const MAX_HEADROOM = 2; // a measured peak above this many times the region's would flatten the chart
 
 export function summaryTab(app) {
   const { data } = app;
-  const toRegion = (row) => () => ((app.region = data.regions[row.region]), app.show("Graphs"));
+  const toRegion = (row) => () => app.go({ tab: "Graphs", region: row.region });
   const list = (texts) => h("ul", {}, texts.map((text) => h("li", {}, text)));
   return [
-    data.step && [h("h2", {}, "Step"), hint(data.headline), list(data.largest), link("Open Step", () => app.show("Step"))],
+    data.step && [h("h2", {}, "Step"), hint(data.headline), list(data.largest), link("Open Step", () => app.go({ tab: "Step" }))],
     h("h2", {}, "Compiled"),
     !data.step && hint(data.headline),
     data.regions.length ? table(data.overview.header, data.overview.rows, toRegion) : hint("Nothing."),
@@ -34,7 +36,7 @@ function findingCard(app, { severity, code, message, source, inside, fix, link: 
       "p",
       { class: "links" },
       place && link(exact ? "Show its node" : code === "graph-break" ? "Show the node before it" : "Show its region", () => app.jump(...place)),
-      app.tabs[tab] && link(`Open ${tab}`, () => ((app.region = app.data.regions[place?.[0]] ?? app.region), app.show(tab))),
+      app.tabs[tab] && link(`Open ${tab}`, () => app.go({ tab, ...(place && { region: place[0] }) })),
     ),
   );
 }
@@ -45,22 +47,26 @@ function memorySection(app) {
   if (!regions.length) return measured != null && [h("h2", {}, "Memory"), h("p", {}, `The step peaked at ${byteSize(measured)}.`)];
   const body = h("div");
   const draw = (region) => {
-    const { peak, phase, estimate, alive, levels } = region.memory;
+    const { peak, phase, estimate, alive, others, levels } = region.memory;
     // Looked up at the click, because these graphs arrive after the summary is drawn.
     const clickOf = ({ node }) => node && (() => app.linkTo(region, ...node)?.());
     const predicted = `Region ${region.title} peaks at ${byteSize(peak)} in ${phase}${estimate ? ", before Inductor's fusion" : ""}.`;
     const whole = measured != null && ` The whole step measured ${byteSize(measured)}, with workspaces and code outside the region.`;
     const chart = h("div", {}, memoryChart(region.memory, measured), h("div", { class: "legend" }, levels.map(swatch)));
-    const tensors = table(["alive at the peak ▼", "size", "as"], alive, clickOf);
+    const showsAll = app.place.alive === "all";
+    const more = link(`${others.length} more, of ${byteSize(others.reduce((sum, row) => sum + row.numbers[1], 0))}`, () => (app.note({ alive: "all" }), draw(region)));
+    const tensors = h("div", {}, table(["alive at the peak ▼", "size", "as"], showsAll ? [...alive, ...others] : alive, clickOf), !showsAll && others.length > 0 && more);
     refill(body, h("p", {}, predicted, whole), h("div", { class: "pair" }, chart, tensors));
   };
   const highest = regions.reduce((best, region) => (region.memory.peak > best.memory.peak ? region : best));
-  draw(highest);
-  return [h("h2", {}, "Memory"), app.regionChooser(draw, regions, highest), body];
+  const chosen = oneOf(regions, app.data.regions[+app.place.memory], highest);
+  draw(chosen);
+  return [h("h2", {}, "Memory"), app.regionChooser((region) => (app.note({ memory: region.index }), draw(region)), regions, chosen), body];
 }
 
 function memoryChart({ levels, peak, peakAt, backwardAt }, measured) {
-  const [width, height, top] = [520, 170, Math.max(peak, measured ?? 0) * 1.15];
+  const fits = measured != null && measured <= MAX_HEADROOM * peak;
+  const [width, height, top] = [380, 150, Math.max(peak, fits ? measured : 0) * 1.25];
   const y = (bytes) => height * (1 - bytes / top);
   let heights = levels[0][2].map(() => 0);
   const areas = levels.map(([, colour, level]) => {
@@ -73,9 +79,10 @@ function memoryChart({ levels, peak, peakAt, backwardAt }, measured) {
     "svg",
     { class: "chart", viewBox: `-64 0 ${width + 72} ${height + 20}`, role: "img", "aria-label": "Memory over the step" },
     areas.reverse(),
-    s("path", { class: "axis", d: `M0,0V${height}H${width}${backwardAt < 1 ? `M${middle},${height + 16}V0` : ""}` }),
+    s("path", { class: "axis", d: `M0,0V${height}H${width}${backwardAt < 1 ? `M${middle},${height + 16}V14` : ""}` }),
     [0, peak / 2, peak].map((bytes) => svgText(byteSize(bytes), -6, y(bytes) + 4, "end")),
-    measured != null && [s("path", { class: "edge plain race", "stroke-dasharray": "5 4", d: `M0,${y(measured)}H${width}` }), svgText("measured", 5, y(measured) - 5)],
+    measured != null && !fits && svgText(`↑ measured ${byteSize(measured)}, off this scale`, 5, 9),
+    fits && [s("path", { class: "edge plain race", "stroke-dasharray": "5 4", d: `M0,${y(measured)}H${width}` }), svgText("measured", 5, y(measured) - 5)],
     svgText("▼", peakAt * width, y(peak) - 2, "middle", "title"),
     svgText("forward", middle / 2, height + 15, "middle"),
     backwardAt < 1 && svgText("backward", (middle + width) / 2, height + 15, "middle"),

@@ -1,5 +1,6 @@
 // The canvas of the Step tab: lanes of bars above the memory levels, on one time axis that zooms and pans.
 import { byteSize, duration, fill, h, shorten } from "./dom.js";
+import { isHostKey } from "./host.js";
 
 const [LEFT, RIGHT, TOP, LANE, BAR, MEMORY, AXIS] = [124, 12, 6, 26, 20, 170, 22];
 const THIN = 3; // bars of fewer pixels are blended into columns
@@ -18,8 +19,9 @@ function lastAt(items, time, timeOf = (item) => item) {
 const tooltip = (bar) => (bar ? [bar.name, bar.module, duration(bar.end - bar.start)].filter(Boolean).join("\n") : "");
 
 export class Timeline {
-  constructor(step, onSelect, onOpen) {
+  constructor(step, { onMove, onSelect, onOpen }) {
     this.step = step;
+    this.onMove = onMove;
     this.onSelect = onSelect;
     this.onOpen = onOpen;
     this.start = 0; // of the part in view
@@ -73,6 +75,7 @@ export class Timeline {
   move(start, length = this.length) {
     [this.start, this.length] = [Math.max(0, Math.min(start, this.step.end - length)), length];
     this.draw();
+    this.onMove();
   }
 
   zoom(factor, around = this.selected?.start ?? this.start + this.length / 2) {
@@ -122,7 +125,7 @@ export class Timeline {
       "-": () => this.zoom(0.5),
       0: () => this.move(0, end),
     }[event.key];
-    if (!action || event.ctrlKey || event.metaKey) return;
+    if (!action || isHostKey(event)) return;
     event.preventDefault();
     action();
   }
@@ -163,7 +166,7 @@ export class Timeline {
       const alpha = kind === "span" && this.matches && !this.matches(bar) ? 0.15 : 1;
       if (to - from >= THIN) box(colour, from, y, to - from - (to - from > 6 ? 1 : 0), BAR, alpha);
       else for (let x = Math.floor(from); x < to; x++) columns.set(x, [(columns.get(x)?.[0] ?? 0) + alpha * (Math.min(to, x + 1) - Math.max(from, x)), colour]);
-      const letters = Math.floor((to - from - 2) / 6.5);
+      const letters = Math.floor((to - from - 4) / 6.5);
       const text = kind === "layer" && bar.name.length > letters ? bar.name.split(".").at(-1) : bar.name;
       if (letters < Math.min(8, text.length)) continue;
       write(text.length > letters ? `${text.slice(0, letters - 1)}…` : text, (from + to) / 2, y + BAR / 2, "center", fills[kind] || alpha < 1 ? ink : "#111111");
