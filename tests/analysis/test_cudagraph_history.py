@@ -294,7 +294,7 @@ def test_a_queue_of_replays_gives_the_history_that_one_at_a_time_does():
         assert queued.tree() == one_by_one.tree()
 
 
-def test_the_slider_lights_the_path_of_its_step():
+def test_the_picture_lights_the_path_of_its_step():
     tree = stored("two_parameters").cudagraphs
     lit = [
         re.findall(
@@ -303,10 +303,6 @@ def test_the_slider_lights_the_path_of_its_step():
         for step in (0, 3, 7)
     ]
     assert lit == [[], ["r0", "r1"], ["r2", "r3"]]
-    view = tree.show()
-    slider, page = view.widget.children
-    slider.value = 5
-    assert "p moved" in page.value
-    assert page.value == tree.show(5).to_html()
+    assert tree.show().to_html(5) == tree.show(5).to_html() == tree.show(5).widget.value
     with pytest.raises(ValueError, match="from 0 to 14"):
         tree.show(15)

@@ -20,17 +20,28 @@ CELLS = {
     "fails": "%%jointscope kept\ntorch.compile(lambda x: x.cos(), backend='aot_eager')(x)\n1 / 0",
     "kept": "print(len(kept.regions))",
     "empty": "%%jointscope empty\nx.sin();",
-    "blamed": "print(empty.findings[0].code, empty.findings[0].source)",
+    "blamed": "print(empty.findings[0].code, empty.findings[0].source, empty.findings[0].source.text)",
     "misnamed": "%%jointscope two words\nx",
     "long": "js.capture(f, (x,), backend='aot_eager', loss=lambda y: time.sleep(4.5) or y.sum());",
 }
 
 
+class Client(NotebookClient):
+    updates = ()
+
+    def process_message(self, message, *rest):
+        if message["msg_type"] == "update_display_data":
+            self.updates += (message["content"],)
+        return super().process_message(message, *rest)
+
+
 @pytest.fixture(scope="module")
 def outputs():
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS.values())))
-    NotebookClient(notebook, allow_errors=True).execute()
-    return {name: cell.outputs for name, cell in zip(CELLS, notebook.cells, strict=True)}
+    client = Client(notebook, allow_errors=True)
+    client.execute()
+    found = {name: cell.outputs for name, cell in zip(CELLS, notebook.cells, strict=True)}
+    return found | {"updates": client.updates}
 
 
 def texts(outputs):
@@ -53,12 +64,12 @@ def test_a_cell_that_raises_keeps_its_run(outputs):
 
 
 def test_a_cell_that_compiles_nothing_is_blamed_itself(outputs):
-    assert texts(outputs["blamed"]) == "nothing-compiled In[6]:1\n"
+    assert texts(outputs["blamed"]) == "nothing-compiled In[6]:1 %%jointscope empty\n"
 
 
-def test_a_long_capture_says_what_it_is_doing(outputs):
-    assert any(WIDGET in each.get("data", {}) for each in outputs["long"])
-    assert re.search(r"jointscope: lambda at In\[\d+\]:\d+: running the step", texts(outputs["long"]))
+def test_a_long_capture_says_what_it_is_doing_and_leaves_nothing_behind(outputs):
+    assert re.search(r"jointscope: lambda at In\[\d+\]:\d+: running the step", texts(outputs["updates"]))
+    assert [each.data for each in outputs["long"] if "data" in each] == [{}]
 
 
 def test_running_a_cell_again_closes_its_earlier_explorers(monkeypatch):

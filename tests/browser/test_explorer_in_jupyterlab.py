@@ -1,6 +1,5 @@
 """The tour in a real JupyterLab, and the same walk through the files that it exports."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -46,7 +45,7 @@ def address(folder):
 def lab(browser, address):
     with visit(browser, address("00_tour.ipynb")) as page:
         run_all(page)
-        assert not page.locator('[data-mime-type="application/vnd.jupyter.error"]').all_inner_texts()
+        assert "Traceback" not in page.locator(".jp-Notebook").inner_text()
         expect(page.locator(".explorer:not([aria-busy])")).to_have_count(3)
         yield page
 
@@ -115,15 +114,3 @@ def test_it_follows_the_notebooks_theme(lab):
     expect(lab.locator(".explorer.dark")).to_have_count(0)
     command(lab, "apputils:change-theme", theme="JupyterLab Dark")
     expect(lab.locator(".explorer.dark")).to_have_count(3)
-
-
-def test_a_stored_notebook_keeps_a_picture_that_the_live_one_hides(browser, lab, folder, address):
-    picture = 'img[alt="the folded graph"]'
-    expect(lab.locator(picture).first).to_be_hidden()
-    command(lab, "docmanager:save")
-    stored = json.loads((folder / "00_tour.ipynb").read_text())
-    (folder / "untrusted.ipynb").write_text(json.dumps(stored | {"cells": stored["cells"][:3]}))
-    shutil.copy(folder / "00_tour.ipynb", folder / "trusted.ipynb")
-    for name in ("untrusted.ipynb", "trusted.ipynb"):
-        with visit(browser, address(name)) as page:
-            expect(page.locator(picture).first).to_be_visible()

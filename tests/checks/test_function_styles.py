@@ -213,17 +213,17 @@ def test_an_uncaptured_function_shows_the_line_that_stopped_it():
     assert "errors.sign()" in pages(function)["class"]
 
 
-def test_the_widget_steps_and_the_static_form_has_every_page():
+def test_each_form_of_the_stepper_has_every_page():
     stepper = js.capture(lambda x: cube(x), (leaf(3),)).functions[0].show()
-    (back, forward, _), stack = stepper.widget.children[0].children, stepper.widget.children[1]
-    visited = []
-    for button in (back, forward, forward, back, *[forward] * 9):
-        button.click()
-        visited.append(stack.selected_index)
-    assert visited == [0, 1, 2, 1, 2, 3, 4, 5, 6, 7, 7, 7, 7]
-    bundle = stepper._repr_mimebundle_()
-    assert "application/vnd.jupyter.widget-view+json" in bundle
-    assert all(step.html in bundle["text/html"] for step in stepper.steps)
+    for html in (stepper._repr_mimebundle_()["text/html"], stepper.to_html(), stepper.widget.value):
+        assert all(step.html in html for step in stepper.steps)
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_only_a_function_with_a_kernel_is_said_to_write_to_a_copy(has_kernel):
+    fn = (lambda x: cube(x)) if has_kernel else STYLES["setup_context"][0]
+    (function,) = js.capture(fn, (leaf(3),), backend="aot_eager").functions
+    assert ("writes to a copy" in pages(function)["joint graph"]) == has_kernel
 
 
 def test_a_card_has_configs_accesses_and_copies(device):

@@ -114,7 +114,7 @@ def test_a_layout_that_runs_too_long_is_stopped():
         js.Node(f"n{at}", "op", inputs=(f"n{at - 1}", f"n{pick(at)}") if at else ()) for at in range(4000)
     )
     with pytest.raises(js.LayoutError, match=r"more than 0.5 s.*within"):
-        js.Graph("tangle", nodes, "").show(timeout=0.5)
+        js.Graph("tangle", nodes, "").show(fold=False, timeout=0.5)
 
 
 @pytest.fixture

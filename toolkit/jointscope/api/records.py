@@ -13,14 +13,18 @@ from jointscope.model.text import count
 from jointscope.view import function_steps, kernel_card, layout
 from jointscope.view.colours import Colouring
 from jointscope.view.cudagraph_tree import tree_to_dot
-from jointscope.view.function_steps import Stepper
+from jointscope.view.explorer.graph_data import Folded
+from jointscope.view.folded_dot import folded_to_dot
 from jointscope.view.graph_dot import graph_to_dot
 from jointscope.view.picture import Picture
 from jointscope.view.saved_tables import Grouping, checkpoint_table, saved_table
+from jointscope.view.stepper import Stepper
 from jointscope.view.table import Table
 
 if TYPE_CHECKING:
     from jointscope.view.cudagraph_view import TreeView
+
+_MAX_UNFOLDED = 300  # nodes. More take seconds to lay out, and many screens to read.
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,18 +47,37 @@ class Graph(records.Graph):
         """The subgraph that `module` and its children compute, such as "transformer.h.0"."""
         return links.within_module(self, module)
 
-    def to_dot(self, color: Colouring = "stream") -> str:
-        """The picture as DOT text. Needs no Graphviz."""
+    def to_dot(self, color: Colouring = "stream", *, fold: bool | None = False) -> str:
+        """The picture as DOT text, by default with every op. Needs no Graphviz."""
         seconds = step_time.node_seconds(*self._place) if color == "time" and self._place else None
-        return graph_to_dot(self, color, seconds)
+        if not (len(self.nodes) > _MAX_UNFOLDED if fold is None else fold):
+            return graph_to_dot(self, color, seconds)
+        title = f"{self.title}, folded: .within(module) draws the ops of a box"
+        return folded_to_dot(self._folded(), title, color, seconds)
 
-    def to_svg(self, color: Colouring = "stream", *, timeout: float = layout.TIME_LIMIT) -> str:
-        """The picture as SVG text. Raises LayoutError after `timeout` seconds."""
-        return layout.to_svg(self.to_dot(color), timeout)
+    def to_svg(
+        self, color: Colouring = "stream", *, fold: bool | None = None, timeout: float = layout.TIME_LIMIT
+    ) -> str:
+        """The picture as SVG text. Raises LayoutError after `timeout` seconds.
 
-    def show(self, color: Colouring = "stream", *, timeout: float = layout.TIME_LIMIT) -> Picture:
-        """Shows the picture in a notebook, and returns it."""
-        return Picture.of_dot(self.to_dot(color), f"{self.title}, coloured by {color}", timeout).show()
+        `fold` draws a box for each module, as the explorer does. By default, only a large graph is folded.
+        """
+        return layout.to_svg(self.to_dot(color, fold=fold), timeout)
+
+    def show(
+        self, color: Colouring = "stream", *, fold: bool | None = None, timeout: float = layout.TIME_LIMIT
+    ) -> Picture:
+        """Shows the picture in a notebook, and returns it. `fold` is as for `to_svg`."""
+        dot = self.to_dot(color, fold=fold)
+        return Picture.of_dot(dot, f"{self.title}, coloured by {color}", timeout).show()
+
+    def _folded(self) -> Folded:
+        """Its region knows the saved bytes. A graph without one gets a region that saves nothing."""
+        if self._place is None:
+            return Folded(records.Region("", "", records.Source("", 0), "", 0, self), "dynamo")
+        run, index, stage = self._place
+        this: dict[str, Any] = {stage: self}  # which may be a part of the region's
+        return Folded(dataclasses.replace(run.regions[index], **this), stage)
 
 
 class Kernel(records.Kernel):

@@ -64,10 +64,10 @@ def sweep(
     """
     check_arguments("sweep", fn, args, kwargs, None, loss)
     import torch
-    from tqdm.auto import tqdm
 
     from jointscope.internals import partitions
     from jointscope.internals.patches import isolation
+    from jointscope.record import progress
     from jointscope.record.step import Step
 
     compile_fn = functools.partial(compile, fn, backend=backend)
@@ -82,9 +82,8 @@ def sweep(
 
     def measure_point(kind: Literal["budget", "peak"], amount: float) -> Point:
         label = f"{amount:g}" if kind == "budget" else byte_size(amount)
-        bar.set_description_str(f"{kind} {label}")
+        begun.append(f"{kind} {label}, point {len(begun)} of {total}")
         with isolation.exclusive, ExitStack() as stack:
-            stack.callback(bar.update)
             isolation.isolate(stack)
             stack.enter_context(partitions.budget(amount if kind == "budget" else 1.0))
             compiled = compile_fn(peak=int(amount) if kind == "peak" else None)
@@ -101,7 +100,8 @@ def sweep(
         return Point(kind, label, nbytes, seconds)
 
     total = len(budgets) + len(_PEAK_FRACTIONS if limits is None else limits)
-    with tqdm(total=total, leave=False, disable=None) as bar:
+    begun = ["starting the sweep"]
+    with progress.shown(lambda: begun[-1]):
         points = [measure_point("budget", each) for each in budgets]
         if limits is None:
             highest = max(each.peak_bytes for each in points)

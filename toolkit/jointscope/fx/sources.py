@@ -1,5 +1,6 @@
 """Finds the user's source lines: in a stack trace, and for a function, a module or a hook."""
 
+import ast
 import contextlib
 import inspect
 import itertools
@@ -32,6 +33,8 @@ _BREAKS_BY_DESIGN = {
 }
 _NEAREST_FRAMES = 3  # how many of the user's innermost frames are searched for `_SETS_STORAGE`
 _SETS_STORAGE = re.compile(r"(?<!self)\.data\s*=(?!=)|\.set_\(")
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_MAGIC = re.compile(rf"get_ipython\(\)\.run_(line|cell)_magic\(({_STRING}, {_STRING}).*")
 _LAUNCHERS = sysconfig.get_path("scripts")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -138,7 +141,16 @@ def class_text(function: type) -> str:
 
 def source_at(file: str, line: int, function: str) -> Source:
     function = calls.original_name(function)
-    return Source(_cell_name(file) or file, line, function, linecache.getline(file, line).strip())
+    text = linecache.getline(file, line).strip()
+    if cell := _cell_name(file):
+        return Source(cell, line, function, _MAGIC.sub(_as_typed, text))
+    return Source(file, line, function, text)
+
+
+def _as_typed(call: re.Match[str]) -> str:
+    """IPython keeps a line with a magic as the call that it was translated to."""
+    name, arguments = ast.literal_eval(call[2])
+    return f"{'%%' if call[1] == 'cell' else '%'}{name} {arguments}".strip()
 
 
 def is_users(file: str) -> bool:

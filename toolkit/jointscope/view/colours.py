@@ -1,6 +1,7 @@
 """The palette, and the ways to colour a graph's nodes."""
 
 import bisect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -112,18 +113,33 @@ def _by_error(nodes: Sequence[Node]) -> Colours:
 
 
 def _by_module(nodes: Sequence[Node]) -> Colours:
-    """Goes as deep into the module tree as the palette allows. Repeated layers may share a colour."""
-    modules = {node.module for node in nodes if node.module}
-    groups = {module: module for module in modules}
-    depth = max((module.count(".") + 1 for module in modules), default=1)
-    while len(set(groups.values())) > len(CATEGORIES) and depth:
-        groups = {module: wildcard_indices(".".join(module.split(".")[:depth])) for module in modules}
-        depth -= 1
-    return _categories(nodes, lambda node: groups.get(node.module or ""), "in no module", "modules")
+    """Goes as deep into the module tree as the palette allows, and deeper if one colour would cover most."""
+    modules = sorted({node.module for node in nodes if node.module})
+    deepest = max((module.count(".") + 1 for module in modules), default=1)
+    groupings = [{module: module for module in modules}] + [
+        {module: name(".".join(module.split(".")[:depth])) for module in modules}
+        for name in (wildcard_indices, str)
+        for depth in range(deepest, 0, -1)
+    ]
+
+    def badness(grouping: dict[str, str]) -> tuple[bool, int]:
+        sizes = Counter(grouping.values())
+        return 2 * max(sizes.values(), default=0) > max(len(modules), 2), max(len(sizes), len(CATEGORIES))
+
+    groups = min(groupings, key=badness)
+    largest = [name for name, _ in Counter(groups.values()).most_common(len(CATEGORIES))]
+    return _categories(nodes, lambda node: groups.get(node.module or ""), "in no module", "modules", largest)
 
 
-def _categories(nodes: Sequence[Node], key: Callable[[Node], str | None], none: str, plural: str) -> Colours:
-    names = sorted({name for name in map(key, nodes) if name})
+def _categories(
+    nodes: Sequence[Node],
+    key: Callable[[Node], str | None],
+    none: str,
+    plural: str,
+    chosen: Sequence[str] = (),
+) -> Colours:
+    """`chosen` are the names that get a colour, by default the first."""
+    names = sorted(chosen or {name for name in map(key, nodes) if name})
     legend = dict(zip(names, CATEGORIES, strict=False))
 
     def entry(node: Node) -> str:

@@ -53,6 +53,11 @@ def tooltip(*lines: str) -> str:
     return "\\n".join(_escape(line).replace("\\", "\\\\") for line in lines if line)
 
 
+def swatches(fills: dict[str, str]) -> list[tuple[str, Style]]:
+    swatch = {"shape": "box", "style": "filled", "color": "#BBBBBB"}
+    return [(text, {**swatch, "fillcolor": fill}) for text, fill in fills.items()]
+
+
 def add_legend(
     dot: graphviz.Digraph, nodes: Iterable[tuple[str, Style]], edges: Iterable[tuple[str, Style]] = ()
 ) -> None:

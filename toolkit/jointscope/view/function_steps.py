@@ -1,9 +1,7 @@
 """The pages of `Function.show()`, which follow an autograd.Function from its class to Inductor's code."""
 
-import functools
 import re
-from html import escape
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jointscope.analysis import links
 from jointscope.model.records import Function, Graph, Region, Source, listing
@@ -11,7 +9,8 @@ from jointscope.model.text import byte_size, tensor_type
 from jointscope.view import layout, markup
 from jointscope.view.graph_dot import graph_to_dot
 from jointscope.view.kernel_card import card
-from jointscope.view.picture import Displayable
+from jointscope.view.node_boxes import tooltips
+from jointscope.view.picture import Picture
 
 
 class Step(NamedTuple):
@@ -83,12 +82,15 @@ def _lowered(region: Region, number: int, draws: bool) -> str:
     graph = links.lowered_nodes(region, number)
     if graph is None:
         return markup.paragraph("This region did not get through AOTAutograd.")
-    text = "AOTAutograd dissolves the call into these ops. A kernel now writes to a copy, and returns it."
+    text = "AOTAutograd dissolves the call into these ops."
+    if any(node.launch and node.launch.copies for node in graph.nodes if node.computes):
+        text += " A kernel now writes to a copy, and returns it."
     ops = listing(node for node in graph.nodes if node.computes)
     if not draws:
         return markup.paragraph(text) + markup.code(ops)
     try:
-        picture = markup.image(layout.to_png(graph_to_dot(graph, "phase"), layout.TIME_LIMIT), "joint graph")
+        drawn = Picture.of_dot(graph_to_dot(graph, "phase"), "joint graph", layout.TIME_LIMIT)
+        picture = markup.image(drawn.png, "joint graph", tooltips(drawn.svg))
     except layout.LayoutError as error:
         picture = markup.paragraph(str(error))
     return markup.paragraph(text) + picture + markup.details("as text", ops)
@@ -121,41 +123,3 @@ def _launches(function: Function, region: Region, number: int) -> str:
         if lines := links.launch_lines(graph, code, number):
             parts += [markup.paragraph(f"In Inductor's code for {phase}:"), markup.code("\n".join(lines))]
     return "".join(parts) or markup.paragraph(f"Inductor needed no kernel for {function.name}.")
-
-
-class Stepper(Displayable):
-    """A widget with one page at a time in a live notebook, and all pages in a row anywhere else."""
-
-    def __init__(self, name: str, steps: list[Step]) -> None:
-        self.steps = steps
-        self._name = name
-
-    def __repr__(self) -> str:
-        return f"<{self._name}, step by step: {', '.join(step.title for step in self.steps)}>"
-
-    def to_html(self) -> str:
-        pages = (f"<h4>{at}. {escape(step.title)}</h4>{step.html}" for at, step in enumerate(self.steps, 1))
-        return markup.block("".join(pages))
-
-    @functools.cached_property
-    def widget(self) -> Any:
-        import ipywidgets
-
-        titles = [f"{at}. {step.title}" for at, step in enumerate(self.steps, 1)]
-        chooser = ipywidgets.ToggleButtons(options=titles, style={"button_width": "auto"})
-        pages = ipywidgets.Stack(
-            [ipywidgets.HTML(markup.block(step.html)) for step in self.steps], selected_index=0
-        )
-        ipywidgets.link((chooser, "index"), (pages, "selected_index"))
-
-        def move(by: int) -> None:
-            chooser.index = min(max(chooser.index + by, 0), len(titles) - 1)
-
-        back = ipywidgets.Button(description="Back", layout={"width": "auto"})
-        back.on_click(lambda _: move(-1))
-        forward = ipywidgets.Button(description="Next", layout={"width": "auto"})
-        forward.on_click(lambda _: move(1))
-        return ipywidgets.VBox([ipywidgets.HBox([back, forward, chooser]), pages])
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return {**self.widget._repr_mimebundle_(), "text/html": self.to_html(), "text/plain": repr(self)}

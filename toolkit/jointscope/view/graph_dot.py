@@ -38,7 +38,7 @@ STREAM_RULES = {
     "first argument": "as its first argument",
     "unassigned": "no stream assigned",
 }
-_PANELS: dict[Phase, str] = {"forward": "#FFFFFF", "backward": "#F0F0F0"}
+PANELS: dict[Phase, str] = {"forward": "#FFFFFF", "backward": "#F0F0F0"}
 # A value that many ops read, such as a mask or a size, is repeated beside each of them.
 _MAX_FAN_OUT = 8
 # Past this many nodes, dot gets fewer rounds to polish the layout. (Not nslimit1: that crashes it.)
@@ -62,7 +62,7 @@ class _Drawing:
         self._is_joint = len(set(self._sides.values())) > 1
         saved = [name for name, node in self._nodes.items() if node.fate == "saved"]
         self._numbers = {name: number for number, name in enumerate(saved, 1)}
-        self._panels = {side: graphviz.Digraph(f"cluster_{side}") for side in _PANELS}
+        self._panels = {side: graphviz.Digraph(f"cluster_{side}") for side in PANELS}
         self._dot = dot.new_graph(graph.title)
         self._ids: dict[tuple[str, ...], str] = {}
         self._shapes_used: set[str] = set()
@@ -80,10 +80,9 @@ class _Drawing:
         for side, panel in self._panels.items():
             if panel.body:
                 panel.attr(label=dot.label(side) if self._is_joint else "", fontsize="12")
-                panel.attr(style="filled", fillcolor=_PANELS[side], color="#BBBBBB")
+                panel.attr(style="filled", fillcolor=PANELS[side], color="#BBBBBB")
                 self._dot.subgraph(panel)
-        swatch = {"shape": "box", "style": "filled", "color": "#BBBBBB"}
-        samples = [(entry, {**swatch, "fillcolor": fill}) for entry, fill in self._colours.legend.items()]
+        samples = dot.swatches(self._colours.legend)
         samples += [
             (name, {**style, "fillcolor": NEUTRAL})
             for name, style in _SHAPES.items()
@@ -155,8 +154,8 @@ class _Drawing:
     def _add(self, key: tuple[str, ...], side: Phase, shape: str, text: str, node: Node | None = None) -> str:
         self._ids[key] = identifier = f"n{len(self._ids)}"
         self._shapes_used.add(shape)
-        fill = self._colours.legend[self._colours.entry_of(node)] if node else _PANELS[side]
-        hint = _tooltip(node) if node else " "
+        fill = self._colours.legend[self._colours.entry_of(node)] if node else PANELS[side]
+        hint = tooltip(node) if node else " "
         self._panels[side].node(identifier, text, fillcolor=fill, tooltip=hint, **_SHAPES[shape])
         return identifier
 
@@ -209,7 +208,7 @@ def _short_op(node: Node) -> str:
     return node.op.split(".")[1] if node.op.startswith(("aten.", "prims.", "jointscope.")) else node.op
 
 
-def _tooltip(node: Node) -> str:
+def tooltip(node: Node) -> str:
     size = byte_size(node.nbytes) if node.nbytes is not None else ""
     return dot.tooltip(
         f"{node.name} = {node.op}",

@@ -14,18 +14,22 @@ from jointscope.view.dot import INK, MUTED
 from jointscope.view.memory_text import FILLS, MAX_BARS, alive
 
 _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("bytes", 1))
+_MAX_RATIO = 2  # a measured peak above this multiple of the timelines' would flatten them
 
 
 def figure(panels: Mapping[str, tuple[Timeline, int | None]]) -> Figure:
     """`panels` maps each title to a timeline and its measured peak. They share one scale."""
-    top = max(max(each.peak_bytes, measured or 0, 1) for each, measured in panels.values())
+    highest = max(each.peak_bytes for each, _ in panels.values())
+    lines = [measured for _, measured in panels.values() if measured and measured <= _MAX_RATIO * highest]
+    top = max(highest, *lines, 1)
     unit, scale = unit_for(top)
     drawing = Figure((12, 2.7 * len(panels) + 0.5), layout="constrained")
     rows = drawing.subplots(len(panels), 2, squeeze=False, width_ratios=(4, 3))
     for (left, right), (title, (each, measured)) in zip(rows, panels.items(), strict=True):
-        _draw_levels(left, each, measured, scale)
+        _draw_levels(left, each, measured if measured in lines else None, scale)
         left.set(ylim=(0, 1.18 * top / scale), ylabel=unit)
         beside = f", measured {byte_size(measured)}" if measured is not None else ""
+        beside += " (off the scale)" if measured and measured > top else ""
         left.set_title(f"{title}: peak {byte_size(each.peak_bytes)}{beside}", loc="left", parse_math=False)
         _draw_alive(right, each)
     rows[-1][0].set_xlabel("allocations, in order")
@@ -34,7 +38,7 @@ def figure(panels: Mapping[str, tuple[Timeline, int | None]]) -> Figure:
         for role, fill in FILLS.items()
         if any(any(each.levels[role]) for each, _ in panels.values())
     ]
-    if any(measured is not None for _, measured in panels.values()):
+    if lines:
         legend.append(Line2D([], [], color=RACE, linestyle="--", label="measured peak of the whole step"))
     drawing.legend(handles=legend, loc="outside upper left", ncols=len(legend) or 1, frameon=False)
     return drawing

@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
-from jointscope.view import layout
+from jointscope.view import layout, markup
+from jointscope.view.node_boxes import tooltips
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,7 +35,7 @@ class Displayable(ABC):
 
 
 class Picture(Displayable):
-    """Holds `svg` and `png`. Notebooks get both, since an untrusted one shows no SVG."""
+    """Holds `svg` and `png`. A notebook shows it as HTML, which fits it to the cell and has its tooltips."""
 
     def __init__(self, svg: str, png: bytes, caption: str) -> None:
         self.svg = svg
@@ -59,8 +60,12 @@ class Picture(Displayable):
     def __repr__(self) -> str:
         return f"<picture of the {self._caption}>"
 
+    def _html(self) -> str:
+        return markup.block(markup.image(self.svg, self._caption, tooltips(self.svg)))
+
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {
+            "text/html": self._html(),
             "image/svg+xml": self.svg,
             "image/png": base64.b64encode(self.png).decode(),
             "text/plain": repr(self),

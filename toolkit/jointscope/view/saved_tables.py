@@ -28,6 +28,16 @@ def saved_size(region: Region) -> str:
     return Quantity(byte_size(on_device) + suffix, on_device)
 
 
+def recomputed_count(region: Region) -> str:
+    """Pictures also colour the views that backward repeats, which `region.recomputed` leaves out."""
+    listed = {each.node for each in region.recomputed}
+    again = (node for node in region.backward.nodes if node.fate == "recomputed") if region.backward else ()
+    views = sum(node.dtype is not None and node.name not in listed for node in again)
+    amounts = ((len(listed), "tensor"), (views, "view"))
+    text = " and ".join(count(number, noun) for number, noun in amounts if number)
+    return Quantity(text or "0 tensors", len(listed))
+
+
 def plan_text(plan: Plan) -> str:
     amounts: Counter[str] = Counter()
     for each in plan.choices:
@@ -54,7 +64,7 @@ def saved_table(region: Region, by: Grouping) -> Table:
     kept = [each for each in region.saved if each.kind == "activation"]
     title = (
         f"{region.name} saves {saved_size(region)} in {count(len(kept), 'activation')}, "
-        f"and recomputes {count(len(region.recomputed), 'tensor')}."
+        f"and recomputes {recomputed_count(region)}."
     ) + (f" {plan_text(region.plan)}" if region.plan else "")
     if by == "tensor":
         header = ("tensor", "type", "size", "the graph", "asked for", "module", "line", "why")

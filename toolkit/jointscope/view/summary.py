@@ -7,7 +7,7 @@ from html import escape
 from jointscope.model.records import Finding, Region, Run, op_counts
 from jointscope.model.text import byte_size, count
 from jointscope.view import markup, step_tables
-from jointscope.view.saved_tables import plan_text, saved_size
+from jointscope.view.saved_tables import plan_text, recomputed_count, saved_size
 from jointscope.view.table import Quantity, aligned
 
 COLUMNS = (
@@ -64,8 +64,7 @@ def largest_parts(run: Run) -> list[str]:
 
 def region_row(region: Region) -> tuple[str, ...]:
     ops = ("-" if each is None else Quantity(f"{each:,}", each) for each in op_counts(region))
-    recomputed = Quantity(count(len(region.recomputed), "tensor"), len(region.recomputed))
-    saved = (saved_size(region), recomputed) if region.backward else ("-", "-")
+    saved = (saved_size(region), recomputed_count(region)) if region.backward else ("-", "-")
     calls = Quantity(f"{region.calls:,}", region.calls)
     return region.compile_id, region.name, region.backend, calls, *ops, *saved
 
