@@ -1,5 +1,11 @@
-"""Reruns the notebooks on a GPU, and stores their outputs and recordings: python notebooks/regenerate.py"""
+"""Reruns notebooks on a GPU, and stores their outputs and recordings.
 
+    python notebooks/regenerate.py [NOTEBOOK ...]
+
+A notebook writes only its own files, so each can have a process of its own.
+"""
+
+import ast
 import gzip
 import re
 import sys
@@ -7,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import nbformat
+import recordings
 import torch
 from nbclient import NotebookClient
 
@@ -16,8 +23,7 @@ import recordings
 for name, recorded in recordings.made_here.items():
     recorded.save(recordings.FOLDER / f"{name}.json.gz")
 """
-# GitHub mangles SVG, and a widget without its kernel hides the picture beside it.
-UNSTORED = ("image/svg+xml", "application/vnd.jupyter.widget-view+json")
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def without_local_paths(text: str) -> str:
@@ -31,9 +37,30 @@ def scrub_recording(path: Path) -> None:
     path.write_bytes(gzip.compress(without_local_paths(text).encode(), mtime=0))
 
 
-def is_worth_storing(output: nbformat.NotebookNode) -> bool:
-    """The explorer and progress bars are nothing but widgets."""
-    return output.get("name") != "stderr" and set(output.get("data", ())) != {"text/plain", UNSTORED[1]}
+def stored(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
+    """Without warnings, the live explorer, ended progress lines, and SVG, which GitHub mangles."""
+    for data in (output.get("data", {}) for output in outputs):
+        if WIDGET in data:
+            data.clear()
+        data.pop("image/svg+xml", None)
+        if "data:image/svg+xml" in data.get("text/html", ""):
+            del data["text/html"]
+    return [output for output in outputs if output.get("name") != "stderr" and output.get("data") != {}]
+
+
+def recordings_of(notebook: nbformat.NotebookNode) -> dict[str, list[str]]:
+    """The name of each recording, and the cells that have run when it is made."""
+    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    return {
+        name: cells[: at + 1]
+        for at, cell in enumerate(cells)
+        for name in re.findall(r"on_gpu\((\w+)\)", cell)
+    }
+
+
+def store_code(name: str, cells: list[str]) -> None:
+    code = "\n\n".join(map(ast.unparse, recordings.code_behind(name, cells)))
+    (recordings.FOLDER / f"{name}.txt").write_text(code + "\n", encoding="utf-8")
 
 
 def regenerate(path: Path) -> None:
@@ -44,18 +71,15 @@ def regenerate(path: Path) -> None:
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if "outputs" in cell:
-            cell.outputs = [output for output in cell.outputs if is_worth_storing(output)]
-            for output in cell.outputs:
-                for kind in UNSTORED:
-                    output.get("data", {}).pop(kind, None)
+            cell.outputs = stored(cell.outputs)
     path.write_text(without_local_paths(nbformat.writes(notebook)) + "\n", encoding="utf-8")
+    for name, cells in recordings_of(notebook).items():
+        scrub_recording(recordings.FOLDER / f"{name}.json.gz")
+        store_code(name, cells)
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("Stored outputs come from a GPU, and there is none here.")
-    (HERE / "recorded").mkdir(exist_ok=True)
     for chosen in map(Path, sys.argv[1:]) if sys.argv[1:] else sorted(HERE.glob("*.ipynb")):
         regenerate(chosen)
-    for recording in (HERE / "recorded").glob("*.json.gz"):
-        scrub_recording(recording)
