@@ -11,6 +11,7 @@ import jointscope as js
 from browsing import box, row, tab
 from exploring import ROOT, press_button, recorded, select
 from jointscope.model import runfile
+from jointscope.model.records import Source
 from profiles import PROFILE, run_of
 
 pytestmark = pytest.mark.browser
@@ -295,13 +296,23 @@ def test_after_the_theme_button_it_follows_the_next_change_of_the_system(explore
     expect(explorer).to_have_css("color-scheme", "dark")
 
 
-@pytest.mark.parametrize("name", ["towers", "llama_mended", "offloading"])
-def test_at_900_pixels_graphs_can_be_read_and_no_column_is_cut(explore, name):
+@pytest.mark.parametrize("name", ["towers", "offloading"])
+def test_at_900_pixels_a_graph_opens_at_a_size_that_can_be_read(explore, name):
     explorer = explore(name)
     explorer.page.set_viewport_size({"width": 900, "height": 700})
     tab(explorer, "Graphs")
-    canvas = explorer.locator(".canvas")
-    assert canvas.evaluate(SMALLEST_TEXT) > 9.8
+    assert explorer.locator(".canvas").evaluate(SMALLEST_TEXT) > 9.8
+
+
+def test_at_900_pixels_no_column_is_cut(explore):
+    record = runfile.read(recorded("towers"))
+    line, module = Source("sdpa_attention.py", 154), "transformer.h.10.attn.c_attn"
+    saved = tuple(
+        replace(each, name="convert_element_type_17", shape=(4, 12, 256, 256), module=module, source=line)
+        for each in record.regions[0].saved
+    )
+    record = replace(record, regions=(replace(record.regions[0], saved=saved),))
+    explorer = explore(js.Run(lambda: record))
     for width in (900, 760):  # the second is what a notebook's cell leaves of the first
         explorer.page.set_viewport_size({"width": width, "height": 700})
         tab(explorer, "Saved tensors")
@@ -323,11 +334,16 @@ def test_it_zooms_to_a_hit_and_to_an_opened_box(explore, classifier):
     box(explorer, "▸").dispatch_event("click")
     assert canvas.evaluate(SMALLEST_TEXT) > 9.8
     assert is_inside(explorer.locator(".cursor > .head .title"), canvas)
-    for name in ("tanh_1", "addmm_2"):  # one in a closed box, and one that is drawn already
+    for name in ("tanh_1", "addmm_2", "addmm_2"):  # the last is drawn already
         zoom_out()
         select(explorer, name)
         assert canvas.evaluate(SMALLEST_TEXT) > 9.8
         assert is_inside(explorer.locator(".node.selected"), canvas)
+    zoom_out()
+    before = box(explorer, "tanh_1").bounding_box()
+    box(explorer, "tanh_1").dispatch_event("click")
+    expect(heading(explorer)).to_have_text("tanh_1")
+    assert box(explorer, "tanh_1").bounding_box() == pytest.approx(before, abs=2)
 
 
 def test_the_memory_chart_fills_its_height_under_a_far_higher_measured_peak(explore):

@@ -82,9 +82,15 @@ export class Canvas {
 
   activate(box) {
     this.cursor = box;
-    if (!box.part?.parts) return this.onSelect(box.part ?? box.target);
-    box.part.open = !box.part.open;
-    this.redrawAround(box.part);
+    if (box.tag) this.onSelect(box.target);
+    else if (box.part.parts) {
+      box.part.open = !box.part.open;
+      this.redrawAround(box.part);
+    } else {
+      const camera = { ...this.camera };
+      this.onSelect(box.part);
+      this.move(camera); // a node stays under the pointer that clicked it
+    }
   }
 
   showCopy(fold, by) {
@@ -112,12 +118,12 @@ export class Canvas {
     return { clientX: left + x + (box.absolute.x + box.w / 2) * scale, clientY: top + y + box.absolute.y * scale };
   }
 
-  // Zooms to a node, unless the user has just clicked it.
+  // Opens the folds around a node, and zooms to it.
   show(node) {
     if (!this.boxOf(node)) {
       this.state.graph.reveal(node);
       this.draw();
-    } else if (this.cursor?.part === node) return;
+    }
     const box = (this.cursor = this.boxOf(node));
     if (!box) return;
     const { width, height } = this.svg.getBoundingClientRect();

@@ -94,10 +94,11 @@ export class GraphsTab {
   }
 
   select(node) {
-    const { graph, centre } = this.state;
+    const { graph, centre, selected } = this.state;
     // The neighbourhood moves to a node that is outside it.
     const around = this.app.tab === "Graphs" && centre && node.graph === graph && node.parent ? (this.canvas.boxOf(node) ? centre : node).name : null;
     this.app.go({ tab: "Graphs", region: node.graph.region.index, stage: node.graph.stage, node: node.name, from: null, around, ...NO_CODE });
+    if (node === selected && node.parent) this.canvas.show(node); // the user may have panned away from it
     this.canvas.svg.focus({ preventScroll: true });
   }
 
