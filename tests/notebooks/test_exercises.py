@@ -118,7 +118,7 @@ EXERCISES = {
         ],
         "pass `peak=lowest`": [
             "found = js.capture(js.compile(layers, backend='aot_eager', peak=lowest), args)",
-            "assert found.regions[0].plan.measured_bytes <= lowest",
+            "assert abs(found.regions[0].plan.measured_bytes / lowest - 1) < 0.01",
         ],
         "leave out `backend`": [rerun("js.sweep", ', backend="aot_eager"', "")],
     },
