@@ -1,5 +1,7 @@
 """watch(profile=True) finds the steps of a loop by itself, and changes nothing about it."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -198,3 +200,16 @@ def test_a_bad_number_of_steps_is_refused(profile):
         js.watch(profile=profile),
     ):
         pass
+
+
+def test_a_step_that_makes_and_frees_code_is_profiled():
+    model = Stack()
+
+    def with_eval(x):
+        for at in range(300):
+            eval(compile(f"(lambda: {at})()", f"{'é' * 20}{at}", "eval"))
+        gc.collect()
+        return model(x)
+
+    run, _ = train(with_eval, torch.randn(8, 32), steps=4, optimizer=torch.optim.SGD(model.parameters()))
+    assert run.profile.spans

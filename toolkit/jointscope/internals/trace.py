@@ -159,7 +159,8 @@ class Trace:
 
     def _convert(self, raw: Any, settings: dict[int, list[Any]]) -> Event:
         tag, fields = raw.typed
-        event = Event("driver", raw.name, raw.start_time_ns, raw.end_time_ns)
+        name = "" if tag == _profiler._EventType.PyCall else raw.name  # see `_line`
+        event = Event("driver", name, raw.start_time_ns, raw.end_time_ns)
         if tag == _profiler._EventType.PyCCall:
             event.kind, event.caller = "builtin", _line(fields.caller)
         elif tag == _profiler._EventType.PyCall:
@@ -235,7 +236,11 @@ def _insert(launch: Event, parent: Event) -> None:
 
 
 def _line(frame: Any) -> Line:
-    return Line(frame.file_name, frame.line_number, frame.function_name)
+    """Torch keeps only pointers to these names, and code that `eval` or `exec` made may be freed by now."""
+    try:
+        return Line(frame.file_name, frame.line_number, frame.function_name)
+    except UnicodeDecodeError:
+        return Line("<string>", 0, "")
 
 
 def _argument(given: Any) -> Any:
