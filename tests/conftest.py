@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from browsing import chromium
 from jointscope.measure import benchmarks
-from jointscope.passes.plan import solver
+from jointscope.passes.plan import program
 from jointscope.record.recorder import Recorder
 
 
@@ -41,7 +41,7 @@ def repeatable_plans(_own_cost_cache, tmp_path_factory):
         patches.setattr(benchmarks, "cache_folder", lambda: tmp_path_factory.getbasetemp() / "estimates")
         patches.setattr(benchmarks, "timer", SimpleNamespace(seconds=seconds))
         patches.setattr(benchmarks.Benchmarks, "_copy_rate", copy_rate)
-        patches.setattr(solver, "SECONDS", 0.0)
+        patches.setattr(program, "WORK", 0)
         yield patches
 
 

@@ -121,6 +121,13 @@ EXERCISES = {
             "assert abs(found.regions[0].plan.measured_bytes / lowest - 1) < 0.01",
         ],
         "leave out `backend`": [rerun("js.sweep", ', backend="aot_eager"', "")],
+        "have `head`": [
+            rerun(
+                "def head",
+                *("F.linear(hidden, weight), labels)", "z := F.linear(hidden, weight), labels), z"),
+                raises="returns only that",
+            )
+        ],
     },
     "07": {
         "ask for `by(": [

@@ -39,7 +39,7 @@ def test_a_second_try_leaves_one_region_with_the_users_names(backend, monkeypatc
     assert "weights[0]" in {node.label for node in region.joint.nodes}
 
 
-def test_it_says_that_the_limit_is_for_each_region_and_for_the_first_sizes():
+def test_it_says_that_the_limit_is_for_each_region():
     def broken(x, *weights):
         x = F.gelu(x @ weights[0])
         torch._dynamo.graph_break()
@@ -49,7 +49,7 @@ def test_it_says_that_the_limit_is_for_each_region_and_for_the_first_sizes():
         run = js.capture(
             js.compile(broken, backend="aot_eager", peak="1GiB", dynamic=True), arguments(layers=1)
         )
-    assert [each.partition(" ")[2][:9] for each in run.unchecked] == ["limits ea", "holds for"]
+    assert [each.partition(" ")[2][:9] for each in run.unchecked] == ["limits ea"]
 
 
 def test_a_recompile_and_inference_bring_no_warning():
@@ -69,7 +69,7 @@ def test_an_op_is_measured_once_and_a_damaged_cache_is_measured_again(tmp_path, 
 
     def files():
         js.capture(js.compile(residual, backend="aot_eager", peak="1GiB"), arguments(layers=2))
-        return {path: path.read_text() for path in tmp_path.iterdir()}
+        return {path: path.read_text() for path in tmp_path.glob("*.json")}
 
     first = files()
     assert len(first) > 2

@@ -5,14 +5,8 @@ import random
 
 import pytest
 
-from jointscope.passes.plan import copies, solver
+from jointscope.passes.plan import copies, program, solver
 from jointscope.passes.plan.problem import Problem, Stage, Value
-
-
-@pytest.fixture(autouse=True)
-def _no_deadline(monkeypatch):
-    """These problems are small enough to solve to the end, so that the host's load decides nothing."""
-    monkeypatch.setattr(solver, "SECONDS", 3600.0)
 
 
 def chain(seed, length, copy_seconds=None, period=None):
@@ -106,7 +100,7 @@ def test_copies_that_hide_behind_other_work_are_preferred_and_get_their_time():
 
 
 def test_identical_layers_that_share_variables_give_a_valid_plan(monkeypatch):
-    monkeypatch.setattr(solver, "SECONDS", 0.0)
+    monkeypatch.setattr(program, "WORK", 0)
     problem = chain(1, 144, period=3)
     limit = sum(value.nbytes for value in problem.values) // 2
     assert replay(problem, solver.fastest(problem, limit)) <= limit

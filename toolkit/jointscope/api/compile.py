@@ -39,7 +39,8 @@ def compile(
             that they need. "auto" also gives streams to independent branches of code that names none.
             None runs everything on the caller's stream.
         peak: a memory limit for each compiled region's forward and backward, in bytes or as "1.2GiB".
-            Activations are recomputed, offloaded or packed by `saved` to fit, or `PeakError` is raised.
+            To fit, activations are recomputed, offloaded or packed by `saved`, and a head with its loss runs
+            in chunks. If that is not enough, the call raises `PeakError`.
         torch_compile_options: `fullgraph`, `dynamic`, `mode`, `options` and so on, passed on.
     """
     import torch

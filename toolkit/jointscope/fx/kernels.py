@@ -65,7 +65,14 @@ class Kernels:
         outside = (tensor for tensor in tensors_read(ops) if effects.producer_of(tensor) not in ops)
         return self._costs.kernel(sum(map(self.nbytes, (*outside, *written))), heavy, self._channels_last)
 
-    def profile(self, last_read: dict[fx.Node, int]) -> tuple[list[float], list[int], list[int]]:
+    def made_by(self, ops: Collection[fx.Node]) -> list[fx.Node]:
+        """The tensors that a kernel of these ops allocates."""
+        tensors = (tensor for op in ops if not effects.mutated_inputs(op) for tensor in self.results(op))
+        return list(filter(self.is_stored, tensors))
+
+    def profile(
+        self, last_read: dict[fx.Node, int], uncounted: Collection[fx.Node] = ()
+    ) -> tuple[list[float], list[int], list[int]]:
         """For each kernel: its seconds, and the bytes of the graph's own tensors before it and during it."""
         seconds = []
         before = []
@@ -73,9 +80,8 @@ class Kernels:
         held = 0
         freed: list[list[int]] = [[] for _ in self.nodes]
         for at, ops in enumerate(self.nodes):
-            tensors = (tensor for op in ops if not effects.mutated_inputs(op) for tensor in self.results(op))
-            made = [tensor for tensor in tensors if self.is_stored(tensor)]
-            sizes = list(map(self.nbytes, made))
+            made = self.made_by(ops)
+            sizes = [0 if tensor in uncounted else self.nbytes(tensor) for tensor in made]
             time, workspace = self.cost(set(ops), made) if ops[0].op != "output" else (0.0, 0)
             # A fused kernel writes over an input of the same size that it is the last to read.
             reused = max({*sizes} & {*freed[at]}, default=0) if self.is_fused(ops[0]) else 0

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import sympy
 from torch import fx
 from torch._inductor import ir
 
@@ -177,8 +176,7 @@ def bytes_of(names: Collection[str], lowering: Any) -> int:
 
 def _nbytes(buffer: Any, lowering: Any) -> int:
     def hint(size: Any) -> int:
-        value = sympy.sympify(size).xreplace(lowering.sizevars.shape_env.backed_var_to_val)
-        return int(value) if isinstance(value, int) or value.is_scalar else 0
+        return fx_meta.evaluate(size, lowering.sizevars.shape_env)
 
     sizes, strides = list(map(hint, buffer.layout.size)), map(hint, buffer.layout.stride)
     span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))

@@ -143,15 +143,25 @@ def compile_with(
         return compile_fx.compile_fx(module, inputs, compile_graph, config_patches=settings)
 
 
-class AllocationReader(Listener):
-    """While `stack` is open, Inductor compiles backward with forward, and this reads their allocations."""
+def inductor_config_hash() -> bytes:
+    return inductor_config.get_hash()
 
-    def __init__(self, stack: ExitStack) -> None:
+
+def follow_memory_plan(stack: ExitStack) -> None:
+    """While `stack` is open, Inductor compiles backward with forward, and frees each buffer when it can."""
+    table.PLAN_SETTINGS.assign(stack, "force_non_lazy_backward_lowering", True)
+    # With reuse, Inductor holds on to a dead buffer until it needs another of that size.
+    table.PLAN_SETTINGS.assign(stack, "allow_buffer_reuse", False)
+
+
+class AllocationReader(Listener):
+    """Reads the allocations in the code that Inductor generates."""
+
+    def __init__(self) -> None:
         self.allocations: dict[Phase, Callable[[str], Allocations | None]] = {}  # each takes a device
+
+    def read_during(self, stack: ExitStack) -> None:
         inductor.observe(stack, self)
-        table.PLAN_SETTINGS.assign(stack, "force_non_lazy_backward_lowering", True)
-        # With reuse, Inductor holds on to a dead buffer until it needs another of that size.
-        table.PLAN_SETTINGS.assign(stack, "allow_buffer_reuse", False)
 
     def on_inductor_code(self, code: GeneratedCode, read: Callable[[str], Allocations | None]) -> None:
         self.allocations["backward" if code.is_backward else "forward"] = read

@@ -224,6 +224,10 @@ def is_builtin(node: fx.Node) -> bool:
     return op_name(node).startswith(("aten.", "prims."))
 
 
+def is_custom_op(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and not is_builtin(node)
+
+
 def wrapped_body(node: fx.Node) -> fx.GraphModule | None:
     """The graph that a Function's forward or a checkpoint runs."""
     if node.op != "call_function" or not op_name(node).startswith(_RUN_BODY_ONCE):

@@ -1,20 +1,26 @@
 """Reads `node.meta`: fake tensors, stacks and AOTAutograd's descriptors. It adds no guard on a size."""
 
+import itertools
 import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from traceback import FrameSummary
 from typing import Any, Literal
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch._functorch._aot_autograd import descriptors
+from torch.fx.experimental import symbolic_shapes
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 
 _NAMED_BY_STR = (str, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _FRAME = re.compile(r'File "([^\n]+)", line (\d+), in ([^\n]+)')
+_assumed_sizes = ContextVar[dict[sympy.Symbol, int] | None]("assumed_sizes", default=None)
 
 
 def value_of(node: fx.Node) -> Any:
@@ -69,7 +75,51 @@ def with_ancestors(nodes: Iterable[fx.Node], include: Callable[[fx.Node], object
 def size_hint(size: int | torch.SymInt) -> int:
     """A dynamic size as it was when the frame was compiled, or 0 if it is ragged or depends on the data."""
     hint = getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else size
+    if isinstance(hint, int) and isinstance(size, torch.SymInt) and _assumed_sizes.get():
+        return evaluate(size.node.expr, size.node.shape_env)
     return hint if isinstance(hint, int) else 0
+
+
+def evaluate(size: Any, shape_env: Any) -> int:
+    """`size_hint` for a SymPy expression."""
+    value = sympy.sympify(size).xreplace(shape_env.backed_var_to_val | (_assumed_sizes.get() or {}))
+    return int(value) if isinstance(value, int) or value.is_number else 0
+
+
+@contextmanager
+def assuming_sizes(sizes: dict[sympy.Symbol, int]) -> Iterator[None]:
+    """Gives these symbols other values for `size_hint`, to plan for a larger input than the present one."""
+    token = _assumed_sizes.set(sizes)
+    try:
+        yield
+    finally:
+        _assumed_sizes.reset(token)
+
+
+def symbol_of(size: Any) -> sympy.Symbol | None:
+    """The symbol, if `size` is one and no expression."""
+    return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol else None
+
+
+def size_symbols(graph: fx.Graph, tensors: Iterable[Tensor]) -> dict[sympy.Symbol, torch.SymInt]:
+    """The dynamic sizes among a graph's inputs that the shapes of these tensors depend on."""
+    used = symbolic_shapes.free_symbols(
+        [size for tensor in tensors for size in tensor.shape if size_hint(size)]
+    )
+    inputs = map(value_of, graph.find_nodes(op="placeholder"))
+    sizes: Any = (size for each in inputs for size in (each.shape if isinstance(each, Tensor) else [each]))
+    return {symbol: size for size in sizes if (symbol := symbol_of(size)) in used}
+
+
+def is_known(condition: bool | torch.SymBool) -> bool:
+    """Whether it holds for every value of the dynamic sizes."""
+    return symbolic_shapes.statically_known_true(condition)
+
+
+def is_known_contiguous(tensor: Tensor) -> bool:
+    strides = itertools.accumulate(reversed(tensor.shape), operator.mul, initial=1)
+    pairs = zip(reversed(tensor.shape), reversed(tensor.stride()), strides, strict=False)
+    return all(is_known(size == 1) or is_known(stride == dense) for size, stride, dense in pairs)
 
 
 def plain_sizes(values: Iterable[Any]) -> tuple[int | str, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
 from torch._library.triton import triton_ops_to_kernels
 
 from jointscope.internals.fx_meta import plain_sizes, qualified_op_name, value_of
@@ -16,6 +17,16 @@ def is_launch(node: fx.Node) -> bool:
         triton_kernel_wrap.triton_kernel_wrapper_mutation,
         triton_kernel_wrap.triton_kernel_wrapper_functional,
     )
+
+
+def is_repeatable_launch(node: fx.Node) -> bool:
+    """A functional launch depends on its arguments alone, seeds included, unless it races through atomics."""
+    if node.target is not triton_kernel_wrap.triton_kernel_wrapper_functional:
+        return False
+    kernel: Any = triton_kernel_wrap.kernel_side_table.get_kernel(launch_key(node)[0])
+    while not hasattr(kernel, "src"):  # autotuners wrap it
+        kernel = kernel.fn
+    return "atomic_" not in user_defined_triton_kernel_transitive_closure_source_code(kernel)
 
 
 def launch_key(node: fx.Node) -> tuple[int, int]:

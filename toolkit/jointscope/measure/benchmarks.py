@@ -29,22 +29,25 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jointscope")
 
 
+def device_key(device: torch.device) -> object:
+    """All that a measurement on `device` depends on, besides the op."""
+    is_gpu = device.type == "cuda"
+    cudnn = torch.backends.cudnn
+    return (
+        torch.cuda.get_device_name(device) if is_gpu else (platform.node(), torch.get_num_threads()),
+        torch.__version__,
+        (torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
+        blas.workspace_settings() if is_gpu else None,
+        cudnn.benchmark,
+        cudnn.deterministic,
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
 class Benchmarks:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        is_gpu = device.type == "cuda"
-        name = torch.cuda.get_device_name(device) if is_gpu else (platform.node(), torch.get_num_threads())
-        cudnn = torch.backends.cudnn
-        precision = torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        self._cache_key = (
-            name,
-            torch.__version__,
-            precision,
-            blas.workspace_settings() if is_gpu else None,
-            cudnn.benchmark,
-            cudnn.deterministic,
-            torch.are_deterministic_algorithms_enabled(),
-        )
+        self._cache_key = device_key(device)
         self._results: dict[object, Any] = {}
 
     def memory_bandwidth(self) -> float:
@@ -118,20 +121,39 @@ class Benchmarks:
 
     def run_op(self, node: fx.Node, channels_last: bool) -> tuple[float, int] | None:
         """An op's seconds and workspace bytes on random inputs. None if it does not run on those."""
-
-        def layout(source: fx.Node) -> object:
-            value = fx_meta.value_of(source)
-            if not isinstance(value, Tensor):
-                return fx_meta.size_hint(value) if isinstance(value, torch.SymInt) else value
-            sizes = tuple(map(fx_meta.size_hint, value.shape))
-            strides = tuple(map(fx_meta.size_hint, value.stride()))
-            if channels_last and len(sizes) == 4 and "convolution" in fx_meta.op_name(node):
-                strides = sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]
-            return _Layout(sizes, strides, value.dtype, value.device)
-
-        call = fx.node.map_arg((node.args, node.kwargs), layout)  # type: ignore[arg-type]
+        call = _call_of(node, channels_last)
         found = self._cached(f"{node.target}{call}", lambda: self._run(node.target, call))
         return (found[0], found[1]) if found else None
+
+    def is_repeatable(self, node: fx.Node) -> bool:
+        """Whether two calls on the same random inputs agree bit for bit, and leave those and the RNG alone.
+
+        The answer is not kept on disk, since a custom op's code can change under its name.
+        """
+        op: Any = node.target
+        call = _call_of(node, channels_last=False)
+
+        def state(*values: Any) -> list[Tensor]:
+            rng = torch.cuda.get_rng_state() if self._device.type == "cuda" else torch.get_rng_state()
+            return [
+                rng,
+                *(
+                    each.contiguous().flatten().view(torch.uint8).clone()
+                    for each in fx_meta.tensors_in(values)
+                ),
+            ]
+
+        def measure() -> bool:
+            with contextlib.suppress(Exception):  # the user's op may reject random inputs in any way
+                args, kwargs = _make(call)
+                before = state(args, kwargs)
+                first, second = (state(args, kwargs, op(*args, **kwargs)) for _ in range(2))
+                return all(map(torch.equal, [*before, *second], [*first[: len(before)], *first]))
+            return False
+
+        if (key := f"repeatable {op}{call}") not in self._results:
+            self._results[key] = self._in_new_thread(measure)
+        return bool(self._results[key])
 
     def _cached(self, what: str, measure: Callable[[], Any], in_new_thread: bool = True) -> Any:
         if what not in self._results:
@@ -140,18 +162,18 @@ class Benchmarks:
             try:
                 self._results[what] = json.loads(file.read_bytes())
             except (OSError, ValueError):
-                # Fake tensor mode, autocast and the profiler are thread-local, so a new thread has none.
-                if in_new_thread:
-                    with ThreadPoolExecutor(1) as pool:
-                        found = pool.submit(self._on_device, measure).result()
-                else:
-                    found = self._on_device(measure)
+                found = self._in_new_thread(measure) if in_new_thread else self._on_device(measure)
                 self._results[what] = found
                 with contextlib.suppress(OSError):  # without the cache, it is measured again
                     if found is not None:
                         file.parent.mkdir(parents=True, exist_ok=True)
                         runfile.write_atomically(json.dumps(found).encode(), file)
         return self._results[what]
+
+    def _in_new_thread(self, measure: Callable[[], Any]) -> Any:
+        """Fake tensor mode, autocast and the profiler are thread-local, so a new thread has none."""
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self._on_device, measure).result()
 
     def _on_device(self, measure: Callable[[], Any]) -> Any:
         gpus = [self._device] * (self._device.type == "cuda")
@@ -166,9 +188,7 @@ class Benchmarks:
 
     def _run(self, op: Any, call: Any) -> tuple[float, int] | None:
         try:
-            args, kwargs = fx.node.map_aggregate(
-                call, lambda each: each.make() if isinstance(each, _Layout) else each
-            )
+            args, kwargs = _make(call)
             seconds = min(timer.seconds(lambda: op(*args, **kwargs), self._device, _ROUNDS))
             if self._device.type != "cuda":
                 return seconds, 0
@@ -187,6 +207,26 @@ class Benchmarks:
         except (RuntimeError, TypeError, ValueError):
             return None
         return seconds, workspace
+
+
+def _call_of(node: fx.Node, channels_last: bool) -> Any:
+    """The op's args and kwargs, with a `_Layout` for each tensor."""
+
+    def layout(source: fx.Node) -> object:
+        value = fx_meta.value_of(source)
+        if not isinstance(value, Tensor):
+            return fx_meta.size_hint(value) if isinstance(value, torch.SymInt) else value
+        sizes = tuple(map(fx_meta.size_hint, value.shape))
+        strides = tuple(map(fx_meta.size_hint, value.stride()))
+        if channels_last and len(sizes) == 4 and "convolution" in fx_meta.op_name(node):
+            strides = sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]
+        return _Layout(sizes, strides, value.dtype, value.device)
+
+    return fx.node.map_arg((node.args, node.kwargs), layout)  # type: ignore[arg-type]
+
+
+def _make(call: Any) -> Any:
+    return fx.node.map_aggregate(call, lambda each: each.make() if isinstance(each, _Layout) else each)
 
 
 @dataclass(frozen=True)

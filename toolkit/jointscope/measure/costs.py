@@ -34,6 +34,11 @@ class CostModel:
             return Cost(*measured)
         return Cost(_LAUNCH_SECONDS + max(nbytes / self.bytes_per_second, _compute_seconds(op) if op else 0))
 
+    def is_repeatable(self, op: fx.Node) -> bool:
+        """Runs a custom op to find out. Not among ranks, where it may hide a collective that would hang."""
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return bool(self._benchmarks and not has_ranks and self._benchmarks.is_repeatable(op))
+
     def copy_seconds(self, nbytes: int) -> float | None:
         """The time of a copy to pinned host memory, or back. None unless the device is a GPU."""
         bandwidth = self._benchmarks.host_bandwidth() if self._benchmarks else None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Action = Literal["keep", "recompute", "offload", "compress"]
+Action = Literal["keep", "recompute", "offload", "compress", "chunk"]
 
 
 @dataclass(frozen=True)

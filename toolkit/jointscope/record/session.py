@@ -5,6 +5,7 @@ js.watch and js.capture are both built on it. An "entry point" is what was given
 
 import functools
 import math
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -144,11 +145,8 @@ class Session:
         if len(planned) > 1:
             yield "peak= limits each region by itself. What several hold together was not checked."
         nodes = (node for log in planned if log.dynamo for node in log.dynamo.nodes)
-        if any(isinstance(size, str) for node in nodes for size in node.shape or ()):
-            yield (
-                "peak= holds for the sizes that a region was compiled with. Larger ones go over it, and "
-                "those that depend on data are not counted."
-            )
+        if any(re.search(r"\bu\d", str(size)) for node in nodes for size in node.shape or ()):
+            yield "peak= does not count tensors whose sizes depend on data."
         if recorder.tree.steps.is_cut_short:
             yield f"Only the first {MAX_EVENTS:,} cudagraph events are listed. Counts cover all."
 

@@ -40,9 +40,15 @@ def recomputed_count(region: Region) -> str:
 
 def plan_text(plan: Plan) -> str:
     amounts: Counter[str] = Counter()
-    for each in plan.choices:
+    for each in {(each.action, each.nodes): each for each in plan.choices}.values():
         amounts[each.action] += each.nbytes
-    verbs = {"keep": "keeps", "recompute": "recomputes", "offload": "offloads", "compress": "compresses"}
+    verbs = {
+        "keep": "keeps",
+        "recompute": "recomputes",
+        "offload": "offloads",
+        "compress": "compresses",
+        "chunk": "chunks",
+    }
     done = ", ".join(
         f"{verb} {byte_size(amounts[action])}" for action, verb in verbs.items() if amounts[action]
     )

@@ -31,6 +31,11 @@ def current_frame() -> FrameStart:
     return _frame(current_compile_id(), translator.f_code, translator.f_globals, translator.f_locals)
 
 
+def is_last_compile(code: CodeType) -> bool:
+    """Whether Dynamo would run `code` eagerly rather than compile it once more after this."""
+    return len(eval_frame._debug_get_cache_entry_list(code)) + 1 >= torch._dynamo.config.recompile_limit
+
+
 def _frame(
     compile_id: str, code: CodeType, global_names: dict[str, Any], local_names: dict[str, Any]
 ) -> FrameStart:

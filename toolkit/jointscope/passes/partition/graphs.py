@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from jointscope.fx import editing
 from jointscope.internals import effects, fx_meta, partitions
-
-# The metadata that ties a node to the user's source line, module and stream.
-_PROVENANCE = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "from_node", "custom")
 
 
 class PartitionedGraphs:
@@ -38,25 +36,10 @@ class PartitionedGraphs:
         return self.saved_to_placeholder[node]
 
     def emit(
-        self,
-        before: fx.Node,
-        like: fx.Node,
-        role: str,
-        op: Any,
-        /,
-        *args: Any,
-        value: Any = None,
-        **kwargs: Any,
+        self, before: fx.Node, like: fx.Node, role: str, op: Any, /, *args: Any, **kwargs: Any
     ) -> fx.Node:
         """Inserts a call of `op` at `before`, with the source line and the name stem of `like`."""
-        with before.graph.inserting_before(before):
-            node = before.graph.create_node("call_function", op, args, kwargs, self._fresh_name(like, role))
-        if value is None:
-            given: Any = fx.node.map_arg((args, kwargs), fx_meta.value_of)
-            with partitions.fake_mode():
-                value = op(*given[0], **given[1])
-        node.meta = {key: like.meta[key] for key in _PROVENANCE if key in like.meta} | {"val": value}
-        return node
+        return editing.insert(before, like, self._fresh_name(like, role), op, *args, **kwargs)
 
     def constant(self, before: fx.Node, like: fx.Node, tensor: Tensor, value: Tensor) -> fx.Node:
         name = self._fresh_name(like, "constant")

@@ -1,4 +1,4 @@
-"""Rewrites forward and backward to recompute, compress and offload what the solver's `Solution` says."""
+"""Rewrites forward and backward to recompute, compress, offload and chunk as a `Solution` says."""
 
 from collections.abc import Sequence
 
@@ -6,21 +6,16 @@ from torch import fx
 
 from jointscope.internals import effects, partitions
 from jointscope.internals.saved_hooks import Pair
+from jointscope.passes.chunking.unroll import unroll
 from jointscope.passes.hooks import inlining, offload
 from jointscope.passes.partition.graphs import PartitionedGraphs
 from jointscope.passes.plan import copies
 from jointscope.passes.plan.collect import ProblemBuilder
-from jointscope.passes.plan.problem import Solution
+from jointscope.passes.plan.problem import Decision, Solution
 
 
-def apply(
-    graphs: PartitionedGraphs,
-    builder: ProblemBuilder,
-    solution: Solution,
-    limit: int,
-    pairs: Sequence[Pair],
-    backend: str,
-) -> None:
+def apply(builder: ProblemBuilder, decision: Decision, pairs: Sequence[Pair], backend: str) -> None:
+    graphs, problem, solution, limit = builder.graphs, decision.problem, decision.solution, decision.room
     _Rematerializer(graphs, builder).follow(solution)
     for node in reversed(graphs.backward.graph.nodes):  # eliminate_dead_code rejects duplicate names
         if not (node.users or partitions.must_run(node)):
@@ -36,15 +31,18 @@ def apply(
     inlining.inline(graphs, chosen, backend)
     ends = {
         tensor.name: builder.forward.nodes[kernel][0]
-        for at, kernel in copies.offload_ends(builder.problem, solution, limit).items()
+        for at, kernel in copies.offload_ends(problem, solution, limit).items()
         for tensor in tensors(at)
     }
     starts = {
         tensor.name: builder.stages[stage - 1][-1] if stage else None
-        for at, stage in copies.reload_starts(builder.problem, solution, limit).items()
+        for at, stage in copies.reload_starts(problem, solution, limit).items()
         for tensor in tensors(at)
     }
     offload.place_moves(graphs, ends, starts)
+    for op, count in zip(builder.loops, solution.chunks, strict=True):
+        unroll(graphs, op, count)
+    graphs.finish()
 
 
 class _Rematerializer:

@@ -1,20 +1,23 @@
 """Describes a forward and a backward graph as a `Problem` for the memory planner's solver."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from torch import fx
 
 from jointscope.fx.kernels import Kernels
 from jointscope.fx.sources import line_of
-from jointscope.internals import effects, fx_meta, partitions
+from jointscope.internals import effects, fx_meta, partitions, triton_kernels
 from jointscope.internals.saved_hooks import Pair
 from jointscope.measure.costs import CostModel
+from jointscope.passes.chunking.heads import stretch_of
 from jointscope.passes.hooks import inlining
 from jointscope.passes.hooks.precision import Tolerance
 from jointscope.passes.partition.graphs import PartitionedGraphs
+from jointscope.passes.plan import loops
 from jointscope.passes.plan.hoisting import hoist
-from jointscope.passes.plan.problem import Problem, Stage, Value
+from jointscope.passes.plan.problem import Loop, Problem, Stage, Value
 
 # Below this share of what is saved, or of the largest tensor, a tensor is simply kept.
 _SHARE_OF_ALL = 1 / 1500
@@ -34,11 +37,11 @@ class ProblemBuilder:
                 "as empty, so the step can go over it. Pad or mask to a fixed size instead.",
                 stacklevel=1,
             )
-        self._graphs = graphs
+        self.graphs = graphs
         self._backend = backend
         self._pairs = pairs
         self._costs = CostModel(fx_meta.device_of(graphs.forward.graph))
-        fuses = backend == "inductor"
+        self._fuses = fuses = backend == "inductor"
         hoist(Kernels(graphs.backward, self._costs, fuses))
         self.forward = Kernels(graphs.forward, self._costs, fuses)
         self.backward = Kernels(graphs.backward, self._costs, fuses)
@@ -63,12 +66,22 @@ class ProblemBuilder:
         self.position = {tensor: at for at, op in enumerate(self.ops) for tensor in self.results[op]}
         self.recipes = [self._recipe(op) for op in self.ops]
         self.stages: list[list[fx.Node]] = []  # the nodes of each
+        self.loops: list[fx.Node] = []  # the chunked ops
         self.problem = self._problem()
 
     def value_index(self, node: fx.Node) -> int | None:
         """The index of the Value that backward's `node` is, or is a view of."""
         origin = self.origins.get(effects.base_of(node))
         return None if origin is None else self.position.get(effects.base_of(origin))
+
+    def without(self, outputs: Iterable[fx.Node]) -> Problem:
+        """The problem if the caller frees these outputs before backward."""
+        freed = sum(map(self.forward.nbytes, outputs))
+        stages = [
+            Stage(each.seconds, each.before - freed, each.first - freed, max(0, each.rest - freed))
+            for each in self.problem.stages
+        ]
+        return replace(self.problem, stages=stages)
 
     def is_always_recomputed(self, node: fx.Node) -> bool:
         """Whether forward's `node` is a view or a fused intermediate, and so is never saved."""
@@ -97,13 +110,18 @@ class ProblemBuilder:
                 yield tensor
 
     def _can_recompute(self, op: fx.Node) -> bool:
-        return effects.is_builtin(op) and not (
+        is_barred = (
             partitions.is_impure(op)
             or effects.has_hidden_effects(op)
             or partitions.draws_random_numbers(op)
             or partitions.cannot_be_recomputed(op)
             or partitions.checkpoint_policy(op) == "save"
             or any(effects.base_of(source) in self._mutated_inputs for source in op.all_input_nodes)
+        )
+        return not is_barred and (
+            effects.is_builtin(op)
+            or triton_kernels.is_repeatable_launch(op)
+            or (effects.is_custom_op(op) and self._costs.is_repeatable(op))
         )
 
     def _recipe(self, op: fx.Node) -> list[fx.Node] | None:
@@ -122,12 +140,16 @@ class ProblemBuilder:
         end = len(self.forward.nodes) - 1
         last_use = {tensor: at for at, reads in enumerate(self.forward.reads[:end]) for tensor in reads}
         small = {each for each in self._saved if each not in self.position and each.op == "call_function"}
-        seconds, _, during = self.forward.profile(last_use | dict.fromkeys(self._outputs | small, end))
+        self.last_forward_use = last_use | dict.fromkeys(self._outputs | small, end)
+        seconds, _, during = self.forward.profile(self.last_forward_use)
         values = [self._value(at, last_use) for at in range(len(self.ops))]
-        tangents = filter(fx_meta.is_tangent, self._graphs.backward.graph.find_nodes(op="placeholder"))
-        made_here = (each for each in self._outputs | small if each.op == "call_function")
+        tangents = filter(fx_meta.is_tangent, self.graphs.backward.graph.find_nodes(op="placeholder"))
+        self.held = [
+            *(each for each in sorted(self._outputs | small) if each.op == "call_function"),
+            *tangents,
+        ]
         copies = self.forward.layout_copies()
-        held = copies + sum(map(self.forward.nbytes, (*made_here, *tangents)))
+        held = copies + sum(map(self.forward.nbytes, self.held))
         stages: list[Stage] = []
         for nodes, reads, time, before, now in zip(
             self.backward.nodes,
@@ -145,7 +167,21 @@ class ProblemBuilder:
                 stages[-1].rest = max(stages[-1].rest, held + now)
             stages[-1].seconds += time
             self.stages[-1] += nodes
-        return Problem(values, stages, [copies + each for each in during], seconds)
+        found = list(self._loops(seconds, stages))
+        return Problem(values, stages, [copies + each for each in during], seconds, found)
+
+    def _loops(self, forward_seconds: list[float], stages: list[Stage]) -> Iterator[Loop]:
+        """Also adds to these times what each chunked op would take whole."""
+        for in_backward, groups in ((False, self.forward.nodes), (True, self.stages)):
+            for at, op in ((at, op) for at, nodes in enumerate(groups) for op in nodes):
+                if stretch := stretch_of(op):
+                    seconds, options = loops.costs(op, stretch, self._costs, self._fuses)
+                    if in_backward:
+                        stages[at].seconds += seconds
+                    else:
+                        forward_seconds[at] += seconds
+                    self.loops.append(op)
+                    yield Loop(in_backward, at, options)
 
     def _value(self, at: int, last_use: dict[fx.Node, int]) -> Value:
         op = self.ops[at]
@@ -163,12 +199,14 @@ class ProblemBuilder:
         if recipe:
             ops = {node for node in recipe if not effects.is_view(node)}
             value.recompute_seconds, value.workspace = self.forward.cost(ops, results)
+            if effects.is_custom_op(op):
+                value.recompute_seconds, value.workspace = costs.kernel(2 * nbytes, op)
             sources = (source for node in recipe for source in node.all_input_nodes)
-            value.sources = tuple({self.position[each] for each in sources if each in self.position})
+            value.sources = tuple(sorted({self.position[each] for each in sources if each in self.position}))
         value.copy_seconds = costs.copy_seconds(nbytes)
         if None not in (packed := list(map(self._packed_size, results))):
             value.packed_bytes = sum(filter(None, packed))
             value.pack_seconds = 2 * costs.kernel(nbytes + value.packed_bytes).seconds
-        feeders = tuple(fx_meta.stack_text(self.ops[source]) for source in sorted(value.sources))
-        value.signature = fx_meta.stack_text(op), op.target, nbytes, feeders
+        feeders = tuple(fx_meta.stack_text(self.ops[source]) for source in value.sources)
+        value.signature = fx_meta.stack_text(op), fx_meta.op_name(op), nbytes, feeders
         return value

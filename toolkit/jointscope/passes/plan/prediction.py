@@ -1,6 +1,7 @@
 """Predicts the step time and the peak memory of graphs that a memory plan has rewritten."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from torch import fx
 
@@ -8,27 +9,29 @@ from jointscope.analysis.timeline import build_timeline
 from jointscope.internals import allocations, effects, fx_meta
 from jointscope.model.memory import Allocations
 from jointscope.model.records import Node, Phase
-from jointscope.passes.partition.graphs import PartitionedGraphs
 from jointscope.passes.plan import reasons
-from jointscope.passes.plan.collect import ProblemBuilder
-from jointscope.passes.plan.problem import Solution
+from jointscope.passes.plan.drafts import Draft
+from jointscope.passes.plan.problem import Decision
 
 
 class Prediction:
     """Copies what it needs from the graphs at once, since Inductor goes on to change them."""
 
-    def __init__(self, graphs: PartitionedGraphs, builder: ProblemBuilder, solution: Solution | None) -> None:
-        problem = builder.problem
+    def __init__(self, draft: Draft, decision: Decision) -> None:
+        graphs, builder, solution = draft.graphs, draft.builder, decision.solution
         saved = {node.name for node in graphs.saved_to_placeholder}
-        self.choices = tuple(reasons.choices(builder, solution, saved)) if solution else ()
-        self.added_seconds = solution.added_seconds if solution else 0.0
-        self.seconds = problem.seconds + self.added_seconds
+        self.choices = tuple(reasons.choices(builder, solution, saved))
+        self.added_seconds = solution.added_seconds
+        self.seconds = decision.problem.seconds + self.added_seconds
         forward = graphs.forward.graph
         backward = graphs.backward.graph
         self._device = str(fx_meta.device_of(forward))
         phases: dict[Phase, fx.Graph] = {"forward": forward, "backward": backward}
         self._unfused = {phase: allocations.of_graph(graph, self._device) for phase, graph in phases.items()}
-        self._outputs = {node.name for node in graphs.outputs if isinstance(node, fx.Node)}
+        outputs = [node for node in graphs.outputs if isinstance(node, fx.Node)]
+        self._outputs = {node.name for node in outputs}
+        dropped = draft.droppable if decision.drops_outputs else ()
+        self._dropped = {node.name for node in outputs if effects.base_of(node) in dropped}
         self._tangents = {
             node.name: Node(node.name, "", "tangent", nbytes=builder.forward.nbytes(node))
             for node in filter(fx_meta.is_tangent, backward.nodes)
@@ -46,6 +49,11 @@ class Prediction:
             (phase in code and code[phase](self._device)) or unfused
             for phase, unfused in self._unfused.items()
         )
+        blocks = (
+            replace(each, returned_as=()) if self._dropped.issuperset(each.returned_as) else each
+            for each in forward.blocks
+        )
+        forward = replace(forward, blocks=tuple(blocks))
         timeline = build_timeline(forward, backward, {}, self._tangents, self._outputs)
         levels = (timeline.totals[at.start] + self._workspaces.get(at.node.name, 0) for at in timeline.blocks)
         return max(levels, default=0)

@@ -32,16 +32,40 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """A chunked head. The more chunks it has, the less memory and the more time it takes."""
+
+    in_backward: bool
+    at: int  # its stage, or its forward kernel
+    options: dict[int, tuple[int, float]]  # by the number of chunks: its workspace, and the seconds added
+
+
+@dataclass(frozen=True)
 class Problem:
     values: list[Value]
     stages: list[Stage]
     forward_bytes: list[int]  # at each kernel, if nothing were saved
     forward_seconds: list[float]
+    loops: list[Loop] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
         """The step's time if everything is kept."""
         return sum(self.forward_seconds) + sum(stage.seconds for stage in self.stages)
+
+    @property
+    def floor(self) -> int:
+        """What its largest kernel needs, whatever is saved."""
+        first = [stage.first for stage in self.stages]
+        for value in self.values:
+            for at in value.reads:
+                first[at] += value.nbytes
+        forward = list(self.forward_bytes)
+        for loop in self.loops:
+            (first if loop.in_backward else forward)[loop.at] += min(
+                nbytes for nbytes, _ in loop.options.values()
+            )
+        return max(*forward, *first, *(stage.rest for stage in self.stages))
 
 
 @dataclass(frozen=True)
@@ -53,7 +77,21 @@ class Solution:
     forward_bytes: list[int]  # at each kernel and at each stage, without the copies in flight
     backward_bytes: list[int]
     added_seconds: float
+    chunks: list[int]  # for each loop
 
     @property
     def peak_bytes(self) -> int:
         return max(*self.forward_bytes, *self.backward_bytes)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """All that is needed to plan the same graphs the same way again."""
+
+    is_chunked: bool
+    drops_outputs: bool  # it fits only if the caller frees the large outputs before backward
+    problem: Problem
+    solution: Solution
+    room: int  # copies to and from the host may fill the memory up to this
+    is_lowest: bool = False  # the solver found nothing under its target
+    is_unfused: bool = False  # Inductor's horizontal fusion is off

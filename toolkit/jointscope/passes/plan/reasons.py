@@ -1,11 +1,14 @@
-"""Explains, for the user, why a memory plan keeps, recomputes, compresses or offloads each activation."""
+"""Explains, for the user, why a memory plan treats each activation as it does."""
 
 from collections.abc import Iterator
 
-from jointscope.internals import effects
+from torch import fx
+
+from jointscope.internals import effects, fx_meta
 from jointscope.model.cudagraphs import listed
 from jointscope.model.plan import Choice
 from jointscope.model.text import byte_size, duration
+from jointscope.passes.chunking.heads import stretch_of
 from jointscope.passes.plan.collect import ProblemBuilder
 from jointscope.passes.plan.problem import Solution
 
@@ -19,6 +22,8 @@ def choices(builder: ProblemBuilder, solution: Solution, saved: set[str]) -> Ite
     for at in dict.fromkeys(recomputed):
         for source in values[at].sources:
             dependents[source].append(names[at])
+    for op, count in zip(builder.loops, solution.chunks, strict=True):
+        yield _chunk_choice(op, count)
     for at, value in enumerate(values):
         results = tuple(tensor.name for tensor in builder.results[builder.ops[at]])
         purpose = f" to recompute {listed(dependents[at])}" * bool(dependents[at])
@@ -42,3 +47,11 @@ def choices(builder: ProblemBuilder, solution: Solution, saved: set[str]) -> Ite
             intermediates = (node.name for node in builder.recipes[at] or () if not effects.is_view(node))
             reason = f"the plan recomputes {names[at]} from {sources} in {cost}{often}, {why}"
             yield Choice("recompute", tuple(dict.fromkeys((*results, *intermediates))), value.nbytes, reason)
+
+
+def _chunk_choice(op: fx.Node, count: int) -> Choice:
+    stretch = stretch_of(op)
+    assert stretch
+    rows = fx_meta.size_hint(stretch.rows.count) // count
+    reason = f"the plan runs {stretch.head.name} and {stretch.scope} in {count} chunks of {rows:,} rows"
+    return Choice("chunk", (stretch.head.name,), fx_meta.tensor_bytes(fx_meta.value_of(stretch.head)), reason)

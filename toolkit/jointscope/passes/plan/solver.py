@@ -11,10 +11,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from jointscope.passes.plan.problem import Problem, Solution, Value
+from jointscope.passes.plan.problem import Loop, Problem, Solution, Value
 from jointscope.passes.plan.program import Program, Terms, ones
 
-SECONDS = 6.0
 _WINDOW = 8  # a value is recomputed at most this many stages early
 _GROUPS = 4  # identical layers share decision variables, in this many groups
 _UNGROUPED = 2  # the last layers decide alone, since backward frees their activations first
@@ -22,22 +21,25 @@ _LINK_SHARE = 0.85  # the share of compute time that copies can overlap with
 _MOVE_COST = 0.01  # the share of a copy's time by which it slows the kernels that it overlaps
 _MOVE_SECONDS = 30e-6  # to launch a copy and to wait for it, whatever its size
 _EARLINESS = 0.002  # a penalty per stage, since recomputing late leaves Inductor the most memory
-_US = 1e6
+_TICKS = 100  # in a step. With this as the unit of time, the coefficients stay near 1.
 
 
 def fastest(problem: Problem, limit: int) -> Solution | None:
-    return _Formulation(problem, limit).solve()
+    return _Formulation(problem, limit, _GROUPS).solve(may_exceed=False)
 
 
-def solve(problem: Problem, target: int, low_enough: float) -> tuple[Solution | None, bool]:
-    """The fastest solution under `target`, or else the lowest that it finds, and whether it is the latter."""
-    if target and (best := fastest(problem, target)):
-        return best, False
+def least_added_seconds(problem: Problem, limit: int) -> float:
+    """A quick lower bound, from the LP relaxation. It is infinite if no solution can exist."""
+    return _Formulation(problem, limit, _GROUPS).least_added_seconds() if problem.floor <= limit else math.inf
+
+
+def lowest(problem: Problem) -> Solution:
     # HiGHS does less well with the peak itself as its objective, so that only gives a start.
-    best = _Formulation(problem, None).solve()
-    while best and best.peak_bytes > low_enough and (lower := fastest(problem, int(0.9 * best.peak_bytes))):
+    best = _Formulation(problem, 0, 1).solve(may_exceed=True)
+    assert best, "the partitioner's own choice is a solution"
+    while problem.floor <= (target := int(0.95 * best.peak_bytes)) and (lower := fastest(problem, target)):
         best = lower
-    return best, True
+    return best
 
 
 @dataclass
@@ -55,29 +57,32 @@ class _Variables:
 
 
 class _Formulation:
-    def __init__(self, problem: Problem, limit: int | None) -> None:
+    def __init__(self, problem: Problem, limit: int, group_count: int) -> None:
         self._problem = problem
         self._program = Program()
-        self._unit = max(value.nbytes for value in problem.values)
-        self._step = _US * problem.seconds
-        # Without a limit, the peak is minimized: the largest tensor costs as much as 50 training steps.
-        self._limit = (
-            self._program.continuous("limit", 50 * self._step)
-            if limit is None
-            else self._program.continuous("limit", 0, limit / self._unit)
-        )
+        self._unit = max((value.nbytes for value in problem.values), default=max(1, *problem.forward_bytes))
+        self._tick = problem.seconds / _TICKS
+        self._limit = limit / self._unit
+        # Going over the limit has a price instead of being forbidden, since HiGHS can take minutes to prove
+        # that nothing is feasible. The largest tensor costs as much as 50 training steps.
+        self._excess = self._program.continuous("excess", 50 * _TICKS)
         stages = range(len(problem.stages))
         self._changes, self._prefetched, self._link = ([Terms() for _ in stages] for _ in range(3))
-        groups = _groups(problem, 1 if limit is None else _GROUPS)
+        groups = _groups(problem, group_count)
         self._variables = list(map(self._add_value, problem.values, _candidate_stages(problem), groups))
+        self._chunks = list(map(self._add_loop, problem.loops))
         self._add_sources()
         self._add_needs()
         self._forward_rows = self._add_forward()
         self._backward_rows = self._add_backward()
         self._add_offload_stall()
 
-    def solve(self) -> Solution | None:
-        if (found := self._program.minimise(SECONDS, 0.002 * self._step)) is None:
+    def least_added_seconds(self) -> float:
+        return self._program.relaxed_minimum(self._excess) * self._tick
+
+    def solve(self, may_exceed: bool) -> Solution | None:
+        found = self._program.minimise(0.002 * _TICKS, None if may_exceed else self._excess)
+        if found is None:
             return None
 
         def amount(variables: list[int]) -> float:
@@ -94,7 +99,7 @@ class _Formulation:
             for stage in each.have:
                 recomputed[stage] += [at] * (stage in each.recompute and found[each.recompute[stage]] > 0.5)
                 dropped[stage] += [at] * (amount(each.carry[stage]) < 0.5)
-        costs = (cost * found[each] for each, cost in enumerate(self._program.costs) if each != self._limit)
+        costs = (cost * found[each] for each, cost in enumerate(self._program.costs) if each != self._excess)
         return Solution(
             {
                 at: min(stage for stage, fetch in each.fetch.items() if amount(fetch) > 0.01)
@@ -106,8 +111,26 @@ class _Formulation:
             dropped,
             [nbytes(*row) for row in self._forward_rows],
             [max(nbytes(*row) for row in rows) for rows in self._backward_rows],
-            sum(costs) / _US,
+            sum(costs) * self._tick,
+            [count for options in self._chunks for count, each in options.items() if found[each] > 0.5],
         )
+
+    def _add_loop(self, loop: Loop) -> dict[int, int]:
+        """A variable for each number of chunks."""
+        options = {
+            count: self._program.binary(object(), seconds / self._tick, uses_memory=True)
+            for count, (_, seconds) in loop.options.items()
+        }
+        self._program.require(ones(options.values()), least=1, most=1)
+        return options
+
+    def _loop_workspaces(self, in_backward: bool, at: int) -> Terms:
+        return [
+            (options[count], nbytes / self._unit)
+            for loop, options in zip(self._problem.loops, self._chunks, strict=True)
+            if (loop.in_backward, loop.at) == (in_backward, at)
+            for count, (nbytes, _) in loop.options.items()
+        ]
 
     def _add_value(self, value: Value, candidates: list[int], group: Hashable) -> _Variables:
         if not candidates:
@@ -125,7 +148,7 @@ class _Formulation:
             if None in seconds:
                 return []
             uses_memory = what in ("keep", "offload", "compress")
-            return [program.binary((key, what), _US * sum(filter(None, seconds)), uses_memory)]
+            return [program.binary((key, what), sum(filter(None, seconds)) / self._tick, uses_memory)]
 
         offload = choice("offload", keep, copy and 2 * (_MOVE_SECONDS + _MOVE_COST * copy))
         variables = _Variables(key, choice("keep", keep), offload, choice("compress", keep, pack))
@@ -162,7 +185,7 @@ class _Formulation:
         """A reload either stalls backward, or is prefetched and uses memory and PCIe in earlier stages."""
         stages = self._problem.stages
         seconds = value.copy_seconds or 0.0
-        waited = self._program.continuous((key, "waited"), _US * seconds)
+        waited = self._program.continuous((key, "waited"), seconds / self._tick)
         start = stage
         hidden = 0.0
         while start and _LINK_SHARE * hidden < seconds:
@@ -175,7 +198,7 @@ class _Formulation:
         self._prefetched[start].append((early, size))
         self._prefetched[stage].append((early, -size))
         for during in range(start, stage):
-            self._link[during].append((early, _US * seconds * stages[during].seconds / hidden))
+            self._link[during].append((early, seconds * stages[during].seconds / hidden / self._tick))
         return [waited, early]
 
     def _add_sources(self) -> None:
@@ -198,7 +221,7 @@ class _Formulation:
                 self._program.require([*missing, (needs[source], -1)], most=0)
 
     def _within_limit(self, terms: Terms, base: int) -> None:
-        self._program.require([*terms, (self._limit, -1)], most=-base / self._unit)
+        self._program.require([*terms, (self._excess, -1)], most=self._limit - base / self._unit)
 
     def _add_forward(self) -> list[tuple[Terms, int]]:
         bases = self._problem.forward_bytes
@@ -207,8 +230,8 @@ class _Formulation:
             saved[value.last_forward + 1] += ones(variables.keep, value.nbytes / self._unit)
             saved[value.last_forward] += ones(variables.compress, value.packed_bytes / self._unit)
         rows = [
-            (ones([total]), base)
-            for total, base in zip(self._program.running_sums(saved), bases, strict=False)
+            (ones([total]) + self._loop_workspaces(False, at), base)
+            for at, (total, base) in enumerate(zip(self._program.running_sums(saved), bases, strict=False))
         ]
         for row in rows:
             self._within_limit(*row)
@@ -240,11 +263,14 @@ class _Formulation:
                     carries = (term for each in passing for term in self._not_carried(each, number))
                     terms = [*read_terms, (again, nbytes / self._unit), *carries]
                     rows += [(terms, stage.before + whole)] * bool(nbytes)
+            rows = [(terms + self._loop_workspaces(True, number), base) for terms, base in rows]
             # Without `stage.before`, the gradients so far, identical layers have identical rows.
             extra = program.maximum([(terms, (base - stage.before) / self._unit) for terms, base in rows])
             self._within_limit(ones((carried[number], prefetched[number], extra)), stage.before)
             if self._link[number]:
-                program.maximum([(self._link[number], -round(_US * _LINK_SHARE * stage.seconds))], cost=1.0)
+                program.maximum(
+                    [(self._link[number], -round(_LINK_SHARE * stage.seconds / self._tick, 4))], cost=1.0
+                )
             found.append([([*terms, (carried[number], 1.0)], base) for terms, base in rows])
         return found
 
@@ -256,12 +282,14 @@ class _Formulation:
         times = self._problem.forward_seconds[::-1]
         starting: list[Terms] = [[] for _ in times]
         for value, variables in zip(self._problem.values, self._variables, strict=True):
-            starting[-1 - value.last_forward] += ones(variables.offload, _US * (value.copy_seconds or 0.0))
+            starting[-1 - value.last_forward] += ones(
+                variables.offload, (value.copy_seconds or 0.0) / self._tick
+            )
         stall = self._program.continuous("stall", 1.0)
         left = itertools.accumulate(times, initial=0.0)
         for terms, total, seconds in zip(starting, self._program.running_sums(starting), left, strict=False):
             if terms:
-                self._program.require([(total, 1), (stall, -1)], most=_US * _LINK_SHARE * seconds)
+                self._program.require([(total, 1), (stall, -1)], most=_LINK_SHARE * seconds / self._tick)
 
 
 def _candidate_stages(problem: Problem) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """Finds work in a trace that the step does not need: gradients of zeros, and masks that say nothing."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ from jointscope.internals.trace import Event
 from jointscope.measure import work
 from jointscope.measure.benchmarks import Benchmarks
 from jointscope.model.profile import GraphRef
-from jointscope.model.records import Node
+from jointscope.model.records import Node, Output
 from jointscope.model.waste import DenseMask, UnusedOutput
 from jointscope.record.profile.blocks import Block
 from jointscope.record.profile.graph_lines import GraphLines
@@ -91,8 +92,15 @@ def _outputs(
     for reference, graph in lines.graphs_of(log) if log else ():
         if reference.stage == "forward" and len(graph.outputs) == len(backward.inputs):
             nodes = {node.name: node for node in graph.nodes}
-            yield from ((reference, nodes[graph.outputs[at].node]) for at in positions)
+            # Under peak=, small outputs that the user never sees may follow theirs.
+            theirs = len(log.dynamo.outputs) if log and log.dynamo and log.lowerings[-1].plan else math.inf
+            outputs = (graph.outputs[at] for at in positions)
+            yield from ((reference, nodes[each.node]) for each in outputs if _position(each) < theirs)
             return
+
+
+def _position(output: Output) -> int:
+    return int(output.label.removeprefix("output ")) if output.label.startswith("output ") else 0
 
 
 def _is_gradient_of(zeros: Event, output: Node) -> bool:

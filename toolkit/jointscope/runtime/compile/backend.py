@@ -1,9 +1,7 @@
 """The torch.compile backend behind js.compile. It runs the stream, hook and memory passes on each frame."""
 
 import functools
-import warnings
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, Literal
 
 import torch
@@ -14,7 +12,7 @@ from jointscope.internals import backends, blas, fx_meta, partitions, saved_hook
 from jointscope.internals.backends import BoxedFn, Codegen
 from jointscope.internals.listener import listeners
 from jointscope.internals.partitions import Partitioner
-from jointscope.internals.patches import dynamo, table
+from jointscope.internals.patches import table
 from jointscope.internals.streams import Stream
 from jointscope.passes.partition.ordered import PartitionError
 from jointscope.passes.streams import assign, branches, stream_code, sync
@@ -23,6 +21,7 @@ from jointscope.runtime.compile import boundary
 from jointscope.runtime.compile.executor import Executor
 from jointscope.runtime.compile.fingerprint import ByFingerprint
 from jointscope.runtime.compile.hooks import Hooks
+from jointscope.runtime.compile.planned_frames import PlannedFrames
 from jointscope.runtime.compile.planner import Planner
 
 
@@ -36,7 +35,7 @@ class Backend:
     partition: Partitioner | None = None
     saved: ByFingerprint = field(default_factory=lambda: ByFingerprint(None), hash=False)
     peak: int | None = None
-    _planned: set[CodeType] = field(default_factory=set, compare=False)
+    _frames: PlannedFrames = field(default_factory=PlannedFrames, compare=False)
 
     @property
     def __name__(self) -> str:
@@ -78,20 +77,8 @@ class Backend:
             return compile_with(functools.partial(hooks.partition_fn, partition))
         hooks.are_inlined = self.saved.value is not None  # a plan does not inline a hooks context
         pairs = hooks.pairs if hooks.are_inlined else ()
-        compiled, has_plan = Planner(compile_with, partition, self.peak, self.name, pairs).compile()
-        if has_plan:
-            self._warn_of_several_regions()
-        return compiled
-
-    def _warn_of_several_regions(self) -> None:
-        """Only one recompile of a frame runs in a step, but two frames hold their activations at once."""
-        self._planned.add(dynamo.current_frame().code)
-        if len(self._planned) > 1:
-            warnings.warn(
-                "This step has several regions, and peak= limits each by itself, so together they can go "
-                "over it. Remove the graph breaks, which js.capture lists, or pass each region's share.",
-                stacklevel=1,
-            )
+        plan = functools.partial(Planner, compile_with, partition, self.peak, self.name, self.settings, pairs)
+        return self._frames.compile(module, self.peak, plan)
 
 
 def _checked_partition(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:

@@ -1,0 +1,208 @@
+"""How low js.compile(peak=...) can go: beside torch, and with outputs, embeddings and custom ops."""
+
+import re
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import jointscope as js
+from jointscope.internals import partitions
+from jointscope.measure.costs import CostModel
+from programs.plans import MIB, allocators_peak, gradients
+from programs.triton_kernels import Cube
+
+pytestmark = pytest.mark.usefixtures("repeatable_plans")
+
+WORDS, WIDTH, ROWS = 2000, 16, 512
+LOGITS = ROWS * WORDS * 4
+
+
+def with_logits(x, labels, weight):
+    logits = F.linear(x.sin(), weight)
+    return F.cross_entropy(logits, labels), logits
+
+
+def head(device="cpu"):
+    x, weight = (torch.randn(rows, WIDTH, device=device, requires_grad=True) for rows in (ROWS, WORDS))
+    return x, torch.randint(WORDS, (ROWS,), device=device), weight
+
+
+def test_returned_logits_get_no_zeros(device, backend):
+    given, limit = head(device), int(1.9 * LOGITS)
+    planned = js.compile(with_logits, backend=backend, peak=limit)
+
+    def step(fn):
+        loss, logits = fn(*given)
+        return logits, logits.requires_grad, torch.autograd.grad(loss, given[::2])
+
+    torch.testing.assert_close(step(planned), step(with_logits))
+    assert allocators_peak(lambda: step(planned), device) <= limit
+
+
+def test_the_profile_finds_no_unused_output_in_what_the_plan_added():
+    planned = js.compile(with_logits, backend="aot_eager", peak=2 * LOGITS)
+    run = js.capture(planned, head(), loss=lambda output: output[0], profile=1)
+    assert "unused-output" not in {each.code for each in run.findings}
+
+
+@pytest.mark.parametrize("autocast", ["none", "outside", "inside"])
+def test_logits_that_do_get_a_gradient_are_right_and_planned_again(autocast):
+    def model(*given):
+        with torch.autocast("cpu", enabled=autocast != "none"):
+            return with_logits(*given)
+
+    def step(fn):
+        with torch.autocast("cpu", enabled=autocast == "outside"):
+            loss, logits = fn(*given)
+        return torch.autograd.grad(loss + logits.float().square().mean(), given[::2])
+
+    given, model = head(), with_logits if autocast == "outside" else model
+    planned = js.compile(model, backend="aot_eager", peak=8 * LOGITS)
+    tolerance = {} if autocast == "none" else {"atol": 1e-3, "rtol": 0.02}
+    with pytest.warns(UserWarning, match="got a gradient"):
+        torch.testing.assert_close(step(planned), step(model), **tolerance)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The output")
+        torch.testing.assert_close(step(planned), step(model), **tolerance)
+
+
+def test_logits_that_the_caller_drops_do_not_count_in_backward():
+    def wide_body(x, labels, weight, *others):
+        return with_logits(x + sum(each.sin().mean() for each in others), labels, weight)
+
+    given = *head(), *(torch.randn(LOGITS // 32, requires_grad=True) for _ in range(12))
+    limit = int(2.1 * LOGITS)  # the gradients take 1.5 times the logits
+    planned = js.compile(wide_body, backend="aot_eager", peak=limit)
+    assert allocators_peak(lambda: torch.autograd.grad(planned(*given)[0], given[2:]), "cpu") <= limit
+    loss, logits = planned(*given)
+    with pytest.raises(
+        js.PeakError, match=r"only if the output at test_plan_floor.py:\d+ is freed"
+    ) as caught:
+        loss.backward()
+    assert caught.value.lowest_bytes == limit + logits.nbytes
+
+
+def test_a_refusal_lists_the_tensors_and_its_advice_works(backend):
+    given = head()
+    with js.watch() as run, pytest.raises(js.PeakError) as caught:
+        js.compile(with_logits, backend=backend, peak=0.8 * LOGITS)(*given)
+    assert re.search(r"3.9 MiB  an output, float32\[512, 2000\] at test_plan_floor.py:\d+", str(caught.value))
+    assert "returns only that" in str(caught.value)
+    assert not any(region.forward_code for region in run.regions)
+    js.compile(lambda *each: with_logits(*each)[0], backend="aot_eager", peak=0.8 * LOGITS)(*given).backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_an_embeddings_gradient_needs_no_float32_copy(device, dynamic):
+    def lookup(tokens, table):
+        return F.embedding(tokens, table, padding_idx=3).float().sin().sum()
+
+    table = torch.nn.Parameter(torch.randn(50_000, 64, device=device).bfloat16())
+    given = torch.randint(40, (3, 100), device=device) ** 2 + 3, table
+    planned = js.compile(lookup, peak=1.3 * table.nbytes, dynamic=dynamic)
+    assert allocators_peak(lambda: gradients(planned, given), device) <= 1.3 * table.nbytes
+    torch.testing.assert_close(gradients(planned, given), gradients(torch.compile(lookup), given))
+
+
+def squashing_op(name, noise):
+    @torch.library.custom_op(f"plan_floor::{name}", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return x.tanh() + noise(x)
+
+    op.register_fake(torch.empty_like)
+    op.register_autograd(
+        lambda ctx, gradient: gradient * (1 - ctx.saved_tensors[0].square()),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+    )
+    return op
+
+
+PURE, RANDOM = squashing_op("pure", lambda x: 0), squashing_op("random", lambda x: torch.rand_like(x) / 9)
+
+
+def stack_of(op):
+    def model(x, *weights):
+        for up, down in zip(weights[::2], weights[1::2], strict=True):
+            x = x + op(x @ up) @ down
+        return x.square().mean()
+
+    return model
+
+
+def layers(device="cpu", rows=2048):
+    weights = ((torch.randn(each, device=device) / 32).requires_grad_() for each in [(8, 128), (128, 8)] * 8)
+    return torch.randn(rows, 8, device=device), *weights
+
+
+def test_a_custom_op_is_recomputed_only_if_it_repeats_its_result():
+    given, planned = layers(), js.compile(stack_of(PURE), backend="aot_eager", peak=6 * MIB)
+    torch.testing.assert_close(gradients(planned, given), gradients(stack_of(PURE), given))
+    with pytest.raises(js.PeakError):
+        js.compile(stack_of(RANDOM), backend="aot_eager", peak=6 * MIB)(*given)
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [
+        pytest.param("cpu", "aot_eager", marks=pytest.mark.full),
+        pytest.param("cuda", "inductor", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_triton_kernel_is_recomputed(device, backend, monkeypatch):
+    monkeypatch.setattr(CostModel, "copy_seconds", lambda *_: None)  # or it could offload
+    x, *weights = layers(device, 2 if device == "cpu" else 4096)
+
+    def model(x):
+        return stack_of(Cube.apply)(x, *(each.detach() for each in weights))
+
+    planned = js.compile(model, backend=backend, peak=7 * len(x) * 128 * 4)
+    (region,) = js.capture(planned, (x.requires_grad_(),)).regions
+    assert any("triton" in node.op and node.fate == "recomputed" for node in region.backward.nodes)
+    if device == "cuda":  # the CPU runs Triton only under capture
+        torch.testing.assert_close(*(torch.autograd.grad(each(x), x) for each in (planned, model)))
+
+
+def small(name):
+    sizes = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}
+    if name == "ViT":
+        model = transformers.ViTForImageClassification(
+            transformers.ViTConfig(image_size=128, patch_size=8, **sizes)
+        )
+        return model, {"pixel_values": torch.randn(4, 3, 128, 128), "labels": torch.tensor([0, 1, 1, 0])}
+    config = getattr(transformers, f"{name}Config")(
+        num_key_value_heads=2, head_dim=16, vocab_size=2048, use_cache=False, **sizes
+    )
+    tokens = torch.randint(2048, (4, 128))
+    return transformers.AutoModelForCausalLM.from_config(config), {"input_ids": tokens, "labels": tokens}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("Llama", "aot_eager"),
+        pytest.param("Llama", "inductor", marks=pytest.mark.full),
+        *(pytest.param(name, "aot_eager", marks=pytest.mark.full) for name in ("Qwen2", "Gemma2", "ViT")),
+    ],
+)
+def test_it_meets_each_peak_that_torch_reaches(name, backend):
+    model, given = small(name)
+
+    def step(forward):
+        return torch.autograd.grad(forward(**given).loss, list(model.parameters()))
+
+    def torchs_peak(budget):
+        torch.compiler.reset()
+        with partitions.budget(budget):
+            compiled = torch.compile(model, backend=backend)
+            return allocators_peak(lambda: step(compiled), "cpu")
+
+    peaks = [torchs_peak(1.0), torchs_peak(0.2)]
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    peaks.append(torchs_peak(1.0))
+    model.gradient_checkpointing_disable()
+    planned = js.compile(model, backend=backend, peak=min(peaks))
+    assert allocators_peak(lambda: step(planned), "cpu") <= 1.02 * min(peaks)
+    torch.testing.assert_close(step(planned), step(model), atol=1e-5, rtol=1e-3)
