@@ -10,18 +10,21 @@ import torch
 from torch import fx
 
 from jointscope.fx import editing
-from jointscope.internals import fx_meta
+from jointscope.internals import effects, fx_meta
 
 aten = torch.ops.aten
+_MASKED = "_unsafe_masked_index_put_accumulate"  # what torch 2.16 has in the place of index_put
 
 
 def compact_gradients(joint: fx.GraphModule) -> None:
-    for node in joint.graph.find_nodes(op="call_function", target=aten.index_put.default):
-        arguments: Any = node.args
-        zeros, indices, _, *accumulates = arguments
-        is_sum = accumulates == [True] and zeros.target is aten.full.default and zeros.args[1] == 0
-        if is_sum and len(indices) == 1 and indices[0] is not None and _is_worth_it(node, indices[0]):
-            _compact(node, zeros, indices[0])
+    for node in list(joint.graph.nodes):
+        if node.target is aten.index_put.default or effects.short_name(node) == _MASKED:
+            given = effects.named_arguments(node)
+            zeros, (tokens, *others) = given["self"], given["indices"]
+            is_sum = given.get("accumulate") or "mask" in given
+            from_zero = zeros.target is aten.full.default and zeros.args[1] == 0
+            if is_sum and from_zero and tokens and not others and _is_worth_it(node, tokens):
+                _compact(node, zeros, tokens)
     joint.recompile()
 
 
@@ -41,6 +44,8 @@ def _compact(table: fx.Node, zeros: fx.Node, tokens: fx.Node) -> None:
     shape: Any = zeros.args[0]
     words, width = shape
     options = {"dtype": torch.int64, "device": index.device}
+    if effects.short_name(table) == _MASKED:  # its mask may hide tokens that are out of range
+        tokens = emit("rows", aten.remainder.Scalar, tokens, words)
     # The words that occur are numbered from 1. Row 0 stays zero, for all others.
     none, one = (
         emit("rows", aten.full.default, [words], 0, **options),
@@ -53,7 +58,8 @@ def _compact(table: fx.Node, zeros: fx.Node, tokens: fx.Node) -> None:
     if not isinstance(height, int):
         height = emit("size", operator.add, emit("size", aten.sym_numel.default, tokens), 1)
     sums = emit("sums", aten.full.default, [height, width], 0, **zeros.kwargs)
-    sums = emit("sums", aten.index_put.default, sums, [row_of_token], table.args[2], True)
+    rest = ([row_of_token] if isinstance(each, list) else each for each in table.args[1:])
+    sums = emit("sums", table.target, sums, *rest, **table.kwargs)
     # Inductor fuses this lookup into the op that reads the table.
     table.replace_all_uses_with(emit("expanded", aten.index.Tensor, sums, [row_of_word]))
     table.graph.erase_node(table)
