@@ -165,6 +165,31 @@ def test_gradients_stay_as_close_to_float32s_as_inductors(device, way):
     assert (found <= 1.3 * errors(torch.compile(step)) + 1e-4).all()
 
 
+def test_predictions_may_be_returned_beside_the_loss():
+    model = language_model(lambda logits, labels: (flat_loss(logits, labels), logits.argmax(-1)))
+    given = arguments()
+
+    def step(fn):
+        loss, predictions = fn(*given)
+        return predictions, torch.autograd.grad(loss, given[2:])
+
+    planned = js.compile(model, backend="aot_eager", peak=logits_bytes(given))
+    torch.testing.assert_close(step(planned), step(model))
+
+
+def test_returned_logits_may_be_written_to_before_backwards_chunks():
+    model = language_model(lambda logits, labels: (REPEATED["perplexity"](logits, labels), logits))
+    given = arguments()
+
+    def step(fn):
+        loss, logits = fn(*given)
+        logits.detach().zero_()
+        return torch.autograd.grad(loss, given[2:])
+
+    planned = js.compile(model, backend="aot_eager", peak=1.9 * logits_bytes(given))
+    torch.testing.assert_close(step(planned), step(model))
+
+
 def test_with_room_the_head_stays_whole():
     given = arguments()
     planned = js.compile(language_model(flat_loss), backend="aot_eager", peak=10 * logits_bytes(given))

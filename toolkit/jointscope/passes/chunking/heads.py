@@ -125,10 +125,11 @@ class _Head:
                 rule = self._rules[node] = self._rows.rule(node, wide)
                 (self._wide if rule.result != "sum" and is_wide(node, head) else self._narrow).add(node)
         self._add_wide_operands()
-        # Logits that are returned exist whole in any case, so the chunks read them.
+        # Logits that are returned exist whole in any case, so forward's chunks read them.
         returned = self._wide.intersection(self._graph.output_node().all_input_nodes)
         whole = fx_meta.with_ancestors(returned, self._wide.__contains__)
-        self._wide -= {node for node in whole if effects.is_compute_intensive(node)}
+        self._returned = {node for node in whole if effects.is_compute_intensive(node)}
+        self._wide -= self._returned
 
     def _add_wide_operands(self) -> None:
         """Such as the one-hot labels, or a teacher's logits."""
@@ -155,6 +156,7 @@ class _Head:
             self._replace(self._members(self._narrow), "its loss and gradients")
         else:
             self._replace(self._members(self._narrow - late), "its loss")
+            self._wide |= self._returned  # the caller may write to them before backward, or free them
             self._replace(self._members(gradients), "its gradients")
         self._graph.eliminate_dead_code(partitions.must_run)
         self._graph.lint()
@@ -162,12 +164,17 @@ class _Head:
     def _members(self, results: Collection[fx.Node]) -> dict[fx.Node, Rule]:
         """The rules of the ops that make `results` from the head's inputs, in the graph's order."""
         members = set(fx_meta.with_ancestors(results, self._wide.__contains__))
-        while between := set(fx_meta.with_ancestors(members, _descendants(members).__contains__)) - members:
+        while between := self._between(members):
             members = set(fx_meta.with_ancestors(members | between, self._wide.__contains__))
         rules: dict[fx.Node, Rule] = {}
         for node in sorted(members):
             rules[node] = self._rows.rule(node, rules)
         return rules
+
+    def _between(self, members: set[fx.Node]) -> set[fx.Node]:
+        """The other ops on paths between `members`. Forward's chunks read whole tensors, so end a path."""
+        after = _descendants(members, lambda each: not (its := stretch_of(each)) or its.head != self._head)
+        return set(fx_meta.with_ancestors(members, after.__contains__)) - members
 
     def _replace(self, rules: dict[fx.Node, Rule], scope: Scope) -> None:
         results = [node for node in rules if node not in self._wide]

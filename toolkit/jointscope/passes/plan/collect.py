@@ -104,8 +104,11 @@ class ProblemBuilder:
     def _large_results(self, op: fx.Node) -> Iterator[fx.Node]:
         if op.op == "output" or effects.mutated_inputs(op):
             return
+        can_recompute = self._can_recompute(op)
         for tensor in self.forward.results(op):
-            is_stored = self.forward.is_stored(tensor) or not self._can_recompute(op)
+            if tensor in self._outputs and not can_recompute:
+                continue  # a value with an output in it is never kept, and backward may need the others
+            is_stored = self.forward.is_stored(tensor) or not can_recompute
             if is_stored and tensor not in self._fixed and self.forward.nbytes(tensor) > self._small:
                 yield tensor
 
