@@ -95,6 +95,27 @@ def test_a_refusal_lists_the_tensors_and_its_advice_works(backend):
     js.compile(lambda *each: with_logits(*each)[0], backend="aot_eager", peak=0.8 * LOGITS)(*given).backward()
 
 
+@pytest.mark.parametrize("share", [0.5, 2.5], ids=["before the break", "after it"])
+def test_a_refusal_says_that_a_graph_break_parts_the_head_from_its_loss(share):
+    def broken(x, labels, weight):
+        logits = F.linear(x, weight)
+        torch._dynamo.graph_break()
+        return F.cross_entropy(logits, labels)
+
+    with pytest.raises(js.PeakError, match="Remove the graph breaks"):
+        js.compile(broken, backend="aot_eager", peak=share * LOGITS)(*head())
+
+
+@pytest.mark.full
+def test_a_recompile_for_a_few_rows_still_leaves_the_logits_out_of_backward():
+    weight = torch.nn.Parameter(head()[2])
+    planned = js.compile(with_logits, backend="aot_eager", peak=1.9 * LOGITS)
+    for rows in (ROWS, 4):
+        x, labels = (each[:rows].detach().clone() for each in head()[:2])
+        losses = (fn(x, labels, weight)[0] for fn in (planned, with_logits))
+        torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in losses))
+
+
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_an_embeddings_gradient_needs_no_float32_copy(device, dynamic):
     def lookup(tokens, table):

@@ -31,6 +31,11 @@ def current_frame() -> FrameStart:
     return _frame(current_compile_id(), translator.f_code, translator.f_globals, translator.f_locals)
 
 
+def ends_at_graph_break(module: fx.GraphModule) -> bool:
+    reason: Any = module.compile_subgraph_reason
+    return bool(reason.graph_break)
+
+
 def is_last_compile(code: CodeType) -> bool:
     """Whether Dynamo would run `code` eagerly rather than compile it once more after this."""
     return len(eval_frame._debug_get_cache_entry_list(code)) + 1 >= torch._dynamo.config.recompile_limit

@@ -17,6 +17,11 @@ from jointscope.runtime.compile.planner import Planner
 from jointscope.runtime.compile.side_outputs import SideOutputs
 from jointscope.runtime.compile.sizes import Shapes, Sizes
 
+_REMOVE_BREAKS = (
+    "\n  - Remove the graph breaks, which js.capture lists. These figures are for one region: a later one "
+    "may need more, and a head is chunked only with its loss in the same region."
+)
+
 
 class PlannedFrames:
     def __init__(self) -> None:
@@ -30,12 +35,15 @@ class PlannedFrames:
         code = dynamo.current_frame().code
         detaches = code not in self._with_side_gradients
         sizes = Sizes(module, self._shapes[code])
-        side_outputs = SideOutputs(module, int(LARGE * limit), detaches)
+        with sizes.assumed():
+            side_outputs = SideOutputs(module, int(LARGE * limit), detaches)
         try:
             planned = planner(side_outputs.positions, sizes).compile()
         except PeakError as error:
             sizes.guard_refusal()
-            return functools.partial(_raise, str(error), error.lowest_bytes)
+            has_break = dynamo.ends_at_graph_break(module) or self._planned - {code}
+            advice = _REMOVE_BREAKS if has_break else ""
+            return functools.partial(_raise, f"{error}{advice}", error.lowest_bytes)
         if planned.peak:
             sizes.guard(limit / planned.peak)
             self._warn(code)
