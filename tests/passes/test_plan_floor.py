@@ -69,6 +69,20 @@ def test_logits_that_do_get_a_gradient_are_right_and_planned_again(autocast):
         torch.testing.assert_close(step(planned), step(model), **tolerance)
 
 
+def test_returned_logits_may_be_shaped_by_a_dynamic_size():
+    def model(x, labels, weight):
+        logits = (x @ weight.T).view(x.size()[:-1] + (1, WORDS))  # noqa: RUF005
+        return F.cross_entropy(logits[:, 0], labels), logits
+
+    def step(fn):
+        loss, logits = fn(*given)
+        return torch.autograd.grad(loss + logits.square().mean(), given[::2])
+
+    given, planned = head(), js.compile(model, backend="aot_eager", peak=8 * LOGITS, dynamic=True)
+    with pytest.warns(UserWarning, match="got a gradient"):
+        torch.testing.assert_close(step(planned), step(model))
+
+
 def test_logits_that_the_caller_drops_do_not_count_in_backward():
     def wide_body(x, labels, weight, *others):
         return with_logits(x + sum(each.sin().mean() for each in others), labels, weight)

@@ -25,6 +25,7 @@ _SMALLER = 4  # what an output is made from must be this many times smaller, or 
 _REPEATABLE = {
     *("linear", "matmul", "mm", "addmm", "einsum", "add", "sub", "mul", "truediv", "div", "tanh"),
     *("float", "to", "type_as", "contiguous", "view", "reshape", "flatten", "log_softmax", "softmax"),
+    *("t", "transpose", "permute", "getattr", "getitem", "size", "Size"),
 }
 _MODE_SWITCHES = ("_enter_autocast", "_exit_autocast", "_set_grad_enabled")
 
@@ -72,11 +73,7 @@ class SideOutputs:
     def _detach(self, at: int) -> None:
         output = self._outputs[at]
         size = fx_meta.numel(fx_meta.value_of(output))
-        ops = sorted(
-            fx_meta.with_ancestors(
-                [output], lambda node: node.op != "placeholder" and _SMALLER * _numel(node) > size
-            )
-        )
+        ops = sorted(fx_meta.with_ancestors([output], lambda node: not _is_source(node, size)))
         sources = list(dict.fromkeys(each for op in ops for each in op.all_input_nodes if each not in ops))
         written = {
             each
@@ -168,8 +165,11 @@ class _Reattach(torch.autograd.Function):
         return None, None, None, *(next(found) if is_needed else None for is_needed in needed)
 
 
-def _numel(node: fx.Node) -> int:
-    return sum(map(fx_meta.numel, fx_meta.tensors_of(node)))
+def _is_source(node: fx.Node, output_size: int) -> bool:
+    """A graph can return tensors and numbers, but not tuples such as a shape."""
+    value = fx_meta.value_of(node)
+    is_small = isinstance(value, Tensor) and _SMALLER * fx_meta.numel(value) <= output_size
+    return node.op == "placeholder" or is_small or effects.is_scalar(node)
 
 
 def _check_dropped(watched: list[tuple[Any, int, str]], limit: int, gradients: Any) -> None:
