@@ -88,9 +88,8 @@ def run_on_one(dependents: Collection[fx.Node], chunked: Collection[fx.Node]) ->
         users = sorted(each for each in node.users if each not in chunked)
         dtype = fx_meta.value_of(node).dtype
         if len(users) == len(node.users) and effects.short_name(node) == "sum" and dtype.itemsize < 4:
-            node.update_kwarg(
-                "dtype", torch.float32
-            )  # a bias's gradient is small, so it need not be rounded twice
+            # A bias's gradient is small, so it need not be rounded twice.
+            node.update_kwarg("dtype", torch.float32)
             node.meta["val"] = fx_meta.value_of(node).float()
         for user in users:
             user.replace_input_with(node, _scaled(node, tangent, dtype, user))

@@ -9,7 +9,6 @@ from jointscope.fx.kernels import Kernels
 from jointscope.fx.sources import line_of
 from jointscope.internals import effects, fx_meta
 from jointscope.model.text import byte_size
-from jointscope.passes.chunking.heads import stretch_of
 from jointscope.passes.plan.drafts import LARGE, Draft
 from jointscope.passes.plan.problem import Decision
 
@@ -38,8 +37,8 @@ def explain(draft: Draft, decision: Decision, obstacles: list[str]) -> str:
 
 def _alive(draft: Draft, decision: Decision) -> Iterator[tuple[str, int]]:
     builder, solution = draft.builder, decision.solution
-    outputs = _outputs(draft)
-    if solution.peak_bytes in solution.backward_bytes:
+    in_backward = solution.peak_bytes in solution.backward_bytes
+    if in_backward:
         at = solution.backward_bytes.index(solution.peak_bytes)
         kernels = builder.backward
         in_stage = sorted({kernels.kernel_of[op] for op in builder.stages[at]})
@@ -56,19 +55,12 @@ def _alive(draft: Draft, decision: Decision) -> Iterator[tuple[str, int]]:
         at = solution.forward_bytes.index(solution.peak_bytes)
         tensors = _live(builder.forward, builder.last_forward_use, at)
     gradients = set(map(effects.base_of, draft.graphs.backward.graph.output_node().all_input_nodes))
+    outputs = _outputs(draft)
     for tensor in tensors:
-        role = (
-            "an output's gradient"
-            if fx_meta.is_tangent(tensor)
-            else "an output"
-            if tensor in outputs
-            else effects.short_name(effects.producer_of(tensor))
-        )
-        yield _GRADIENTS if tensor in gradients else _describe(tensor, role), builder.forward.nbytes(tensor)
+        text = _GRADIENTS if tensor in gradients else _describe(tensor, outputs)
+        yield text, builder.forward.nbytes(tensor)
     for op, loop, count in zip(builder.loops, decision.problem.loops, solution.chunks, strict=True):
-        if (loop.in_backward, loop.at) == (solution.peak_bytes in solution.backward_bytes, at) and stretch_of(
-            op
-        ):
+        if (loop.in_backward, loop.at) == (in_backward, at):
             yield f"one of {count} chunks of the head{line_of(op)}, and its sums", loop.options[count][0]
 
 
@@ -84,7 +76,13 @@ def _outputs(draft: Draft) -> list[fx.Node]:
     return sorted({base for base in bases if base.op == "call_function"})
 
 
-def _describe(tensor: fx.Node, role: str) -> str:
+def _describe(tensor: fx.Node, outputs: list[fx.Node]) -> str:
+    if fx_meta.is_tangent(tensor):
+        role = "an output's gradient"
+    elif tensor in outputs:
+        role = "an output"
+    else:
+        role = effects.short_name(effects.producer_of(tensor))
     shapes = (
         f"{str(each.dtype).removeprefix('torch.')}{list(map(fx_meta.size_hint, each.shape))}"
         for each in fx_meta.tensors_of(tensor)
