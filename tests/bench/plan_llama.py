@@ -65,7 +65,7 @@ def build(batch, returns, how):
 
 
 def prepare(variant, cache):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = f"{cache}/{variant}"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=cache)
     model, loss = worker["model"], worker["loss"] = build(*variant.split(","))
     start = time.perf_counter()
     (first := loss()).backward()
