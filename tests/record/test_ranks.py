@@ -1,5 +1,7 @@
 """A run under a process group: its rank, and what DDP and FSDP do to its regions."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -86,3 +88,17 @@ def test_a_run_knows_its_rank_whenever_the_group_lived(tmp_path):
     whole.save(tmp_path / "run.gz")
     runs = js.load(tmp_path / "run.gz"), made_inside, captured, destroyed_inside, after
     assert [run.rank for run in runs] == [3, 3, 3, 3, None]
+
+
+def test_a_plan_for_each_ddp_bucket_brings_a_warning_until_the_split_is_off(group, repeatable_plans):
+    def step():
+        model = nn.parallel.DistributedDataParallel(Wide(), bucket_cap_mb=1)
+        planned = js.compile(model, backend="aot_eager", peak="1GiB")
+        planned(torch.randn(8, 512)).sum().backward()
+
+    with pytest.warns(UserWarning, match="DDP cuts this step"):
+        step()
+    torch.compiler.reset()
+    with warnings.catch_warnings(), torch._dynamo.config.patch(optimize_ddp=False):
+        warnings.filterwarnings("error", "DDP cuts")
+        step()

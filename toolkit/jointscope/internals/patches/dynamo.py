@@ -36,6 +36,12 @@ def ends_at_graph_break(module: fx.GraphModule) -> bool:
     return bool(reason.graph_break)
 
 
+def is_split_by_ddp() -> bool:
+    """Whether the backend is called once for each of several gradient buckets of the frame being compiled."""
+    splitter = _ddp_optimizer(InstructionTranslator.current_tx().output)
+    return splitter is not None and len(splitter.buckets) > 1
+
+
 def is_last_compile(code: CodeType) -> bool:
     """Whether Dynamo would run `code` eagerly rather than compile it once more after this."""
     return len(eval_frame._debug_get_cache_entry_list(code)) + 1 >= torch._dynamo.config.recompile_limit

@@ -63,6 +63,12 @@ class PlannedFrames:
                 "over it. Remove the graph breaks, which js.capture lists, or pass each region's share.",
                 stacklevel=1,
             )
+        if dynamo.is_split_by_ddp():
+            warnings.warn(
+                "DDP cuts this step at its gradient buckets, and peak= limits each piece by itself, so "
+                "together they can go over it. Set torch._dynamo.config.optimize_ddp = False.",
+                stacklevel=1,
+            )
         if dynamo.is_last_compile(code):
             warnings.warn(
                 f"{code.co_name} has reached torch's recompile limit. A call that needs one more compile, "
