@@ -75,7 +75,9 @@ def test_swiglu_in_bfloat16_is_not_charged_for_float32_values_that_inductor_fuse
 
 def test_the_error_names_a_peak_that_can_be_reached(device, backend):
     given = arguments(device, layers=3)
-    with pytest.raises(js.PeakError, match="The lowest peak") as caught:
+    with pytest.raises(
+        js.PeakError, match=r"(?s)The lowest peak.*float32\[4096, 128\] at plans.py"
+    ) as caught:
         js.compile(residual, backend=backend, peak="1MiB")(*given)
     lowest = caught.value.lowest_bytes
     planned = js.compile(residual, backend=backend, peak=lowest)

@@ -201,7 +201,7 @@ def test_a_triton_kernel_is_recomputed(device, backend, monkeypatch):
 
 
 def small(name):
-    sizes = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}
     if name == "ViT":
         model = transformers.ViTForImageClassification(
             transformers.ViTConfig(image_size=128, patch_size=8, **sizes)

@@ -21,8 +21,8 @@ def explain(draft: Draft, decision: Decision, obstacles: list[str]) -> str:
     solution = decision.solution
     peak = solution.peak_bytes
     parts = Counter[str]()
-    for text, nbytes in _alive(draft, decision):
-        parts[text] += nbytes
+    for (text, nbytes), count in Counter(_alive(draft, decision)).items():
+        parts[text if count == 1 or text == _GRADIENTS else f"{count} × {text}"] += count * nbytes
     listed = [each for each in parts.most_common(_LISTED) if each[1] >= peak / 100]
     if (rest := peak - sum(nbytes for _, nbytes in listed)) >= peak / 100:
         listed.append(("smaller tensors, workspaces, and activations that later ops need", rest))
