@@ -347,7 +347,8 @@ def test_it_zooms_to_a_hit_and_to_an_opened_box(explore, classifier):
 
 
 def test_the_memory_chart_fills_its_height_under_a_far_higher_measured_peak(explore):
-    chart = explore("towers").get_by_label("Memory over the step")
+    record = replace(runfile.read(recorded("towers")), peak_bytes=400 * 2**20)
+    chart = explore(js.Run(lambda: record)).get_by_label("Memory over the step")
     expect(chart).to_contain_text(re.compile(r"measured [\d.]+ MiB, off this scale"))
     assert chart.locator("path").first.bounding_box()["height"] > 0.6 * chart.bounding_box()["height"]
 
