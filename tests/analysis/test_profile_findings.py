@@ -76,8 +76,8 @@ def test_a_line_that_becomes_many_ops_is_worse_than_eager_until_it_is_disabled()
         return sum(x.sin() for _ in range(100 if torch.compiler.is_compiling() else 1))
 
     def slower(fn):
-        x = torch.randn(256, 256, requires_grad=True)
-        run = js.capture(lambda x: fn(x.cos()).sum(), (x,), backend="aot_eager", profile=1)
+        x = torch.randn(512, 1024, requires_grad=True)  # so large that no pause of the host matters
+        run = js.capture(lambda x: fn(x.cos()).sum(), (x,), backend="aot_eager", profile=3)
         return [
             each.source.text for each in found(run, "worse-than-eager") if "This line became" in each.message
         ]

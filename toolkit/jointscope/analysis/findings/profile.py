@@ -145,14 +145,14 @@ def _slower(run: Run, profile: Profile, eager: Profile) -> Iterator[Finding]:
         return
     message = f"Compiled, the step takes {duration(profile.seconds)}, and eager {duration(eager.seconds)}."
     compiled, plain = (
-        _totals((span.source, span.seconds) for span in each.spans if span.phase != "optimizer")
+        _totals((_line(span.source), span.seconds) for span in each.spans if span.phase != "optimizer")
         for each in (profile, eager)
     )
     source, added = _most_added(compiled, plain)
     if source and added >= max(0.5 * (sum(compiled.values()) - sum(plain.values())), 0.1 * seconds):
         graphs = (graph for each in run.regions for graph in (each.forward, each.backward) if graph)
         rewritten = "as exp(cumsum(log(x)))" if "cumprod" in source.text else "with other ops"
-        ops = sum(node.computes and node.source == source for graph in graphs for node in graph.nodes)
+        ops = sum(node.computes and _line(node.source) == source for graph in graphs for node in graph.nodes)
         yield Finding(
             "worse-than-eager",
             "warning",
@@ -176,7 +176,7 @@ def _larger(profile: Profile, eager: Profile, frames: Sequence[Frame]) -> Iterat
     if _severity(profile, nbytes=nbytes) != "warning":
         return
     compiled, plain = (
-        _totals((block.source, block.nbytes) for block in step_memory.alive_at_peak(each.allocations))
+        _totals((_line(block.source), block.nbytes) for block in step_memory.alive_at_peak(each.allocations))
         for each in (profile, eager)
     )
     source, added = _most_added(compiled, plain)
@@ -200,6 +200,11 @@ def _totals(amounts: Iterable[tuple[Key, float]]) -> dict[Key, float]:
     for key, amount in amounts:
         totals[key] += amount
     return totals
+
+
+def _line(source: Source | None) -> Source | None:
+    """A comprehension or a lambda is a function of its own, on the same line."""
+    return source and replace(source, function="")
 
 
 def _most_added(
