@@ -6,7 +6,7 @@ import random
 import pytest
 
 from jointscope.passes.plan import copies, program, solver
-from jointscope.passes.plan.problem import Problem, Stage, Value
+from jointscope.passes.plan.problem import Problem, Stage, Usage, Value
 
 
 def chain(seed, length, copy_seconds=None, period=None):
@@ -77,7 +77,7 @@ def best_by_brute_force(problem, limit):
 def test_a_plan_is_valid_and_as_fast_as_the_best_by_brute_force(seed):
     problem = chain(seed, 8)
     limit = int(random.Random(seed).uniform(0.55, 0.95) * sum(value.nbytes for value in problem.values))
-    found, expected = solver.fastest(problem, limit), best_by_brute_force(problem, limit)
+    found, expected = solver.fastest(problem, Usage.under(limit)), best_by_brute_force(problem, limit)
     assert replay(problem, found) <= found.peak_bytes <= limit
     spent = sum(problem.values[at].recompute_seconds for stage in found.recomputed for at in stage)
     assert spent == pytest.approx(found.added_seconds, rel=0.02)
@@ -87,7 +87,7 @@ def test_a_plan_is_valid_and_as_fast_as_the_best_by_brute_force(seed):
 def test_copies_that_hide_behind_other_work_are_preferred_and_get_their_time():
     problem = chain(0, 12, copy_seconds=0.002)
     limit = sum(value.nbytes for value in problem.values) * 2 // 3
-    found = solver.fastest(problem, limit)
+    found = solver.fastest(problem, Usage.under(limit))
     assert found.offloaded
     assert not any(found.recomputed)
     assert replay(problem, found) <= limit
@@ -103,9 +103,9 @@ def test_identical_layers_that_share_variables_give_a_valid_plan(monkeypatch):
     monkeypatch.setattr(program, "WORK", 0)
     problem = chain(1, 144, period=3)
     limit = sum(value.nbytes for value in problem.values) // 2
-    assert replay(problem, solver.fastest(problem, limit)) <= limit
+    assert replay(problem, solver.fastest(problem, Usage.under(limit))) <= limit
 
 
 def test_nothing_fits_under_the_largest_value():
     problem = chain(2, 6)
-    assert solver.fastest(problem, max(value.nbytes for value in problem.values) - 1) is None
+    assert solver.fastest(problem, Usage.under(max(value.nbytes for value in problem.values) - 1)) is None

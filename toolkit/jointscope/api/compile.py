@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
+    from jointscope.runtime.limit.setting import Setting
+
 
 def compile(
     fn: Callable[..., Any],
@@ -18,9 +20,11 @@ def compile(
     saved: Any = None,
     streams: Literal["annotated", "auto"] | None = None,
     peak: int | str | None = None,
+    memory: int | str | None = None,
+    pinned: int | str | None = None,
     **torch_compile_options: Any,
 ) -> Callable[..., Any]:
-    """`torch.compile`, with control over the partitioner, saved tensor hooks, streams and peak memory.
+    """`torch.compile`, with control over the partitioner, saved tensor hooks, streams and memory.
 
     >>> import torch, jointscope as js
     >>> x = torch.ones(4, requires_grad=True)
@@ -38,9 +42,12 @@ def compile(
         streams: "annotated" runs forward and backward on the streams that the code names, with the waits
             that they need. "auto" also gives streams to independent branches of code that names none.
             None runs everything on the caller's stream.
-        peak: a memory limit for each compiled region's forward and backward, in bytes or as "1.2GiB".
-            To fit, activations are recomputed, offloaded or packed by `saved`, and a head with its loss runs
-            in chunks. If that is not enough, the call raises `PeakError`.
+        memory: a limit on all that the training step has allocated on the device, in bytes, as "70GiB" or as
+            "90%". All that is compiled with it shares it. To fit, activations are recomputed, offloaded or
+            packed by `saved`, and a head with its loss runs in chunks. If that is not enough, the first
+            backward raises `PeakError`.
+        pinned: with `memory`, the most pinned host memory that offloading may use. 0 turns it off.
+        peak: like `memory`, but only for what one call of one compiled region allocates.
         torch_compile_options: `fullgraph`, `dynamic`, `mode`, `options` and so on, passed on.
     """
     import torch
@@ -50,6 +57,7 @@ def compile(
     from jointscope.runtime.compile.backend import Backend
     from jointscope.runtime.compile.fingerprint import ByFingerprint
     from jointscope.runtime.compile.hooks import as_pairs
+    from jointscope.runtime.limit import sharing
 
     support.warn_if_untested("js.compile")
     if isinstance(fn, type) or not callable(fn):
@@ -80,19 +88,43 @@ def compile(
     from_options = settings.pop("custom_partitioner_fn", None)  # left in, it would replace our passes
     partition_fn = partition_fn or from_options
     limit = None if peak is None else parse_bytes(peak)
+    setting = _memory_setting(memory, pinned)
     conflicts = {
+        "peak=, since it works out each region's share itself": setting and limit,
         "partition=, since it chooses the partition itself": partition_fn,
         "a policy as saved=, since it chooses for each tensor itself; give a pair": callable(saved),
         "streams=, since each stream has a memory pool of its own": streams,
         "cudagraph trees, which keep a memory pool of their own": uses_cuda_graphs,
     }
-    if limit and (conflict := next((text for text, given in conflicts.items() if given), None)):
-        raise ValueError(f"peak= cannot be combined with {conflict}. Leave one of them out.")
-    return torch.compile(
+    if (limit or setting) and (conflict := next((text for text, given in conflicts.items() if given), None)):
+        argument = "memory" if setting else "peak"
+        raise ValueError(f"{argument}= cannot be combined with {conflict}. Leave one of them out.")
+    compiled: Callable[..., Any] = torch.compile(
         fn,
-        backend=Backend(backend, streams, settings, partition_fn, ByFingerprint(saved), limit),
+        backend=Backend(backend, streams, settings, partition_fn, ByFingerprint(saved), limit, setting),
         **torch_compile_options,
     )
+    if setting:
+        sharing.claim(setting, fn, compiled)
+    return compiled
+
+
+def _memory_setting(memory: int | str | None, pinned: int | str | None) -> "Setting | None":
+    from jointscope.runtime.limit.setting import Setting
+
+    if memory is None:
+        if pinned is not None:
+            raise ValueError("pinned= bounds what memory= offloads. Pass memory= too, or leave it out.")
+        return None
+    bound = None if pinned is None else 0 if pinned == 0 else parse_bytes(pinned, "pinned")
+    if not (isinstance(memory, str) and "%" in memory):
+        return Setting(parse_bytes(memory, "memory"), 0.0, bound)
+    match = re.fullmatch(r"\s*(\d*\.?\d+)\s*%\s*", memory)
+    if not (match and 0 < float(match[1]) <= 100):
+        raise ValueError(
+            f'memory must be a percentage above 0 and up to 100, such as "90%", not {memory!r:.60}.'
+        )
+    return Setting(0, float(match[1]) / 100, bound)
 
 
 def check_dynamic(dynamic: Any) -> None:
@@ -100,15 +132,16 @@ def check_dynamic(dynamic: Any) -> None:
         raise TypeError(f"dynamic must be True, False or None, as for torch.compile, not {dynamic!r:.60}.")
 
 
-def parse_bytes(peak: int | str) -> int:
-    match = re.fullmatch(r"\s*(\d*\.?\d+)\s*([kKMGT]i?)?B\s*", peak) if isinstance(peak, str) else None
-    nbytes: Any = peak
+def parse_bytes(size: int | str, argument: str = "peak") -> int:
+    match = re.fullmatch(r"\s*(\d*\.?\d+)\s*([kKMGT]i?)?B\s*", size) if isinstance(size, str) else None
+    nbytes: Any = size
     if match:
         prefix = match[2] or " "
         nbytes = float(match[1]) * (1024 if "i" in prefix else 1000) ** " KMGT".index(prefix[0].upper())
     if not isinstance(nbytes, numbers.Real) or not 1024 <= float(nbytes) < math.inf:
         raise ValueError(
-            f'peak must be a number of bytes from 1024 up, or a size such as "1.2GiB", not {peak!r:.60}.'
+            f'{argument} must be a number of bytes from 1024 up, or a size such as "1.2GiB", '
+            f"not {size!r:.60}."
         )
     return math.ceil(float(nbytes))
 

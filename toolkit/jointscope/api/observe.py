@@ -12,6 +12,7 @@ from jointscope.analysis.findings.autograd import autograd_findings
 from jointscope.analysis.findings.cudagraphs import cudagraph_findings
 from jointscope.analysis.findings.gradients import gradient_findings
 from jointscope.analysis.findings.hazards import hazard_findings, with_causes
+from jointscope.analysis.findings.limits import limit_findings
 from jointscope.analysis.findings.mismatch import with_errors
 from jointscope.analysis.findings.out_of_memory import out_of_memory_findings
 from jointscope.analysis.findings.profile import profile_findings
@@ -175,7 +176,7 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
         findings = (frames.nothing_compiled(observed.frames, observed.entry, caller), *findings)
     run = replace(observed.run, findings=findings, uncaptured=frames.uncaptured_functions(observed.frames))
     findings += cudagraph_findings(run) + autograd_findings(run, observed.autograd)
-    findings += hazard_findings(observed.autograd)
+    findings += (*hazard_findings(observed.autograd), *limit_findings(run, observed.autograd))
     findings += profile_findings(run, observed.waste, observed.frames)
     run = replace(run, findings=findings)
     run = with_saved_findings(run)

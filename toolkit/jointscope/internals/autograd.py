@@ -1,5 +1,6 @@
 """Private state of autograd and nn.Module: version counters, graph nodes, hooks and reference counts."""
 
+import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -87,13 +88,48 @@ def graph_boundary(loss: Tensor, first_number: int) -> tuple[list[Tensor], list[
         if node is None or edge in seen:
             continue
         seen.add(edge)
-        if isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+        if _is_leaf(node):
             leaves.append(node.variable)
         elif node._sequence_nr() < first_number:
             older.append(GradientEdge(node, output))
         else:
             pending.extend(node.next_functions)
     return leaves if loss.grad_fn else [loss], older
+
+
+def compiled_node(outputs: Iterable[Any], first_number: int) -> Any:
+    """The autograd node of the compiled call that began at `first_number` and returned these, if any."""
+    pending = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
+    while pending:  # AOTAutograd makes views of its outputs anew, after the node
+        node: Any = pending.pop()
+        if node is not None and not _is_leaf(node) and node._sequence_nr() >= first_number:
+            if hasattr(getattr(node, "_forward_cls", None), "_aot_id"):
+                return node
+            pending += (each for each, _ in node.next_functions)
+    return None
+
+
+def graph_tensors(roots: Iterable[Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """The leaves of the graph below these tensors, and the tensors that it has saved."""
+    leaves, saved = [], []
+    seen: set[Any] = set()
+    pending: list[Any] = [each.grad_fn for each in roots if isinstance(each, Tensor)]
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if _is_leaf(node):
+            leaves.append(node.variable)
+        for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+            with contextlib.suppress(RuntimeError):  # an earlier backward has freed them
+                found = getattr(node, name)
+                saved += (each.data for each in (found if isinstance(found, tuple) else [found]))
+        pending += (each for each, _ in node.next_functions)
+    return leaves, [each for each in saved if isinstance(each, Tensor)]
+
+
+def _is_leaf(node: Any) -> bool:
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
 def reference_counts(tensors: list[Tensor]) -> list[list[int]]:

@@ -102,6 +102,7 @@ def compile_with(
     user_pass: Any = functorch_config.joint_custom_pass
     default_partition = partitions.default_partitioner(backend)
     is_training = False
+    ours = [partition]
 
     def joint_pass(joint: fx.GraphModule, joint_inputs: Any) -> fx.GraphModule:
         nonlocal is_training
@@ -114,7 +115,7 @@ def compile_with(
 
     def partition_fn(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         # Subgraphs of `nested_compile_region` are partitioned before the joint pass, and by torch.
-        return (partition if is_training else default_partition)(joint, *args, **kwargs)
+        return (ours[0] if is_training else default_partition)(joint, *args, **kwargs)
 
     def compile_graph(graph: fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
         kind: Any = "backward" if options.get("is_backward") else "forward" if is_training else "inference"
@@ -126,6 +127,7 @@ def compile_with(
         return compiled
 
     with ExitStack() as stack:
+        stack.callback(ours.clear)  # the compiled graph keeps partition_fn, and ours holds this call's inputs
         table.CUSTOM_PASSES.assign(stack, "joint_custom_pass", joint_pass)
         # AOTAutogradCache's key has neither that pass nor the streams, so a hit would skip them.
         table.CUSTOM_PASSES.assign(stack, "enable_autograd_cache", False)

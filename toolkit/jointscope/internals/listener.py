@@ -15,7 +15,7 @@ from jointscope.internals.graph_calls import CallInStep, Overwrite, ReplayQueue
 from jointscope.model.autograd import BackwardError
 from jointscope.model.frames import DdpSplit
 from jointscope.model.memory import Allocations
-from jointscope.model.plan import Plan
+from jointscope.model.plan import OverLimit, Plan
 from jointscope.model.records import Phase
 
 Stack = Sequence[FrameSummary]
@@ -183,6 +183,14 @@ class Listener:
 
     def on_plan(self, plan: Plan | None) -> None:
         """The memory plan that the latest graphs follow, or None if js.compile discards them."""
+
+    def on_limited_pass(self, limit_bytes: int, is_settling: bool) -> None:
+        """A forward pass begins under `memory=`. While settling, it is measured or has the lowest plan."""
+
+    def on_replan(self, compile_ids: set[str]) -> None:
+        """These frames' code is dropped, so that their next call compiles them with other plans."""
+
+    def on_over_limit(self, over: OverLimit) -> None: ...
 
     def on_cudagraph_call(self, call: CallInStep, seconds: float) -> None: ...
 

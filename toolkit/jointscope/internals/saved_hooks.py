@@ -39,6 +39,12 @@ def active_hooks() -> Pair | None:
     return None if pair is None or is_checkpoint_hook(pair[0]) else pair
 
 
+def is_in_checkpoint() -> bool:
+    """Whether an eager activation checkpoint will run this code again, or is doing so."""
+    pair: Pair | None = _innermost_hooks()
+    return pair is not None and is_checkpoint_hook(pair[0])
+
+
 @contextmanager
 def hooks_disabled() -> Iterator[None]:
     """Pops the user's hooks, and the outer ones too, which would otherwise take their place."""

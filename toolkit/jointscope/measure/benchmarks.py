@@ -7,8 +7,9 @@ import json
 import os
 import platform
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,23 @@ import torch
 from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
 
-from jointscope.internals import blas, fx_meta, profiling
+from jointscope.internals import blas, fx_meta, profiling, rank_store
 from jointscope.measure import timer
 from jointscope.model import runfile
 
 _ROUNDS = 5
 _SAMPLE_BYTES = 64 * 2**20
+_free_bytes: ContextVar[int | None] = ContextVar("free_bytes", default=None)
+
+
+@contextlib.contextmanager
+def under_limit(free_bytes: int) -> Iterator[None]:
+    """An op whose tensors take more is not run. All ranks get the same results, and so the same plans."""
+    token = _free_bytes.set(free_bytes)
+    try:
+        yield
+    finally:
+        _free_bytes.reset(token)
 
 
 def cache_folder() -> Path:
@@ -122,7 +134,9 @@ class Benchmarks:
     def run_op(self, node: fx.Node, channels_last: bool) -> tuple[float, int] | None:
         """An op's seconds and workspace bytes on random inputs. None if it does not run on those."""
         call = _call_of(node, channels_last)
-        found = self._cached(f"{node.target}{call}", lambda: self._run(node.target, call))
+        nbytes = sum(map(fx_meta.tensor_bytes, fx_meta.tensors_of(node, *node.all_input_nodes)))
+        fits = (free := _free_bytes.get()) is None or nbytes <= free
+        found = self._cached(f"{node.target}{call}", lambda: self._run(node.target, call) if fits else None)
         return (found[0], found[1]) if found else None
 
     def is_repeatable(self, node: fx.Node) -> bool:
@@ -168,6 +182,8 @@ class Benchmarks:
                     if found is not None:
                         file.parent.mkdir(parents=True, exist_ok=True)
                         runfile.write_atomically(json.dumps(found).encode(), file)
+            if _free_bytes.get() is not None:
+                self._results[what] = rank_store.first(rank_store.key_of(what), self._results[what])
         return self._results[what]
 
     def _in_new_thread(self, measure: Callable[[], Any]) -> Any:

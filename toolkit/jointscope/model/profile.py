@@ -98,6 +98,7 @@ class Profile:
     device_flops_per_second: dict[str, float] = field(default_factory=dict, repr=False, hash=False)
     # On meta tensors nothing runs, so there are no spans, and time counts allocations.
     is_estimate: bool = False
+    limit_bytes: int | None = None  # that of js.compile's memory=
 
     @property
     def compile_seconds(self) -> float:

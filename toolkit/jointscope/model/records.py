@@ -1,5 +1,6 @@
 """The records of a run. Every field is saved, so a new one needs a default (docs/reference.md)."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -29,7 +30,8 @@ Constant = bool | int | float | str | None
 STAGES: tuple[Stage, ...] = ("dynamo", "joint", "forward", "backward")
 CALLER = "the caller's stream"
 FINDING_CODES = (
-    *("graph-break", "nothing-compiled", "recompile", "compile-error", "backward-error", "out-of-memory"),
+    *("graph-break", "nothing-compiled", "recompile", "compile-error", "backward-error"),
+    *("out-of-memory", "over-limit"),
     *("gradient-mismatch", "gradient-wrong", "gradient-layout", "backward-mutates-saved"),
     *("backward-mutates-gradient", "state-mismatch", "op-declaration", "stale-graph", "rng-redrawn"),
     *("saved-overridden", "recompute-mismatch", "split-backward", "hooks-not-inlined", "hook-layout"),
@@ -335,7 +337,7 @@ def piece_name(frame: str, number: int, pieces: int) -> str:
 
 def frame_name(region: Region) -> str:
     """The name that all regions with this `compile_id` have in common."""
-    return region.name.partition(" (DDP piece ")[0]
+    return re.split(r" \((?:DDP piece |calls? \d|earlier steps)", region.name)[0]
 
 
 def op_counts(region: Region) -> tuple[int | None, ...]:

@@ -1,5 +1,6 @@
 """Formats byte sizes, durations, tensor types and lists for messages."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -13,6 +14,12 @@ def byte_size(nbytes: float) -> str:
             return f"{nbytes:.0f} {unit}" if unit == "B" else f"{nbytes:.1f} {unit}"
         nbytes /= 1024
     return f"{nbytes:.2f} GiB"
+
+
+def size_argument(nbytes: int) -> str:
+    """A size as `peak=` and `memory=` take it, rounded up."""
+    unit, size = ("MiB", 2**20) if nbytes >= 2**20 else ("KiB", 2**10)
+    return f"{math.ceil(10 * nbytes / size) / 10}{unit}"
 
 
 def duration(seconds: float) -> str:
@@ -40,6 +47,16 @@ def percentage(error: float) -> str:
 def listed(names: Sequence[str], limit: int = 3) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def call_numbers(positions: Sequence[int]) -> str:
+    """Sorted positions from 0, as "calls 1–3, 7"."""
+    runs = (
+        [at + 1 for _, at in run]
+        for _, run in itertools.groupby(enumerate(positions), lambda it: it[1] - it[0])
+    )
+    text = ", ".join(f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"call{'s' * (len(positions) > 1)} {text}"
 
 
 def graph_name(compile_id: str) -> str:

@@ -10,16 +10,19 @@ from jointscope.internals import errors, profiling
 from jointscope.internals.patches import calls, interpreter, isolation
 from jointscope.measure import memory, triton_launches
 from jointscope.model import step_memory
+from jointscope.model.plan import UNMEASURED
 from jointscope.model.records import MeasuredKernel, Run
 from jointscope.record import estimate, progress
 from jointscope.record.profile import warm_steps
 from jointscope.record.profile.profiler import Profiler
 from jointscope.record.recorder import Recorder
 from jointscope.record.session import Observed, Session, device_name
+from jointscope.record.state import State
 from jointscope.record.step import Step
 
 # CUDA graphs need three steps: warm-up, record and replay. The limit is for steps that keep re-recording.
 _MAX_STEPS = 5
+_MAX_SETTLING_STEPS = 8
 _TIMED_STEPS = 3
 
 
@@ -121,6 +124,15 @@ def _with_measurements(run: Run, step: Step, recorder: Recorder) -> Run:
     return replace(run, regions=tuple(regions), peak_bytes=nbytes, measured_kernels=tuple(kernels))
 
 
+def _settle(step: Step, state: State, recorder: Recorder) -> None:
+    """Runs steps until memory= has its plans, and forgets the graphs that these replace."""
+    recorder.notes = {text: None for text in recorder.notes if not text.startswith(UNMEASURED)}
+    for _ in range(_MAX_SETTLING_STEPS):
+        if recorder.is_settling:
+            step.run(state)
+    recorder.frame_logs[:] = [log for log in recorder.frame_logs if not log.is_replanned]
+
+
 def _run(step: Step, steps: int | None, session: Session, timed_steps: int) -> tuple[memory.Peak, str]:
     """Runs `steps` times, or else until CUDA graphs only replay. Returns the peak and its device."""
     recorder = session.recorder
@@ -132,13 +144,18 @@ def _run(step: Step, steps: int | None, session: Session, timed_steps: int) -> t
         # From the start, since a CUDA graph's kernels can be told apart only while it is captured.
         session.profiler = Profiler(stack, recorder, timed_steps) if timed_steps else None
         is_profiled = timed_steps and not profiling.is_running()
-        peak = memory.Peak() if is_profiled else stack.enter_context(memory.peak_on(device))
+        measuring = stack.enter_context(ExitStack())
+        peak = memory.Peak() if is_profiled else measuring.enter_context(memory.peak_on(device))
         for _ in range(steps or _MAX_STEPS):
             before = recorder.tree.warmups_and_recordings
             with session.out_of_memory.adding_errors():  # before the gradients and the state are restored
                 differentiated = step.run(state).differentiated
             if steps is None and recorder.tree.warmups_and_recordings == before:
                 break
+        if recorder.is_settling:
+            measuring.close()  # memory= needs the profiler
+            with session.out_of_memory.adding_errors():
+                _settle(step, state, recorder)
         if session.profiler:
             with session.out_of_memory.adding_errors():
                 warm_steps.measure(step, state, session.profiler)

@@ -28,6 +28,7 @@ from jointscope.model.records import (
     Stage,
     piece_name,
 )
+from jointscope.model.text import call_numbers
 from jointscope.record import saved
 from jointscope.record.functions import with_bodies_from
 from jointscope.record.graphs import GraphConverter
@@ -54,6 +55,7 @@ class FrameLog:
     # For each name of a module, a variable of the frame and the path from that. Other calls may have others.
     module_paths: dict[str, tuple[str, str]] = field(default_factory=dict)
     compile_seconds: float = 0.0
+    is_replanned: bool = False  # memory= has dropped its code, to compile it with other plans
     hazards: tuple[Redrawn | BackwardAutocast, ...] = ()
 
     @property
@@ -150,6 +152,10 @@ class FrameLog:
         )
 
     def _name(self, lowering: Lowering) -> str:
+        if self.is_replanned:
+            return f"{self.frame.name} (earlier steps)"
+        if lowering.plan and lowering.plan.calls and len(self.lowerings) > 1:
+            return f"{self.frame.name} ({call_numbers(lowering.plan.calls)})"
         if self.frame.ddp_split and len(self.lowerings) > 1:
             return piece_name(self.frame.name, self.lowerings.index(lowering) + 1, len(self.lowerings))
         return self.frame.name

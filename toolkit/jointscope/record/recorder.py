@@ -47,7 +47,7 @@ from jointscope.model.cudagraphs import Skip
 from jointscope.model.frames import DdpSplit, Frame, OtherMethod
 from jointscope.model.hazards import OpDeclaration
 from jointscope.model.memory import Allocations
-from jointscope.model.plan import Plan
+from jointscope.model.plan import OverLimit, Plan
 from jointscope.model.records import Phase, Schedule, Source
 from jointscope.record import history, step
 from jointscope.record.autocast import lowered_in_backward
@@ -77,6 +77,9 @@ class Recorder(Listener):
         self.failed_at_run_time: tuple[Frame, ...] = ()
         self.other_methods: dict[str, OtherMethod] = {}
         self.notes: dict[str, None] = {}
+        self.memory_limit: int | None = None
+        self.is_settling = False  # under memory=, the latest pass was measured or had the lowest plans
+        self.over_limit: dict[str, OverLimit] = {}  # the worst, for each argument
         self.on_graph_input: Callable[[Any], None] = lambda value: None
         self.on_compile: list[Callable[[], None]] = []
         self._by_id: dict[str, FrameLog] = {}
@@ -230,8 +233,29 @@ class Recorder(Listener):
         if (log := self._current()) and log.lowerings:
             if plan:
                 log.lowerings[-1].apply_plan(plan)
+                # Under memory=, a lowest plan that no call follows is only there for steps of a new kind.
+                if (
+                    plan.calls
+                    and (before := log.lowerings[-2:-1])
+                    and before[0].plan
+                    and not before[0].plan.calls
+                ):
+                    log.lowerings.remove(before[0])
             else:
                 log.lowerings.pop()
+
+    def on_limited_pass(self, limit_bytes: int, is_settling: bool) -> None:
+        self.memory_limit, self.is_settling = limit_bytes, is_settling
+        if is_settling:
+            self._announce_compile()
+
+    def on_replan(self, compile_ids: set[str]) -> None:
+        for log in (each for each in self.frame_logs if each.compile_id in compile_ids):
+            log.is_replanned = True
+
+    def on_over_limit(self, over: OverLimit) -> None:
+        worst = self.over_limit.get(over.argument, over)
+        self.over_limit[over.argument] = max(worst, over, key=lambda each: each.nbytes)
 
     def on_joint_traced(self, joint: fx.GraphModule) -> None:
         if log := self._current():

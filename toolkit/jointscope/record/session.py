@@ -15,7 +15,7 @@ import torch
 
 from jointscope.internals import errors, support
 from jointscope.internals.listener import Listener, call_or_report
-from jointscope.internals.patches import observers, table
+from jointscope.internals.patches import isolation, observers, table
 from jointscope.model.frames import Frame, OtherMethod
 from jointscope.model.memory import OutOfMemory
 from jointscope.model.records import Region, Run, Source
@@ -47,6 +47,7 @@ class Observed:
 
 class Session:
     def __init__(self, stack: ExitStack) -> None:
+        isolation.release_profiler()
         self.recorder = Recorder()
         self.profiler: Profiler | None = None
         self.eager: Profiler | None = None  # of the same step without torch.compile
@@ -118,6 +119,7 @@ class Session:
             (
                 *recorder.autograd.facts,
                 *recorder.stale.facts(),
+                *recorder.over_limit.values(),
                 *(fact for log in recorder.frame_logs for fact in log.hazards),
             ),
             self.out_of_memory.found,
@@ -142,11 +144,11 @@ class Session:
         if not self._lacks_patches:
             yield from self._unseen_code()
         planned = [log for log in recorder.frame_logs for each in log.lowerings if each.plan]
-        if len(planned) > 1:
-            yield "peak= limits each region by itself. What several hold together was not checked."
+        if len(planned) > 1 and recorder.memory_limit is None:
+            yield "peak= limits each region by itself. What eager code between them holds was not checked."
         nodes = (node for log in planned if log.dynamo for node in log.dynamo.nodes)
         if any(re.search(r"\bu\d", str(size)) for node in nodes for size in node.shape or ()):
-            yield "peak= does not count tensors whose sizes depend on data."
+            yield "The memory plan does not count tensors whose sizes depend on data."
         if recorder.tree.steps.is_cut_short:
             yield f"Only the first {MAX_EVENTS:,} cudagraph events are listed. Counts cover all."
 

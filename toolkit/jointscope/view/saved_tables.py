@@ -1,6 +1,6 @@
 """Tables of the tensors that a region saves or recomputes, and of activation checkpointing in eager code.
 
-A region is one frame that Dynamo compiled, and its plan is what `peak=` chose for it. A `Quantity` is a
+A region is one frame that Dynamo compiled, and its plan is what `js.compile` chose for it. A `Quantity` is a
 cell's text with a number to sort by.
 """
 
@@ -11,10 +11,17 @@ from typing import Literal
 from jointscope.model.autograd import BackwardCall, Checkpoint
 from jointscope.model.plan import Plan
 from jointscope.model.records import Region, Saved
-from jointscope.model.text import byte_size, count, duration, tensor_type
+from jointscope.model.text import byte_size, call_numbers, count, duration, tensor_type
 from jointscope.view.table import Quantity, Table
 
 Grouping = Literal["tensor", "module", "line"]
+_VERBS = {
+    "keep": "keeps",
+    "recompute": "recomputes",
+    "offload": "offloads",
+    "compress": "compresses",
+    "chunk": "chunks",
+}
 _KEYS: dict[str, Callable[[Saved], str]] = {
     "module": lambda each: each.module or "(none)",
     "line": lambda each: f"{each.source}  {each.source.text[:60]}" if each.source else "(none)",
@@ -38,26 +45,43 @@ def recomputed_count(region: Region) -> str:
     return Quantity(text or "0 tensors", len(listed))
 
 
-def plan_text(plan: Plan) -> str:
+def _bytes_by_action(plan: Plan) -> Counter[str]:
     amounts: Counter[str] = Counter()
     for each in {(each.action, each.nodes): each for each in plan.choices}.values():
         amounts[each.action] += each.nbytes
-    verbs = {
-        "keep": "keeps",
-        "recompute": "recomputes",
-        "offload": "offloads",
-        "compress": "compresses",
-        "chunk": "chunks",
-    }
+    return amounts
+
+
+def plan_table(regions: Sequence[Region]) -> Table:
+    """What each call does with its activations."""
+    plans = [(region.name, region.plan, _bytes_by_action(region.plan)) for region in regions if region.plan]
+    actions = [action for action in _VERBS if any(amounts[action] for _, _, amounts in plans)]
+    rows = [
+        (
+            name,
+            *(byte_size(amounts[each]) if amounts[each] else "" for each in actions),
+            duration(plan.added_seconds),
+        )
+        for name, plan, amounts in plans
+    ]
+    return Table("Memory plans, for one call", ("region", *map(_VERBS.__getitem__, actions), "adds"), rows)
+
+
+def plan_text(plan: Plan) -> str:
+    amounts = _bytes_by_action(plan)
     done = ", ".join(
-        f"{verb} {byte_size(amounts[action])}" for action, verb in verbs.items() if amounts[action]
+        f"{verb} {byte_size(amounts[action])}" for action, verb in _VERBS.items() if amounts[action]
     )
     measured = [
         "" if amount is None else f" (a warm step measured {as_text(amount)})"
         for amount, as_text in ((plan.measured_bytes, byte_size), (plan.measured_seconds, duration))
     ]
+    limit = byte_size(plan.limit_bytes)
+    if plan.memory_bytes:  # what was measured is the whole step's, and this plan is for some of its calls
+        limit = f"{call_numbers(plan.calls) if plan.calls else 'the first steps'} under {byte_size(plan.memory_bytes)}"
+        measured = ["", ""]
     return (
-        f"The plan for {byte_size(plan.limit_bytes)} {done or 'has nothing to choose'}. "
+        f"The plan for {limit} {done or 'has nothing to choose'}. "
         f"It predicts a peak of {byte_size(plan.predicted_bytes)}{measured[0]}, "
         f"and {duration(plan.predicted_seconds)}{measured[1]}, "
         f"of which it adds {duration(plan.added_seconds)}."

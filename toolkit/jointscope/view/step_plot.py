@@ -119,7 +119,14 @@ def _draw_memory(axes: Axes, profile: Profile, end: float, scale: float) -> None
         ha="right" if is_late else "left",
     )
     axes.plot(when * scale, peak / size, marker=7, markersize=8, color=INK, clip_on=False)
-    axes.set(ylim=(0, 1.14 * (peak or 1) / size), ylabel=f"allocated, {unit}")
+    top = peak or 1
+    if profile.limit_bytes and profile.limit_bytes <= 2 * peak:  # a far one would flatten the rest
+        top, level = max(peak, profile.limit_bytes), profile.limit_bytes / size
+        axes.axhline(level, color=INK, linestyle="--", linewidth=0.8)
+        x, side = (0.005, "left") if when > end / 2 else (0.995, "right")
+        text = f"limit {byte_size(profile.limit_bytes)}"
+        axes.text(x, level, text, ha=side, va="bottom", transform=axes.get_yaxis_transform())
+    axes.set(ylim=(0, 1.14 * top / size), ylabel=f"allocated, {unit}")
     at_peak = step_memory.peak_by_role(profile.allocations)
     legend = [Patch(color=ROLE_FILLS[role], label=f"{role} {byte_size(at_peak[role])}") for role in levels]
     axes.legend(handles=legend[::-1], title="at the peak", fontsize=9, **_LEGEND)

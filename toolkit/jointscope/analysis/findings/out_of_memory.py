@@ -96,5 +96,5 @@ def _fix(failure: OutOfMemory) -> str:
         first = "Activations and other tensors take the most. Use"
     return (
         f"{first} a smaller batch with gradient accumulation, or activation checkpointing: "
-        "torch.utils.checkpoint on each block, or js.compile(model, peak=...)."
+        "torch.utils.checkpoint on each block, or js.compile(model, memory=...)."
     )

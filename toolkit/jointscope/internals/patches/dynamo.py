@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._C._dynamo import eval_frame as c_eval_frame
 from torch._dynamo import eval_frame
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.output_graph import OutputGraph
@@ -45,6 +46,15 @@ def is_split_by_ddp() -> bool:
 def is_last_compile(code: CodeType) -> bool:
     """Whether Dynamo would run `code` eagerly rather than compile it once more after this."""
     return len(eval_frame._debug_get_cache_entry_list(code)) + 1 >= torch._dynamo.config.recompile_limit
+
+
+def drop_compiled_code(code: CodeType) -> None:
+    """Its next call compiles it again. Unlike a failing guard, this adds nothing to the recompile count."""
+    c_eval_frame.reset_code(code)
+
+
+def is_compiling() -> bool:
+    return CompileContext.try_get() is not None
 
 
 def _frame(

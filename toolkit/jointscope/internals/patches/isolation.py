@@ -25,6 +25,8 @@ _FOR_ANOTHER_OBJECT = {"<jointscope>": weakref.ref(torch)}
 _MAX_ENTRIES = 64
 # Held by each capture, check and sweep. They replace process-wide state, and must restore it in order.
 exclusive = threading.RLock()
+# What js.compile(memory=...) knows of the user's step, by device. An isolated step gets limits of its own.
+memory_limits: dict[torch.device, Any] = {}
 
 
 class _PrivateCallback(functools.partial[Any]):
@@ -50,6 +52,10 @@ def isolate(stack: ExitStack) -> None:
     if table.PRIVATE_DYNAMO_CACHE.is_available():
         _isolate_dynamo_cache(stack)
     _isolate_cudagraph_trees(stack)
+    release_profiler()
+    stack.callback(memory_limits.update, dict(memory_limits))
+    stack.callback(memory_limits.clear)
+    memory_limits.clear()
     # Shapes seen elsewhere must not make these graphs dynamic, nor these shapes the user's.
     table.PRIVATE_SHAPES.assign(stack, "_CODE_STATE", None)
     table.PRIVATE_SHAPES.assign(stack, "_INIT_CODE_STATE", None)
@@ -57,6 +63,12 @@ def isolate(stack: ExitStack) -> None:
     table.CPU_STREAMS.wrap(stack, "sync_deallocations", _skip_on_cpu)
     table.CPU_STREAMS.assign(stack, "enable_autograd_cache", False)
     table.CPU_STREAMS.assign(stack, "enable_remote_autograd_cache", False)
+
+
+def release_profiler() -> None:
+    """After a forward that has had no backward, memory= is still measuring."""
+    for limit in memory_limits.values():
+        limit.close()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ def after_optimizer_steps(stack: ExitStack, callback: Callable[[object], None]) 
         # An optimizer that calls its base class's step runs the hooks twice.
         wrapper = sys._getframe(1)
         callers = (frame for frame, _ in traceback.walk_stack(wrapper.f_back))
-        if _is_outermost() and all(frame.f_code is not wrapper.f_code for frame in callers):
+        if is_outermost() and all(frame.f_code is not wrapper.f_code for frame in callers):
             call_or_report(callback, optimizer)
 
     patching.never_compile(hook)
@@ -32,18 +32,28 @@ def after_optimizer_steps(stack: ExitStack, callback: Callable[[object], None]) 
 def after_backward_calls(stack: ExitStack, callback: Callable[[], None]) -> None:
     def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if _is_outermost():
+        if is_outermost():
             callback()
         return result
 
     table.STEPS.observe(stack, "_engine_run_backward", run)
 
 
+def around_backward_calls(stack: ExitStack, around: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """`around` gets a function that runs this backward, and the tensors that it starts from."""
+
+    def run(original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        backward = functools.partial(original, roots, *args, **kwargs)
+        return around(backward, roots) if is_outermost() else backward()
+
+    table.STEPS.wrap(stack, "_engine_run_backward", run)
+
+
 def before_entry_calls(stack: ExitStack, callback: Callable[[object], None]) -> None:
     """`callback` gets an object that stands for one result of `torch.compile`."""
 
     def choose_callback(original: Callable[..., Any], given: Any) -> Any:
-        if given and type(given) is not CallCounter and _is_outermost():
+        if given and type(given) is not CallCounter and is_outermost():
             callback(given)
         return original(given)
 
@@ -127,6 +137,6 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _is_outermost() -> bool:
+def is_outermost() -> bool:
     """False inside a backward, as for a reentrant checkpoint's own, and inside the compiler."""
     return torch._C._current_graph_task_id() == -1 and not CompileContext.try_get()

@@ -15,7 +15,7 @@ from jointscope.passes.plan.problem import Decision, Solution
 
 
 def apply(builder: ProblemBuilder, decision: Decision, pairs: Sequence[Pair], backend: str) -> None:
-    graphs, problem, solution, limit = builder.graphs, decision.problem, decision.solution, decision.room
+    graphs, problem, solution, room = builder.graphs, decision.problem, decision.solution, decision.room
     _Rematerializer(graphs, builder).follow(solution)
     for node in reversed(graphs.backward.graph.nodes):  # eliminate_dead_code rejects duplicate names
         if not (node.users or partitions.must_run(node)):
@@ -31,12 +31,12 @@ def apply(builder: ProblemBuilder, decision: Decision, pairs: Sequence[Pair], ba
     inlining.inline(graphs, chosen, backend)
     ends = {
         tensor.name: builder.forward.nodes[kernel][0]
-        for at, kernel in copies.offload_ends(problem, solution, limit).items()
+        for at, kernel in copies.offload_ends(problem, solution, room.forward).items()
         for tensor in tensors(at)
     }
     starts = {
         tensor.name: builder.stages[stage - 1][-1] if stage else None
-        for at, stage in copies.reload_starts(problem, solution, limit).items()
+        for at, stage in copies.reload_starts(problem, solution, room.backward).items()
         for tensor in tensors(at)
     }
     offload.place_moves(graphs, ends, starts)

@@ -33,8 +33,8 @@ class ProblemBuilder:
     def __init__(self, graphs: PartitionedGraphs, backend: str, pairs: Sequence[Pair]) -> None:
         if unsized := next(filter(fx_meta.has_size_from_data, graphs.forward.graph.nodes), None):
             warnings.warn(
-                f"A size{line_of(unsized)} depends on the values in a tensor. peak= counts such tensors "
-                "as empty, so the step can go over it. Pad or mask to a fixed size instead.",
+                f"A size{line_of(unsized)} depends on the values in a tensor. The plan counts such "
+                "tensors as empty, so the step can go over its limit. Pad or mask to a fixed size instead.",
                 stacklevel=1,
             )
         self.graphs = graphs
@@ -81,7 +81,7 @@ class ProblemBuilder:
             Stage(each.seconds, each.before - freed, each.first - freed, max(0, each.rest - freed))
             for each in self.problem.stages
         ]
-        return replace(self.problem, stages=stages)
+        return replace(self.problem, stages=stages, freed_bytes=freed)
 
     def is_always_recomputed(self, node: fx.Node) -> bool:
         """Whether forward's `node` is a view or a fused intermediate, and so is never saved."""

@@ -13,9 +13,10 @@ from jointscope.passes.chunking import heads
 from jointscope.passes.partition.graphs import PartitionedGraphs
 from jointscope.passes.plan import embedding, solver
 from jointscope.passes.plan.collect import ProblemBuilder
-from jointscope.passes.plan.problem import Decision, Problem
+from jointscope.passes.plan.problem import Decision, Problem, Solution, Usage
 
 LARGE = 1 / 20  # a head or an output matters from this share of the limit
+Problems = dict[bool, Problem]  # by whether the heads are chunked
 
 
 @dataclass(frozen=True)
@@ -83,31 +84,44 @@ class Drafts:
         draft = self.get(decision.is_chunked) if decision.is_chunked in self._joints else None
         return draft is not None and draft.problem(decision.drops_outputs) == decision.problem
 
-    def fastest(self, target: int) -> Decision | None:
+    def problems(self, drops_outputs: bool) -> Problems:
+        return {each: self.get(each).problem(drops_outputs) for each in self._joints}
+
+    def fastest(self, target: Usage) -> Decision | None:
         """It counts on the caller to free outputs only if nothing else fits."""
-        for drops in (False, True):
-            problems = {
-                each: self.get(each).problem(drops)
-                for each in self._joints
-                if self.get(each).droppable or not drops
-            }
-            bounds = {each: solver.least_added_seconds(problem, target) for each, problem in problems.items()}
-            for is_chunked in sorted(bounds, key=bounds.__getitem__):
-                if bounds[is_chunked] < math.inf and (
-                    solution := solver.fastest(problems[is_chunked], target)
-                ):
-                    return Decision(is_chunked, drops, problems[is_chunked], solution, target)
-        return None
+        if found := fastest_of(self.problems(False), target):
+            return found
+        return fastest_of(
+            {key: each for key, each in self.problems(True).items() if each.freed_bytes}, target
+        )
+
+    def holding_least(self, pinned: int) -> Decision:
+        """Like `lowest`, for a region after which others may run. None follows one that ends in the loss."""
+        is_chunked, problem = min(self.problems(True).items(), key=lambda each: each[1].floor)
+        tangents = fx_meta.tensors_of(
+            *filter(fx_meta.is_tangent, self.get(is_chunked).graphs.backward.graph.nodes)
+        )
+        solve = solver.holding_least if any(each.dim() for each in tangents) else solver.lowest
+        return _decision(is_chunked, problem, solve(problem, pinned))
 
     def lowest(self) -> Decision:
         is_chunked = min(self._joints, key=lambda each: self.get(each).builder.problem.floor)
         draft = self.get(is_chunked)
-        decision = _lowest(draft, is_chunked, drops=False)
-        if 0 < decision.room - self._limit <= sum(map(draft.builder.forward.nbytes, draft.droppable)):
-            return min(decision, _lowest(draft, is_chunked, drops=True), key=lambda each: each.room)
+        holding, dropping = draft.problem(False), draft.problem(True)
+        decision = _decision(is_chunked, holding, solver.lowest(holding))
+        if 0 < decision.room.peak - self._limit <= dropping.freed_bytes:
+            other = _decision(is_chunked, dropping, solver.lowest(dropping))
+            return min(decision, other, key=lambda each: each.room.peak)
         return decision
 
 
-def _lowest(draft: Draft, is_chunked: bool, drops: bool) -> Decision:
-    solution = solver.lowest(problem := draft.problem(drops))
-    return Decision(is_chunked, drops, problem, solution, solution.peak_bytes, is_lowest=True)
+def fastest_of(problems: Problems, room: Usage) -> Decision | None:
+    bounds = {key: solver.least_added_seconds(problem, room) for key, problem in problems.items()}
+    for is_chunked in sorted(bounds, key=bounds.__getitem__):
+        if bounds[is_chunked] < math.inf and (solution := solver.fastest(problems[is_chunked], room)):
+            return Decision(is_chunked, problems[is_chunked], solution, room)
+    return None
+
+
+def _decision(is_chunked: bool, problem: Problem, lowest: Solution) -> Decision:
+    return Decision(is_chunked, problem, lowest, Usage.under(lowest.peak_bytes), is_lowest=True)

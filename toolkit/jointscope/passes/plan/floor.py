@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import fx
 
@@ -16,7 +17,15 @@ _LISTED = 5
 _GRADIENTS = "the gradients that backward returns"
 
 
-def explain(draft: Draft, decision: Decision, obstacles: list[str]) -> str:
+class Floor(NamedTuple):
+    tensors: str
+    advice: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join([self.tensors, "To go lower:", *(f"  - {each}" for each in self.advice)])
+
+
+def explain(draft: Draft, decision: Decision, obstacles: list[str]) -> Floor:
     """Call it before the plan is applied. `obstacles` say why heads could not be chunked."""
     solution = decision.solution
     peak = solution.peak_bytes
@@ -31,8 +40,7 @@ def explain(draft: Draft, decision: Decision, obstacles: list[str]) -> str:
         f"The lowest plan needs about {byte_size(peak)} in {phase}:",
         *(f"  {byte_size(nbytes):>10}  {text}" for text, nbytes in listed),
     ]
-    advice = list(_advice(draft, peak, parts[_GRADIENTS], obstacles))
-    return "\n".join([*lines, "To go lower:", *(f"  - {each}" for each in advice)])
+    return Floor("\n".join(lines), list(_advice(draft, peak, parts[_GRADIENTS], obstacles)))
 
 
 def _alive(draft: Draft, decision: Decision) -> Iterator[tuple[str, int]]:

@@ -11,7 +11,7 @@ from jointscope.model.memory import Allocations
 from jointscope.model.records import Node, Phase
 from jointscope.passes.plan import reasons
 from jointscope.passes.plan.drafts import Draft
-from jointscope.passes.plan.problem import Decision
+from jointscope.passes.plan.problem import Decision, Usage
 
 
 class Prediction:
@@ -22,7 +22,8 @@ class Prediction:
         saved = {node.name for node in graphs.saved_to_placeholder}
         self.choices = tuple(reasons.choices(builder, solution, saved))
         self.added_seconds = solution.added_seconds
-        self.seconds = decision.problem.seconds + self.added_seconds
+        self.seconds = decision.seconds
+        self._pinned = solution.usage.pinned
         forward = graphs.forward.graph
         backward = graphs.backward.graph
         self._device = str(fx_meta.device_of(forward))
@@ -43,7 +44,7 @@ class Prediction:
             for tensor in (op, *kernels.results(op))
         }
 
-    def peak_bytes(self, code: Mapping[Phase, Callable[[str], Allocations | None]]) -> int:
+    def usage(self, code: Mapping[Phase, Callable[[str], Allocations | None]]) -> Usage:
         """Includes workspaces. `code` reads Inductor's allocations; without it, each op allocates anew."""
         forward, backward = (
             (phase in code and code[phase](self._device)) or unfused
@@ -55,5 +56,7 @@ class Prediction:
         )
         forward = replace(forward, blocks=tuple(blocks))
         timeline = build_timeline(forward, backward, {}, self._tangents, self._outputs)
-        levels = (timeline.totals[at.start] + self._workspaces.get(at.node.name, 0) for at in timeline.blocks)
-        return max(levels, default=0)
+        levels = [timeline.totals[at.start] + self._workspaces.get(at.node.name, 0) for at in timeline.blocks]
+        held = sum(each.nbytes for each in forward.blocks if each.returned_as)
+        end = timeline.backward_starts
+        return Usage(max(levels[:end], default=0), held, max(levels[end:], default=held), self._pinned)

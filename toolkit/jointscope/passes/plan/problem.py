@@ -1,7 +1,35 @@
 """The memory planner's input and output. Values, stages and kernels are referred to by their list index."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+UNLIMITED = 2**50
+
+
+class Usage(NamedTuple):
+    """The bytes that one call of a region allocates, or may allocate."""
+
+    forward: int  # at its peak
+    held: int  # from the end of forward until backward
+    backward: int  # at its peak, with what is still held
+    pinned: int = 0  # on the host
+
+    @classmethod
+    def under(cls, peak: int, pinned: int = UNLIMITED) -> "Usage":
+        return cls(peak, UNLIMITED, peak, pinned)
+
+    @property
+    def peak(self) -> int:
+        return max(self.forward, self.backward)
+
+    def map(self, function: Callable[..., float], *others: "Usage") -> "Usage":
+        """Applies `function` to each of the device's amounts, with those of `others`. `pinned` stays."""
+        forward, held, backward, _ = (int(function(*each)) for each in zip(self, *others, strict=True))
+        return Usage(forward, held, backward, self.pinned)
+
+    def fits(self, room: "Usage") -> bool:
+        return all(mine <= allowed for mine, allowed in zip(self, room, strict=True))
 
 
 @dataclass
@@ -19,6 +47,11 @@ class Value:
     sources: tuple[int, ...] = ()  # the values that it is recomputed from; all have lower indices
     reads: list[int] = field(default_factory=list)  # the stages that read it, in order
     signature: Hashable = None  # equal for the same activation in identical layers
+
+    @property
+    def pinned_bytes(self) -> int:
+        """If it is offloaded. Torch rounds each pinned block up to a power of two."""
+        return 1 << (self.nbytes - 1).bit_length()
 
 
 @dataclass
@@ -47,6 +80,7 @@ class Problem:
     forward_bytes: list[int]  # at each kernel, if nothing were saved
     forward_seconds: list[float]
     loops: list[Loop] = field(default_factory=list)
+    freed_bytes: int = 0  # of outputs that the caller frees between forward and backward
 
     @property
     def seconds(self) -> float:
@@ -78,10 +112,11 @@ class Solution:
     backward_bytes: list[int]
     added_seconds: float
     chunks: list[int]  # for each loop
+    usage: Usage
 
     @property
     def peak_bytes(self) -> int:
-        return max(*self.forward_bytes, *self.backward_bytes)
+        return self.usage.peak
 
 
 @dataclass(frozen=True)
@@ -89,9 +124,17 @@ class Decision:
     """All that is needed to plan the same graphs the same way again."""
 
     is_chunked: bool
-    drops_outputs: bool  # it fits only if the caller frees the large outputs before backward
     problem: Problem
     solution: Solution
-    room: int  # copies to and from the host may fill the memory up to this
+    room: Usage  # copies to and from the host may fill the memory up to this
     is_lowest: bool = False  # the solver found nothing under its target
     is_unfused: bool = False  # Inductor's horizontal fusion is off
+
+    @property
+    def drops_outputs(self) -> bool:
+        """Whether it counts on the caller to free the large outputs before backward."""
+        return bool(self.problem.freed_bytes)
+
+    @property
+    def seconds(self) -> float:
+        return self.problem.seconds + self.solution.added_seconds

@@ -11,10 +11,12 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from jointscope.passes.plan.problem import Loop, Problem, Solution, Value
+from jointscope.passes.plan.problem import UNLIMITED, Loop, Problem, Solution, Usage, Value
 from jointscope.passes.plan.program import Program, Terms, ones
 
 _WINDOW = 8  # a value is recomputed at most this many stages early
+_BLOCK_STAGES = 48  # up to this many, a graph that must hold little can be recomputed whole
+_BLOCK_CALLS = 8
 _GROUPS = 4  # identical layers share decision variables, in this many groups
 _UNGROUPED = 2  # the last layers decide alone, since backward frees their activations first
 _LINK_SHARE = 0.85  # the share of compute time that copies can overlap with
@@ -24,22 +26,35 @@ _EARLINESS = 0.002  # a penalty per stage, since recomputing late leaves Inducto
 _TICKS = 100  # in a step. With this as the unit of time, the coefficients stay near 1.
 
 
-def fastest(problem: Problem, limit: int) -> Solution | None:
-    return _Formulation(problem, limit, _GROUPS).solve(may_exceed=False)
+def fastest(problem: Problem, room: Usage) -> Solution | None:
+    return _Formulation(problem, room, _GROUPS).solve(may_exceed=False)
 
 
-def least_added_seconds(problem: Problem, limit: int) -> float:
+def least_added_seconds(problem: Problem, room: Usage) -> float:
     """A quick lower bound, from the LP relaxation. It is infinite if no solution can exist."""
-    return _Formulation(problem, limit, _GROUPS).least_added_seconds() if problem.floor <= limit else math.inf
+    if problem.floor > room.peak:
+        return math.inf
+    return _Formulation(problem, room, _GROUPS).least_added_seconds()
 
 
-def lowest(problem: Problem) -> Solution:
+def lowest(problem: Problem, pinned: int = UNLIMITED) -> Solution:
     # HiGHS does less well with the peak itself as its objective, so that only gives a start.
-    best = _Formulation(problem, 0, 1).solve(may_exceed=True)
+    best = _Formulation(problem, Usage.under(0, pinned), 1).solve(may_exceed=True)
     assert best, "the partitioner's own choice is a solution"
-    while problem.floor <= (target := int(0.95 * best.peak_bytes)) and (lower := fastest(problem, target)):
+    while problem.floor <= (target := int(0.95 * best.peak_bytes)) and (
+        lower := fastest(problem, Usage.under(target, pinned))
+    ):
         best = lower
     return best
+
+
+def holding_least(problem: Problem, pinned: int) -> Solution:
+    """Like `lowest`, but what is held until backward counts too. For a block it counts for several calls."""
+    first = lowest(problem, pinned)
+    is_block = len(problem.stages) <= _BLOCK_STAGES
+    peaks = (int(factor * first.peak_bytes) for factor in ((1.01, 1.2, 1.5, 2) if is_block else (1.01,)))
+    others = filter(None, (fastest(problem, Usage(peak, 0, peak, pinned)) for peak in peaks))
+    return min([first, *others], key=lambda each: each.peak_bytes + _BLOCK_CALLS * each.usage.held)
 
 
 @dataclass
@@ -57,25 +72,29 @@ class _Variables:
 
 
 class _Formulation:
-    def __init__(self, problem: Problem, limit: int, group_count: int) -> None:
+    def __init__(self, problem: Problem, room: Usage, group_count: int) -> None:
         self._problem = problem
         self._program = Program()
         self._unit = max((value.nbytes for value in problem.values), default=max(1, *problem.forward_bytes))
         self._tick = problem.seconds / _TICKS
-        self._limit = limit / self._unit
+        self._room = room
         # Going over the limit has a price instead of being forbidden, since HiGHS can take minutes to prove
         # that nothing is feasible. The largest tensor costs as much as 50 training steps.
         self._excess = self._program.continuous("excess", 50 * _TICKS)
+        self._penalties = {self._excess}
         stages = range(len(problem.stages))
         self._changes, self._prefetched, self._link = ([Terms() for _ in stages] for _ in range(3))
         groups = _groups(problem, group_count)
-        self._variables = list(map(self._add_value, problem.values, _candidate_stages(problem), groups))
+        is_block = room.held < UNLIMITED and len(stages) <= _BLOCK_STAGES
+        candidates = _candidate_stages(problem, len(stages) if is_block else _WINDOW)
+        self._variables = list(map(self._add_value, problem.values, candidates, groups))
         self._chunks = list(map(self._add_loop, problem.loops))
         self._add_sources()
         self._add_needs()
         self._forward_rows = self._add_forward()
         self._backward_rows = self._add_backward()
         self._add_offload_stall()
+        self._add_held_and_pinned()
 
     def least_added_seconds(self) -> float:
         return self._program.relaxed_minimum(self._excess) * self._tick
@@ -99,20 +118,25 @@ class _Formulation:
             for stage in each.have:
                 recomputed[stage] += [at] * (stage in each.recompute and found[each.recompute[stage]] > 0.5)
                 dropped[stage] += [at] * (amount(each.carry[stage]) < 0.5)
-        costs = (cost * found[each] for each, cost in enumerate(self._program.costs) if each != self._excess)
+        costs = enumerate(self._program.costs)
+        offloaded = {
+            at: min(stage for stage, fetch in each.fetch.items() if amount(fetch) > 0.01)
+            for at, each in variables
+            if amount(each.offload) > 0.5
+        }
+        forward = [nbytes(*row) for row in self._forward_rows]
+        backward = [max(nbytes(*row) for row in rows) for rows in self._backward_rows]
+        pinned = sum(self._problem.values[at].pinned_bytes for at in offloaded)
         return Solution(
-            {
-                at: min(stage for stage, fetch in each.fetch.items() if amount(fetch) > 0.01)
-                for at, each in variables
-                if amount(each.offload) > 0.5
-            },
+            offloaded,
             {at for at, each in variables if amount(each.compress) > 0.5},
             recomputed,
             dropped,
-            [nbytes(*row) for row in self._forward_rows],
-            [max(nbytes(*row) for row in rows) for rows in self._backward_rows],
-            sum(costs) * self._tick,
+            forward,
+            backward,
+            sum(cost * found[each] for each, cost in costs if each not in self._penalties) * self._tick,
             [count for options in self._chunks for count, each in options.items() if found[each] > 0.5],
+            Usage(max(forward), forward[-1] - self._problem.freed_bytes, max(backward), pinned),
         )
 
     def _add_loop(self, loop: Loop) -> dict[int, int]:
@@ -139,7 +163,7 @@ class _Formulation:
         size = value.nbytes / self._unit
         packed = value.packed_bytes / self._unit
         keep = value.keep_seconds
-        copy = value.copy_seconds
+        copy = value.copy_seconds if value.pinned_bytes <= self._room.pinned else None
         pack = value.pack_seconds
         last = candidates[-1]
         key = group, tuple((last - stage, stage in value.reads) for stage in candidates), keep is None
@@ -220,8 +244,21 @@ class _Formulation:
             for source in value.sources:
                 self._program.require([*missing, (needs[source], -1)], most=0)
 
-    def _within_limit(self, terms: Terms, base: int) -> None:
-        self._program.require([*terms, (self._excess, -1)], most=self._limit - base / self._unit)
+    def _within(self, limit: int, terms: Terms, base: int) -> None:
+        self._program.require([*terms, (self._excess, -1)], most=limit / self._unit - base / self._unit)
+
+    def _add_held_and_pinned(self) -> None:
+        terms, base = self._forward_rows[-1]
+        if not self._room.held:  # no plan holds nothing, so this asks for as little as the peak allows
+            self._penalties.add(self._program.maximum([(terms, 0.0)], cost=10 * _TICKS))
+        elif self._room.held < UNLIMITED:
+            self._within(self._room.held, terms, base - self._problem.freed_bytes)
+        if self._room.pinned < UNLIMITED:
+            pairs = zip(self._problem.values, self._variables, strict=True)
+            pinned = [
+                term for value, its in pairs for term in ones(its.offload, value.pinned_bytes / self._unit)
+            ]
+            self._program.require(pinned, most=self._room.pinned / self._unit)
 
     def _add_forward(self) -> list[tuple[Terms, int]]:
         bases = self._problem.forward_bytes
@@ -234,7 +271,7 @@ class _Formulation:
             for at, (total, base) in enumerate(zip(self._program.running_sums(saved), bases, strict=False))
         ]
         for row in rows:
-            self._within_limit(*row)
+            self._within(self._room.forward, *row)
         return rows
 
     def _add_backward(self) -> list[list[tuple[Terms, int]]]:
@@ -266,7 +303,9 @@ class _Formulation:
             rows = [(terms + self._loop_workspaces(True, number), base) for terms, base in rows]
             # Without `stage.before`, the gradients so far, identical layers have identical rows.
             extra = program.maximum([(terms, (base - stage.before) / self._unit) for terms, base in rows])
-            self._within_limit(ones((carried[number], prefetched[number], extra)), stage.before)
+            self._within(
+                self._room.backward, ones((carried[number], prefetched[number], extra)), stage.before
+            )
             if self._link[number]:
                 program.maximum(
                     [(self._link[number], -round(_LINK_SHARE * stage.seconds / self._tick, 4))], cost=1.0
@@ -292,13 +331,13 @@ class _Formulation:
                 self._program.require([(total, 1), (stall, -1)], most=_LINK_SHARE * seconds / self._tick)
 
 
-def _candidate_stages(problem: Problem) -> list[list[int]]:
+def _candidate_stages(problem: Problem, window: int) -> list[list[int]]:
     """For each value, the stages that read it, and those at which it may be a source for a recomputation."""
     wanted: list[set[int]] = [set() for _ in problem.values]
     found = []
     for value, for_others in reversed(list(zip(problem.values, wanted, strict=True))):
         due = value.reads[0] if value.reads else max(for_others, default=0)
-        found.append(sorted({*value.reads, *(stage for stage in for_others if stage >= due - _WINDOW)}))
+        found.append(sorted({*value.reads, *(stage for stage in for_others if stage >= due - window)}))
         for source in value.sources if value.recompute_seconds is not None else ():
             wanted[source].update(found[-1])
     return found[::-1]

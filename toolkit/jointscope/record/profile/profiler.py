@@ -134,6 +134,7 @@ class Profiler:
             # Steps differ, so both bounds are needed: the profiler only adds idle time.
             idle_seconds=max(0.0, min(traced.idle_seconds, seconds - busy)),
             timed_steps=len(times),
+            limit_bytes=self._recorder.memory_limit,
             compile_seconds_by_region={log.compile_id: log.compile_seconds for log in logs},
         )
 

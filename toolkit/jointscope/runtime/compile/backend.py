@@ -18,11 +18,12 @@ from jointscope.passes.partition.ordered import PartitionError
 from jointscope.passes.streams import assign, branches, stream_code, sync
 from jointscope.passes.streams.stream_code import StreamError
 from jointscope.runtime.compile import boundary
+from jointscope.runtime.compile.attempts import Compiler
 from jointscope.runtime.compile.executor import Executor
 from jointscope.runtime.compile.fingerprint import ByFingerprint
 from jointscope.runtime.compile.hooks import Hooks
 from jointscope.runtime.compile.planned_frames import PlannedFrames
-from jointscope.runtime.compile.planner import Planner
+from jointscope.runtime.limit.setting import Setting
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Backend:
     partition: Partitioner | None = None
     saved: ByFingerprint = field(default_factory=lambda: ByFingerprint(None), hash=False)
     peak: int | None = None
+    memory: Setting | None = None
     _frames: PlannedFrames = field(default_factory=PlannedFrames, compare=False)
 
     @property
@@ -61,7 +63,7 @@ class Backend:
         if is_auto:
             for listener in listeners:
                 listener.on_own_streams(True)
-        if is_auto or self.partition or hooks.are_inlined or self.peak:
+        if is_auto or self.partition or hooks.are_inlined or self.peak or self.memory:
             return self._run_passes(module, inputs, hooks, _StreamPasses(device, {}, is_auto))
         return backends.compile_default(self.name, module, inputs, self.settings)
 
@@ -73,12 +75,14 @@ class Backend:
         compile_with = functools.partial(
             backends.compile_with, self.name, module, inputs, self.settings, passes.on_joint, passes.lower
         )
-        if self.peak is None:
+        if not (self.peak or self.memory):
             return compile_with(functools.partial(hooks.partition_fn, partition))
         hooks.are_inlined = self.saved.value is not None  # a plan does not inline a hooks context
         pairs = hooks.pairs if hooks.are_inlined else ()
-        plan = functools.partial(Planner, compile_with, partition, self.peak, self.name, self.settings, pairs)
-        return self._frames.compile(module, self.peak, plan)
+        compiler = functools.partial(Compiler, compile_with, partition, self.name, self.settings, pairs)
+        if self.memory:
+            return self._frames.under_memory(module, self.memory, compiler)
+        return self._frames.under_peak(module, self.peak or 0, compiler)
 
 
 def _checked_partition(partition: Partitioner, joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:

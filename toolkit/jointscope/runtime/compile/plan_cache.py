@@ -10,12 +10,12 @@ from torch import fx
 from jointscope.internals import fx_meta
 from jointscope.measure import benchmarks
 from jointscope.model import runfile
-from jointscope.passes.plan.problem import Decision
+from jointscope.passes.plan.problem import Decision, Usage
 
 
 class Entry(NamedTuple):
     decision: Decision
-    peak: int  # of the generated code
+    usage: Usage  # of the generated code
 
 
 class PlanFile:

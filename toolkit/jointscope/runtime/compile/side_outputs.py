@@ -1,4 +1,4 @@
-"""Under `peak=`, takes a large output that is returned beside its loss, such as the logits, out of backward.
+"""For a plan, takes a large output that is returned beside its loss, such as the logits, out of backward.
 
 Autograd would hand backward a tensor of zeros for it. So the graph returns it detached, along with the small
 tensors that it is made from. If a gradient does come, `_Reattach` repeats the few ops between them.
@@ -150,7 +150,7 @@ class _Reattach(torch.autograd.Function):
             return (None,) * (3 + len(needed))
         ctx.on_gradient()
         warnings.warn(
-            f"The output{ctx.tail.line} got a gradient, which the plan for peak= had left out. The gradients "
+            f"The output{ctx.tail.line} got a gradient, which the memory plan had left out. The gradients "
             "are right, but this step may go over the limit. The next call plans again.",
             stacklevel=1,
         )

@@ -1,6 +1,7 @@
-"""Under `peak=` with dynamic shapes: the sizes to plan for, and a guard that keeps larger inputs out."""
+"""With dynamic shapes: the sizes to plan for, and for `peak=` a guard that keeps larger inputs out."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -29,6 +30,23 @@ class Sizes:
         self._planned = max((present, *larger), key=lambda each: math.prod(each.values()))
         self._seen = seen
         self._shapes = {name: tuple(map(fx_meta.size_hint, shape)) for name, shape in inputs.items()}
+
+    @property
+    def planned(self) -> tuple[int, ...]:
+        return tuple(self._planned.values())
+
+    def grow_to(self, sizes: Sequence[int]) -> None:
+        """Plans for no less than these, which are in the order of `planned`."""
+        self._planned |= {
+            key: max(old, new) for (key, old), new in zip(self._planned.items(), sizes, strict=False)
+        }
+
+    def places_in(self, module: fx.GraphModule) -> list[int]:
+        """For each of `planned`, the argument that gives it. Dynamo passes each dynamic size as a number."""
+        symbols = [
+            fx_meta.symbol_of(fx_meta.value_of(each)) for each in module.graph.find_nodes(op="placeholder")
+        ]
+        return [symbols.index(symbol) for symbol in self._planned if symbol in symbols]
 
     def assumed(self) -> AbstractContextManager[None]:
         return fx_meta.assuming_sizes(self._planned)

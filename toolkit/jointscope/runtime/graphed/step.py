@@ -22,6 +22,7 @@ from jointscope.internals.listener import listeners
 from jointscope.runtime.graphed.arguments import Arguments, Path, name_of
 from jointscope.runtime.graphed.recording import CaptureError, Recording
 from jointscope.runtime.graphed.snapshot import Snapshot
+from jointscope.runtime.limit.limit import Limit
 
 _MISSES_TO_WARN_AT = 20
 
@@ -90,11 +91,13 @@ class Graphed:
                     self._graph_key, "record", "", recorded, differences, stack=stack
                 )
         self._count_miss(differences)
+        settling = Limit.settling_passes
         with self._on_own_stream(device):
             output = objects.map_tensors(self._step(*args, **kwargs), Tensor.detach)
         after = self._take_snapshot(arguments)  # afresh, since a first step makes the optimizer's state
         after.ignore_what_changed_since(snapshot)
-        self._warm = [(arguments.key, after), *self._warm][: self._max_graphs]
+        if Limit.settling_passes == settling:  # or it would record memory='s slowest plans for good
+            self._warm = [(arguments.key, after), *self._warm][: self._max_graphs]
         return output, GraphCall(
             self._graph_key, "warm-up", "the step had not run like this yet", None, differences, stack=stack
         )

@@ -48,7 +48,7 @@ def first_part(run: Run) -> dict[str, Any]:
     return {
         "headline": summary.headline(run),
         "largest": summary.largest_parts(run),
-        "step": run.profile and step_data.step(run.profile),
+        "step": run.profile and step_data.step(run.profile, run.regions),
         "overview": {"header": summary.COLUMNS, "rows": overview},
         "remarks": list(summary.remarks(run)),
         "eager": list(_ran_eagerly(run)),

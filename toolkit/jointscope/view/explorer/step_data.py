@@ -1,19 +1,22 @@
 """The explorer's JSON for a step's profile."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jointscope.analysis import step_time
 from jointscope.model import step_memory
 from jointscope.model.profile import Profile, Span
+from jointscope.model.records import Region
 from jointscope.model.source import Source
 from jointscope.view import step_lanes, step_tables
 from jointscope.view.explorer import chart_data
 from jointscope.view.explorer.graph_data import source_data
+from jointscope.view.saved_tables import plan_table
 
 _MAX_ROWS = 200
 
 
-def step(profile: Profile) -> dict[str, Any]:
+def step(profile: Profile, regions: Sequence[Region]) -> dict[str, Any]:
     profile = step_time.unstretched(profile)
     end = step_time.end_of(profile)
     sources: dict[Source | None, int] = {}
@@ -45,6 +48,8 @@ def step(profile: Profile) -> dict[str, Any]:
         ),
     ]
     times, levels = step_lanes.levels(profile)
+    ran = sorted({span.graph.index for span in profile.spans if span.graph})
+    plans = plan_table([regions[at] for at in ran])
     return {
         "lead": step_tables.lead(profile) + step_tables.axis_note(profile, end),
         "isEstimate": profile.is_estimate,
@@ -55,8 +60,9 @@ def step(profile: Profile) -> dict[str, Any]:
         "times": times,
         "levels": [(role, step_lanes.ROLE_FILLS[role], level) for role, level in levels.items()],
         "peak": step_memory.peak(profile.allocations),
+        "limit": profile.limit_bytes,
         "tables": [
             {"title": each.title, "header": each.header, "rows": list(map(chart_data.row, each.rows))}
-            for each in step_tables.overview(profile, _MAX_ROWS)
+            for each in (*step_tables.overview(profile, _MAX_ROWS), *[plans] * bool(plans.rows))
         ],
     }

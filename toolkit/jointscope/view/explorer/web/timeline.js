@@ -176,8 +176,9 @@ export class Timeline {
 
   drawMemory({ box, write, ink }) {
     const { times, levels } = this.step;
+    const limit = this.step.limit <= 2 * this.step.peak[1] && this.step.limit; // a far one would flatten the rest
     const [when, peak] = this.step.peak;
-    const scale = (MEMORY - 22) / (peak || 1);
+    const scale = (MEMORY - 22) / (Math.max(peak, limit) || 1);
     for (let x = LEFT; x < LEFT + this.width; x++) {
       // Each column shows its highest level, so that no peak is lost.
       let highest = lastAt(times, this.timeAt(x));
@@ -186,6 +187,8 @@ export class Timeline {
       if (highest >= 0) for (const [, colour, level] of levels) box(colour, x, (y -= level[highest] * scale), 1, level[highest] * scale);
     }
     for (const bytes of [peak / 2, peak]) write(`${bytes === peak ? "peak " : ""}${byteSize(bytes)}`, LEFT - 6, this.bottom - bytes * scale, "right");
+    for (let x = LEFT; limit && x < LEFT + this.width; x += 10) box(ink, x, this.bottom - limit * scale, 5, 1);
+    if (limit) write(`limit ${byteSize(limit)}`, when > this.step.end / 2 ? LEFT + 4 : LEFT + this.width, this.bottom - limit * scale - 8, when > this.step.end / 2 ? "left" : "right", ink);
     if (when >= this.start && when <= this.start + this.length) write("▼", this.x(when), this.bottom - peak * scale - 6, "center", ink);
   }
 }

@@ -1,0 +1,57 @@
+"""The finding for a step that went, or can go, over `memory=` or `peak=`."""
+
+from collections.abc import Iterable, Iterator
+
+from jointscope.model import step_memory
+from jointscope.model.plan import OverLimit
+from jointscope.model.profile import Profile
+from jointscope.model.records import Finding, Run
+from jointscope.model.text import byte_size, size_argument
+
+
+def limit_findings(run: Run, facts: Iterable[object]) -> Iterator[Finding]:
+    reported = [each for each in facts if isinstance(each, OverLimit)]
+    yield from map(_reported, reported)
+    profile = run.profile
+    if profile and profile.limit_bytes and all(each.argument != "memory" for each in reported):
+        yield from _profiled(profile, profile.limit_bytes)
+
+
+def _reported(over: OverLimit) -> Finding:
+    limit, nbytes = byte_size(over.limit_bytes), byte_size(over.nbytes)
+    if over.argument == "peak":
+        message = (
+            f"peak= limits each call to {limit}, but {over.calls} calls wait for their backward at once. "
+            f"Together their plans come to {nbytes}."
+        )
+        fix = "Pass memory= in place of peak=, with a limit for the whole step, parameters and optimizer included."
+        return Finding("over-limit", "warning", message, over.source, fix)
+    if over.refusal:
+        message, _, advice = over.refusal.partition("\nTo go lower:")
+        fix = (
+            f'Pass memory="{size_argument(over.nbytes)}".'
+            if over.nbytes
+            else "Raise pinned=, or set it to 0."
+        )
+        fix += f" Or go lower:{advice}" if advice else ""
+        return Finding("over-limit", "error", message, over.source, fix)
+    message = f"One step took {nbytes} under plans that were made for {limit}. Later steps got tighter plans."
+    fix = f"If the device has no room for that one step, lower memory= by {byte_size(over.nbytes - over.limit_bytes)}."
+    return Finding("over-limit", "warning", message, over.source, fix)
+
+
+def _profiled(profile: Profile, limit: int) -> Iterator[Finding]:
+    """A plan can only help from the first planned call to the end of backward."""
+    when, peak = step_memory.peak(profile.allocations)
+    if peak > limit:
+        last = next((each for each in profile.allocations if each.start == when), None)
+        parts = step_memory.peak_by_role(profile.allocations).items()
+        listed = ", ".join(f"{role} {byte_size(nbytes)}" for role, nbytes in parts if 100 * nbytes >= peak)
+        message = (
+            f"The step peaks at {byte_size(peak)}, which is over the {byte_size(limit)} of memory=: {listed}."
+        )
+        fix = (
+            f'Make this line allocate less, or pass memory="{size_argument(peak)}". No plan lowers a peak that '
+            "comes before the first compiled call or after backward."
+        )
+        yield Finding("over-limit", "warning", message, last.source if last else None, fix)

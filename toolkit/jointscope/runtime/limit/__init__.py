@@ -1,0 +1,1 @@
+"""`js.compile(memory=...)`: one memory limit for the whole training step."""
