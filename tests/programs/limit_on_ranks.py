@@ -30,7 +30,6 @@ def wrapped(how, compile_fn):
 def trained(how, compile_fn, rows):
     gc.collect()
     torch.compiler.reset()
-    gradients = []
     with account() as found, js.watch() as run:
         model, step = wrapped(how, compile_fn)
         torch.manual_seed(distributed.get_rank())

@@ -1,7 +1,12 @@
-"""A deep residual MLP to plan memory for, and the measures of a step."""
+"""A deep residual MLP to plan memory for, the measures of a step, and a chain for the solver."""
+
+import itertools
+import random
 
 import torch
 import torch.nn.functional as F
+
+from jointscope.passes.plan.problem import Problem, Stage, Value
 
 MIB = 2**20
 
@@ -36,3 +41,26 @@ def allocators_peak(step, device):
 
 def gradients(fn, given):
     return torch.autograd.grad(fn(*given), given[1:])
+
+
+def chain(seed, length, copy_seconds=None, period=None):
+    """Each value is made from the one before, and backward reads them last to first."""
+    chance = random.Random(seed)
+    kinds = [(1000 * chance.randint(1, 6), chance.uniform(1, 9) / 1000) for _ in range(period or length)]
+    values = [
+        Value(
+            size,
+            min(at + 1, length - 1),
+            0.0,
+            cost,
+            copy_seconds,
+            sources=(at - 1,) * bool(at),
+            reads=[length - 1 - at],
+        )
+        for at, (size, cost) in enumerate(itertools.islice(itertools.cycle(kinds), length))
+    ]
+    for at, value in enumerate(values):
+        value.signature = at % (period or length)
+    return Problem(
+        values, [Stage(0.005, 0, 0, 0) for _ in values], [0] * (length + 1), [0.005] * length + [0.0]
+    )

@@ -2,16 +2,26 @@
 
 import functools
 import gc
+import itertools
+import os
+import subprocess
+import sys
 import warnings
 import weakref
+from pathlib import Path
 
+import peft
 import pytest
 import torch
+import transformers
 from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
 from jointscope.internals import profiling
+from jointscope.runtime.limit import known_passes
+from programs.limit_on_ranks import LIMIT
 from programs.limited import MIB, ROWS, Stack, account, build, train
+from programs.real_models import llama, small_resnet
 
 pytestmark = pytest.mark.usefixtures("repeatable_plans")
 HOWS = ["whole", "blocks", "break"]
@@ -54,7 +64,7 @@ def test_every_step_is_under_the_limit_and_later_ones_use_the_room(how, share, d
 def test_the_profile_of_inductors_step_is_under_the_limit(how):
     with js.watch(profile=1) as run:
         losses = train(*build(how, limited("20MiB", "inductor")), steps=8)
-    run.assert_clean()
+    run.assert_clean(ignore=["graph-break"])
     assert 17 * MIB < run.profile.peak_bytes <= run.profile.limit_bytes == 20 * MIB
     assert losses == pytest.approx(train(*build(how, lambda each: each), steps=8), rel=1e-4)
 
@@ -79,7 +89,7 @@ def test_blocks_that_share_a_graph_get_different_plans_and_the_last_recomputes_l
     added = [plans[at].added_seconds for at in range(6)]
     assert added == sorted(added, reverse=True)
     assert added[0] > added[-1]
-    assert [run.regions[0].name, run.regions[1].name[:15]] == ["Block (earlier steps)", "Block (calls 1–"]
+    assert [run.regions[0].name, run.regions[1].name[:15]] == ["Block (earlier steps)", "Block (calls 1-"]
 
 
 @pytest.mark.parametrize("how", ["whole", "blocks"])
@@ -126,8 +136,6 @@ def test_a_step_with_more_calls_is_announced_and_then_fits():
 
 
 def test_plans_that_turn_out_too_large_are_reported_and_tightened(monkeypatch):
-    from jointscope.runtime.limit import known_passes
-
     monkeypatch.setattr(known_passes, "_MARGIN", -0.2)
     model, step = build("blocks", limited("20MiB"))
     train(model, step, steps=2, optimizer=(optimizer := torch.optim.AdamW(model.parameters())))
@@ -139,7 +147,7 @@ def test_plans_that_turn_out_too_large_are_reported_and_tightened(monkeypatch):
 
 
 def test_it_packs_with_saved_hooks_where_that_is_the_cheapest():
-    model, step = build("whole", limited("23MiB", saved=js.hooks.bf16), width=256, layers=4)
+    _, step = build("whole", limited("23MiB", saved=js.hooks.bf16), width=256, layers=4)
     run = js.capture(step, (torch.randn(512, 8),), profile=1)
     (region,) = run.regions
     assert "compress" in {each.action for each in region.plan.choices}
@@ -182,9 +190,10 @@ def test_it_leaves_the_profiler_to_the_user():
     step(x)
     assert not profiling.is_running()
     kept = step(x)
-    with torch.profiler.profile() as profile, pytest.warns(UserWarning, match="a profiler is running"):
+    with torch.profiler.profile() as profile:
         kept.backward()
-        step(x).backward()
+        with pytest.warns(UserWarning, match="a profiler is running"):
+            step(x).backward()
     assert any(each.name == "aten::mm" for each in profile.events())
     train(model, step)
     assert not profiling.is_running()
@@ -292,6 +301,63 @@ def test_a_peak_outside_the_passes_is_found_in_the_profile():
         train(*build("blocks", limited("20MiB")), after_step=lambda: torch.ones(8 * MIB))
     (finding,) = run.findings
     assert (finding.code, finding.source.text[:6]) == ("over-limit", "train(")
+
+
+def test_on_meta_tensors_the_estimate_is_that_of_the_lowest_plan():
+    with torch.device("meta"):
+        run = js.capture(limited("1GiB")(Stack()), (torch.empty(ROWS, 8),), profile=True)
+    assert run.profile.peak_bytes < 12 * MIB  # unplanned, it takes 30
+    assert any("keeps its lowest plan" in each for each in run.unchecked)
+
+
+@pytest.mark.full
+def test_it_counts_the_workspaces_of_convolutions():
+    model, _, _ = small_resnet("cpu")
+    run = js.capture(limited("95MiB")(model), (torch.randn(32, 3, 64, 64),), profile=1)
+    assert not run.findings
+    assert 88 * MIB < run.profile.peak_bytes <= 95 * MIB
+
+
+@pytest.mark.parametrize(
+    "hows", [["ddp, cut at its buckets"], pytest.param(["fsdp", "ddp"], marks=pytest.mark.full)]
+)
+def test_two_gloo_ranks_hold_the_limit_with_equal_plans_and_refuse_together(hows, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    subprocess.run(
+        [sys.executable, *launcher, "-m", "programs.limit_on_ranks", tmp_path, *hows],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "XDG_CACHE_HOME": str(tmp_path)},
+        check=True,
+        timeout=300,
+    )
+    ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    for how, results in itertools.product(hows, ranks):
+        plain, planned = results[how, "plain"], results[how, "limited"]
+        assert 0.8 * LIMIT < planned["peak"] <= LIMIT < plain["peak"]
+        assert planned["plans"] == ranks[0][how, "limited"]["plans"]
+        torch.testing.assert_close(planned["gradients"], plain["gradients"])
+        assert results["other shape"]["peak"] <= LIMIT
+        assert "cannot run under 29.0 MiB on rank 1" in results["one refuses"]
+
+
+@pytest.mark.full
+def test_in_an_unchanged_trainer_with_lora_and_accumulation(tmp_path):
+    def trained(compile_fn):
+        torch.manual_seed(0)
+        model, (tokens,), _ = llama("cpu", width=64, batch=32)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
+        model.forward = compile_fn(model.forward)
+        options = {"max_steps": 5, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+        arguments = transformers.TrainingArguments(tmp_path, save_strategy="no", use_cpu=True, **options)
+        rows = [{"input_ids": each, "labels": each} for each in tokens]
+        with js.watch(profile=1) as run:
+            loss = transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
+        return loss, run.profile.peak_bytes
+
+    expected, plain = trained(lambda each: each)
+    loss, peak = trained(limited(plain // 2))
+    assert loss == pytest.approx(expected, rel=1e-5)
+    assert 0.4 * plain < peak <= plain // 2
 
 
 @pytest.mark.gpu

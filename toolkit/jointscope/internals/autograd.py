@@ -111,7 +111,7 @@ def compiled_node(outputs: Iterable[Any], first_number: int) -> Any:
 
 def graph_tensors(roots: Iterable[Any]) -> tuple[list[Tensor], list[Tensor]]:
     """The leaves of the graph below these tensors, and the tensors that it has saved."""
-    leaves, saved = [], []
+    leaves, saved = list[Tensor](), list[Any]()
     seen: set[Any] = set()
     pending: list[Any] = [each.grad_fn for each in roots if isinstance(each, Tensor)]
     while pending:

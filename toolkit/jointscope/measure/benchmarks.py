@@ -136,8 +136,11 @@ class Benchmarks:
         call = _call_of(node, channels_last)
         nbytes = sum(map(fx_meta.tensor_bytes, fx_meta.tensors_of(node, *node.all_input_nodes)))
         fits = (free := _free_bytes.get()) is None or nbytes <= free
-        found = self._cached(f"{node.target}{call}", lambda: self._run(node.target, call) if fits else None)
-        return (found[0], found[1]) if found else None
+        found = self._cached(
+            f"op {node.target}{call}", lambda: self._run(node.target, call) if fits else None
+        )
+        has_workspace = self._device.type == "cuda" or free is not None  # peak= leaves out the CPU's
+        return (found[0], found[1] * has_workspace) if found else None
 
     def is_repeatable(self, node: fx.Node) -> bool:
         """Whether two calls on the same random inputs agree bit for bit, and leave those and the RNG alone.
@@ -206,12 +209,11 @@ class Benchmarks:
         try:
             args, kwargs = _make(call)
             seconds = min(timer.seconds(lambda: op(*args, **kwargs), self._device, _ROUNDS))
-            if self._device.type != "cuda":
-                return seconds, 0
             with profiling.allocations() as events:
                 results = op(*args, **kwargs)
             del results
-            levels = list(itertools.accumulate((on_gpu for _, on_gpu in events), initial=0))
+            changes = (on_gpu if self._device.type == "cuda" else on_host for on_host, on_gpu in events)
+            levels = list(itertools.accumulate(changes, initial=0))
             workspace = max(levels) - levels[-1]
         except torch.OutOfMemoryError:
             warnings.warn(

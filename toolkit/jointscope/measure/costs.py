@@ -21,11 +21,11 @@ class Cost(NamedTuple):
 
 
 class CostModel:
-    """Benchmarks matmuls and bandwidths on `device`. Without one, it estimates them and runs nothing."""
+    """Benchmarks matmuls and bandwidths on `device`. Without a real one, it estimates them."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device
-        self._benchmarks = Benchmarks(device) if device else None
+        self._benchmarks = Benchmarks(device) if device and device.type != "meta" else None
         self.bytes_per_second = self._benchmarks.memory_bandwidth() if self._benchmarks else _BYTES_PER_SECOND
 
     def kernel(self, nbytes: int, op: fx.Node | None = None, channels_last: bool = False) -> Cost:

@@ -50,12 +50,12 @@ def listed(names: Sequence[str], limit: int = 3) -> str:
 
 
 def call_numbers(positions: Sequence[int]) -> str:
-    """Sorted positions from 0, as "calls 1–3, 7"."""
+    """Sorted positions from 0, as "calls 1-3, 7"."""
     runs = (
         [at + 1 for _, at in run]
         for _, run in itertools.groupby(enumerate(positions), lambda it: it[1] - it[0])
     )
-    text = ", ".join(f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
     return f"call{'s' * (len(positions) > 1)} {text}"
 
 

@@ -78,7 +78,8 @@ def plan_text(plan: Plan) -> str:
     ]
     limit = byte_size(plan.limit_bytes)
     if plan.memory_bytes:  # what was measured is the whole step's, and this plan is for some of its calls
-        limit = f"{call_numbers(plan.calls) if plan.calls else 'the first steps'} under {byte_size(plan.memory_bytes)}"
+        calls = call_numbers(plan.calls) if plan.calls else "the first steps"
+        limit = f"{calls} under {byte_size(plan.memory_bytes)}"
         measured = ["", ""]
     return (
         f"The plan for {limit} {done or 'has nothing to choose'}. "

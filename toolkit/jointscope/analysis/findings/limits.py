@@ -24,7 +24,7 @@ def _reported(over: OverLimit) -> Finding:
             f"peak= limits each call to {limit}, but {over.calls} calls wait for their backward at once. "
             f"Together their plans come to {nbytes}."
         )
-        fix = "Pass memory= in place of peak=, with a limit for the whole step, parameters and optimizer included."
+        fix = "Pass memory= in place of peak=, with a limit for the whole step, parameters included."
         return Finding("over-limit", "warning", message, over.source, fix)
     if over.refusal:
         message, _, advice = over.refusal.partition("\nTo go lower:")
@@ -36,7 +36,8 @@ def _reported(over: OverLimit) -> Finding:
         fix += f" Or go lower:{advice}" if advice else ""
         return Finding("over-limit", "error", message, over.source, fix)
     message = f"One step took {nbytes} under plans that were made for {limit}. Later steps got tighter plans."
-    fix = f"If the device has no room for that one step, lower memory= by {byte_size(over.nbytes - over.limit_bytes)}."
+    excess = byte_size(over.nbytes - over.limit_bytes)
+    fix = f"If there is no room for that one step, lower memory= by {excess}."
     return Finding("over-limit", "warning", message, over.source, fix)
 
 
@@ -47,9 +48,7 @@ def _profiled(profile: Profile, limit: int) -> Iterator[Finding]:
         last = next((each for each in profile.allocations if each.start == when), None)
         parts = step_memory.peak_by_role(profile.allocations).items()
         listed = ", ".join(f"{role} {byte_size(nbytes)}" for role, nbytes in parts if 100 * nbytes >= peak)
-        message = (
-            f"The step peaks at {byte_size(peak)}, which is over the {byte_size(limit)} of memory=: {listed}."
-        )
+        message = f"The step peaks at {byte_size(peak)}, but memory= is {byte_size(limit)}: {listed}."
         fix = (
             f'Make this line allocate less, or pass memory="{size_argument(peak)}". No plan lowers a peak that '
             "comes before the first compiled call or after backward."

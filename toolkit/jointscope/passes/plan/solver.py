@@ -16,7 +16,7 @@ from jointscope.passes.plan.program import Program, Terms, ones
 
 _WINDOW = 8  # a value is recomputed at most this many stages early
 _BLOCK_STAGES = 48  # up to this many, a graph that must hold little can be recomputed whole
-_BLOCK_CALLS = 8
+_BLOCK_CALLS = 8  # how many calls of such a graph are assumed, until they have been counted
 _GROUPS = 4  # identical layers share decision variables, in this many groups
 _UNGROUPED = 2  # the last layers decide alone, since backward frees their activations first
 _LINK_SHARE = 0.85  # the share of compute time that copies can overlap with
@@ -27,19 +27,25 @@ _TICKS = 100  # in a step. With this as the unit of time, the coefficients stay 
 
 
 def fastest(problem: Problem, room: Usage) -> Solution | None:
-    return _Formulation(problem, room, _GROUPS).solve(may_exceed=False)
+    window = _window(problem, room)
+    found = _Formulation(problem, room, _GROUPS, window).solve(may_exceed=False)
+    if (
+        found is None and window > _WINDOW
+    ):  # the smaller program has fewer solutions, but they are easier to find
+        return _Formulation(problem, room, _GROUPS, _WINDOW).solve(may_exceed=False)
+    return found
 
 
 def least_added_seconds(problem: Problem, room: Usage) -> float:
     """A quick lower bound, from the LP relaxation. It is infinite if no solution can exist."""
     if problem.floor > room.peak:
         return math.inf
-    return _Formulation(problem, room, _GROUPS).least_added_seconds()
+    return _Formulation(problem, room, _GROUPS, _window(problem, room)).least_added_seconds()
 
 
 def lowest(problem: Problem, pinned: int = UNLIMITED) -> Solution:
     # HiGHS does less well with the peak itself as its objective, so that only gives a start.
-    best = _Formulation(problem, Usage.under(0, pinned), 1).solve(may_exceed=True)
+    best = _Formulation(problem, Usage.under(0, pinned), 1, _WINDOW).solve(may_exceed=True)
     assert best, "the partitioner's own choice is a solution"
     while problem.floor <= (target := int(0.95 * best.peak_bytes)) and (
         lower := fastest(problem, Usage.under(target, pinned))
@@ -72,7 +78,7 @@ class _Variables:
 
 
 class _Formulation:
-    def __init__(self, problem: Problem, room: Usage, group_count: int) -> None:
+    def __init__(self, problem: Problem, room: Usage, group_count: int, window: int) -> None:
         self._problem = problem
         self._program = Program()
         self._unit = max((value.nbytes for value in problem.values), default=max(1, *problem.forward_bytes))
@@ -85,9 +91,9 @@ class _Formulation:
         stages = range(len(problem.stages))
         self._changes, self._prefetched, self._link = ([Terms() for _ in stages] for _ in range(3))
         groups = _groups(problem, group_count)
-        is_block = room.held < UNLIMITED and len(stages) <= _BLOCK_STAGES
-        candidates = _candidate_stages(problem, len(stages) if is_block else _WINDOW)
-        self._variables = list(map(self._add_value, problem.values, candidates, groups))
+        self._variables = list(
+            map(self._add_value, problem.values, _candidate_stages(problem, window), groups)
+        )
         self._chunks = list(map(self._add_loop, problem.loops))
         self._add_sources()
         self._add_needs()
@@ -329,6 +335,11 @@ class _Formulation:
         for terms, total, seconds in zip(starting, self._program.running_sums(starting), left, strict=False):
             if terms:
                 self._program.require([(total, 1), (stall, -1)], most=_LINK_SHARE * seconds / self._tick)
+
+
+def _window(problem: Problem, room: Usage) -> int:
+    is_block = room.held < room.forward and len(problem.stages) <= _BLOCK_STAGES
+    return _BLOCK_STAGES if is_block else _WINDOW
 
 
 def _candidate_stages(problem: Problem, window: int) -> list[list[int]]:

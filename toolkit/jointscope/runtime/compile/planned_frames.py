@@ -60,7 +60,9 @@ class PlannedFrames:
             sizes.guard(limit / planned.usage.peak)
             has_warned = self._warn_of_other_regions(code)
             self._warn_of_recompile_limit(code, "peak")
-            graph = totals.checked(graph, code, planned.usage, limit, has_warned)
+            graph = totals.checked(
+                graph, code, fx_meta.device_of(module.graph), planned.usage, limit, has_warned
+            )
         must_drop_under = limit if planned and planned.decision.drops_outputs else None
         return side_outputs.wrap(
             graph, functools.partial(self._with_side_gradients.add, code), must_drop_under

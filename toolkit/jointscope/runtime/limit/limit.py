@@ -198,7 +198,7 @@ class Limit:
         if running.open_calls.has_backward:
             measurement = running.measurement
             self.close()
-            self._end(running, measurement and measurement.result(running.calls))
+            self._end(running, measurement.result(running.calls) if measurement else None)
         elif next(running.other_backwards) == _OTHER_BACKWARDS:
             self.close()
         return result

@@ -11,6 +11,7 @@ from torch import fx
 
 from jointscope.fx.callables import describe_frame
 from jointscope.internals import dispatch, fx_meta, rank_store, saved_hooks
+from jointscope.internals.listener import report_limitation
 from jointscope.internals.patches import dynamo
 from jointscope.measure import benchmarks
 from jointscope.model.plan import PeakError
@@ -83,6 +84,9 @@ class Region:
 def _call(plans: Plans, places: list[int], device: Any, setting: Setting, *args: Any) -> Sequence[Any]:
     if dynamo.is_compiling():
         return _fake_call(plans, args)
+    if device.type == "meta":
+        report_limitation("On meta tensors memory= checks nothing, and each region keeps its lowest plan.")
+        return plans.lowest(*args)
     if saved_hooks.is_in_checkpoint() or dispatch.backward_id() != -1:
         warnings.warn(
             f"{plans.name} is inside an eager activation checkpoint, whose two runs must save the same "
@@ -95,7 +99,7 @@ def _call(plans: Plans, places: list[int], device: Any, setting: Setting, *args:
 
 
 def _fake_call(plans: Plans, args: Sequence[Any]) -> Sequence[Any]:
-    """DDP calls each piece once, to compile the next for its strides. Each graph's first call is a fake one."""
+    """DDP calls each piece once, to compile the next for its strides. Each graph fakes its first call."""
 
     def strides(outputs: Sequence[Any]) -> list[str]:
         return [str(each.stride()) for each in fx_meta.tensors_in(outputs)]
