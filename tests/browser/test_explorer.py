@@ -11,6 +11,7 @@ from browsing import box, row, tab
 from exploring import ROOT, select
 from jointscope.view.graph_dot import heading
 from profiles import run_of
+from programs.limited import build, train
 from programs.small import Block
 
 pytestmark = pytest.mark.browser
@@ -189,6 +190,19 @@ def test_a_run_with_no_region_says_so(explore):
     explorer = explore(run)
     expect(explorer.get_by_role("tab")).to_have_text(["Summary"])
     expect(explorer).to_contain_text("No compiled graph was seen")
+
+
+def test_the_step_tab_draws_the_memory_limit_and_lists_the_plans(explore):
+    with js.watch(profile=1) as run:
+        train(*build("blocks", lambda block: js.compile(block, backend="aot_eager", memory="20MiB")), steps=7)
+    explorer = explore(run)
+    explorer.page.evaluate(
+        "CanvasRenderingContext2D.prototype.fillText = (text) => (window.written += text); 0"
+    )
+    tab(explorer, "Step")
+    explorer.page.wait_for_function("window.written?.includes('limit 20.0 MiB')")
+    explorer.get_by_label("Table").select_option(label="Memory plans, for one call")
+    expect(explorer.get_by_role("row").nth(1)).to_contain_text(re.compile(r"Block \(calls? 1.*MiB"))
 
 
 def test_the_step_tab_leads_from_a_span_to_its_line_its_module_and_its_node(explore):

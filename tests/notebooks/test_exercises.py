@@ -112,6 +112,9 @@ EXERCISES = {
         ]
     },
     "06": {
+        'allow `"10MiB': [
+            rerun("def train", '"20MiB"', '"10MiB"', raises="in the backward of Block (call 6 of 6)")
+        ],
         "allow `5": [
             rerun("again = ", "9.5 * wide", "5 * wide", 'device == "cuda"', "False"),
             "assert any(choice.nodes[0].startswith('mm') for choice in again)",

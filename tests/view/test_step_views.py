@@ -126,6 +126,12 @@ def test_the_picture_gives_each_phase_its_share_of_the_axis_and_marks_the_peak()
     assert "<!-- peak 60.0 MiB -->" in run_of().profile.show().svg
 
 
+def test_the_limit_is_drawn_unless_it_is_far_above_the_peak():
+    near, far = (run_of(replace(PROFILE, limit_bytes=each * MIB)).profile.show().svg for each in (64, 200))
+    assert "<!-- limit 64.0 MiB -->" in near
+    assert "<!-- limit" not in far
+
+
 def test_an_estimates_picture_counts_allocations():
     picture = run_of(ESTIMATE).profile.show()
     assert "allocations, in order" in picture.svg

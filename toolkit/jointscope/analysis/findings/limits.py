@@ -50,7 +50,7 @@ def _profiled(profile: Profile, limit: int) -> Iterator[Finding]:
         listed = ", ".join(f"{role} {byte_size(nbytes)}" for role, nbytes in parts if 100 * nbytes >= peak)
         message = f"The step peaks at {byte_size(peak)}, but memory= is {byte_size(limit)}: {listed}."
         fix = (
-            f'Make this line allocate less, or pass memory="{size_argument(peak)}". No plan lowers a peak that '
-            "comes before the first compiled call or after backward."
+            f'Make this line allocate less, or pass memory="{size_argument(peak)}". No plan lowers a peak '
+            "that comes before the first compiled call or after backward."
         )
         yield Finding("over-limit", "warning", message, last.source if last else None, fix)
