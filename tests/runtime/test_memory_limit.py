@@ -20,7 +20,7 @@ import jointscope as js
 from jointscope.internals import profiling
 from jointscope.runtime.limit import known_passes
 from programs.limit_on_ranks import LIMIT
-from programs.limited import MIB, ROWS, Stack, account, build, train
+from programs.limited import MIB, ROWS, Block, Stack, account, build, train
 from programs.real_models import llama, small_resnet
 
 pytestmark = pytest.mark.usefixtures("repeatable_plans")
@@ -219,9 +219,11 @@ def test_a_refusal_comes_before_any_parameter_changes_and_its_limit_holds():
         functools.partial(torch.optim.AdamW, foreach=True),
         functools.partial(torch.optim.AdamW, fused=True),
         functools.partial(torch.optim.SGD, momentum=0.9),
-        torch.optim.RMSprop,
+        functools.partial(torch.optim.Adafactor, foreach=True),
+        functools.partial(type("Mine", (torch.optim.RMSprop,), {}), foreach=True),
+        torch.optim.Adagrad,
     ],
-    ids=["foreach", "fused", "momentum", "rmsprop"],
+    ids=["foreach", "fused", "momentum", "adafactor", "subclass", "adagrad"],
 )
 def test_what_the_optimizer_will_need_is_known_before_its_first_step(make):
     def run(compile_fn, after_step=lambda: None):
@@ -233,6 +235,72 @@ def test_what_the_optimizer_will_need_is_known_before_its_first_step(make):
     with pytest.raises(js.PeakError) as refusal:
         run(limited(MIB))
     assert refusal.value.lowest_bytes == pytest.approx(max(found.peaks), rel=0.02)
+
+
+def test_another_librarys_optimizer_is_named_as_unchecked():
+    class Sign(torch.optim.SGD):
+        def step(self):
+            steps.append(None)
+
+    steps = []
+    model, step = build("whole", limited("1GiB"), layers=1)
+    with js.watch() as run:
+        train(model, step, steps=1, optimizer=Sign(model.parameters()))
+    assert len(steps) == 1
+    assert any("what Sign.step() allocates" in each for each in run.unchecked)
+
+
+def test_forwards_without_a_backward_do_not_keep_training_from_its_plans():
+    with account() as found:
+        model, step = build("blocks", limited("20MiB"))
+        for _ in range(5):
+            last = step(torch.randn(ROWS, 8))
+        merged = step(torch.randn(ROWS, 8))
+        del last
+        merged.backward()
+        model.zero_grad()
+        train(model, step, after_step=found.end_step)
+    assert 17 * MIB < found.peaks[-1] <= max(found.peaks) <= 20 * MIB
+
+
+def test_a_generator_that_waits_for_a_second_backward_leaves_the_room_to_the_critic():
+    with account() as found:
+        generator, critic = (limited("16MiB")(each) for each in (Block(8), Stack(layers=3)))
+        for _ in range(8):
+            fake = generator(torch.randn(ROWS, 8))
+            critic(fake.detach()).backward()
+            critic(fake).backward()
+            for each in (generator, critic):
+                each.zero_grad()
+            found.end_step()
+    assert found.peaks[0] + 4 * MIB < found.peaks[-1] <= max(found.peaks) <= 16 * MIB
+
+
+def test_a_retained_graph_counts_until_the_end_of_backward():
+    with account() as found:
+        model, step = build("blocks", limited("28MiB"), width=256, layers=4)
+        for _ in range(5):
+            step(torch.randn(512, 8)).backward(retain_graph=True)
+            model.zero_grad()
+            found.end_step()
+    assert found.peaks[0] < max(found.peaks) <= 28 * MIB
+
+
+@pytest.mark.full
+def test_the_profiler_stops_with_the_cell_or_the_program():
+    script = (
+        "import IPython, torch, jointscope as js\n"
+        "step = js.compile(lambda x: x.sin().sum(), backend='aot_eager', memory='1GiB')\n"
+        "x, shell = torch.ones(4, requires_grad=True), IPython.InteractiveShell.instance()\n"
+        "kept = step(x)\n"
+        "assert torch.autograd._profiler_enabled()\n"
+        "shell.run_cell('pass')\n"
+        "assert not torch.autograd._profiler_enabled()\n"
+        "del kept\n"
+        "kept = step(x)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "Leaked" not in done.stderr
 
 
 def test_a_step_that_the_device_cannot_hold_is_refused_without_running():
@@ -294,6 +362,14 @@ def test_peak_is_silent_when_the_calls_fit_together():
     with js.watch() as run:
         train(*build("blocks", functools.partial(js.compile, backend="aot_eager", peak="40MiB")), steps=2)
     assert not run.findings
+
+
+@pytest.mark.filterwarnings("error:.*waiting for their backward")
+def test_peak_does_not_count_the_calls_whose_results_are_gone():
+    _, step = build("whole", functools.partial(js.compile, backend="aot_eager", peak="64MiB"))
+    for _ in range(4):
+        loss = step(torch.randn(ROWS, 8))
+    assert loss.requires_grad
 
 
 def test_a_peak_outside_the_passes_is_found_in_the_profile():
@@ -358,6 +434,24 @@ def test_in_an_unchanged_trainer_with_lora_and_accumulation(tmp_path):
     loss, peak = trained(limited(plain // 2))
     assert loss == pytest.approx(expected, rel=1e-5)
     assert 0.4 * plain < peak <= plain // 2
+
+
+@pytest.mark.gpu
+def test_eager_code_that_grows_is_noticed_and_gets_its_room():
+    limit = lowest_limit("blocks", "cuda") + 12 * MIB
+    model, step = build("blocks", limited(limit), "cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+    train(model, step, optimizer=optimizer)
+    torch.cuda.reset_peak_memory_stats()
+
+    def grown(x):
+        return step(x) * torch.ones(2 * MIB, device="cuda")[0]  # autograd saves all of it
+
+    with pytest.warns(UserWarning, match="The last step took"):
+        train(model, grown, steps=2, optimizer=optimizer)
+    torch.cuda.reset_peak_memory_stats()
+    train(model, grown, steps=8, optimizer=optimizer)
+    assert torch.cuda.max_memory_allocated() <= limit
 
 
 @pytest.mark.gpu

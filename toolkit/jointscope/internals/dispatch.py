@@ -33,6 +33,10 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -10,6 +10,8 @@ from torch import distributed
 
 _PREFIX = "jointscope/"
 _POLL_SECONDS = 0.01
+_UNANNOUNCED_SECONDS = 0.5
+_MOST_SECONDS = 60  # the others may still be compiling
 
 
 def has_peers() -> bool:
@@ -33,16 +35,25 @@ def first(key: str, value: Any) -> Any:
     return pickle.loads(_store().compare_set(_PREFIX + key, b"", pickle.dumps(value)))
 
 
-def gather(key: str, value: Any, seconds: float) -> tuple[list[Any], bool]:
+def announce(key: str) -> None:
+    """Says that this rank will take part in that `gather`."""
+    if has_peers():
+        _store().set(f"{_PREFIX}{key}/{distributed.get_rank()}/announced", "yes")
+
+
+def gather(key: str, value: Any, expects_all: bool) -> tuple[list[Any], bool]:
     """The values of the ranks that give one in time, and whether that is all. Each rank gets the same."""
     if not has_peers():
         return [value], True
     store = _store()
     keys = [f"{_PREFIX}{key}/{each}" for each in range(distributed.get_world_size())]
     store.set(keys[distributed.get_rank()], pickle.dumps(value))
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not store.check([_PREFIX + key]):
-        if store.check(keys) or time.monotonic() > deadline:
+        waited = time.monotonic() - start
+        waits_for_all = expects_all or waited < _UNANNOUNCED_SECONDS
+        expected = [each for each in keys if waits_for_all or store.check([f"{each}/announced"])]
+        if store.check(expected) or waited > _MOST_SECONDS:
             first(key, [pickle.loads(store.get(each)) for each in keys if store.check([each])])
         time.sleep(_POLL_SECONDS)
     values = pickle.loads(store.get(_PREFIX + key))

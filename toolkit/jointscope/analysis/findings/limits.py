@@ -35,7 +35,9 @@ def _reported(over: OverLimit) -> Finding:
         )
         fix += f" Or go lower:{advice}" if advice else ""
         return Finding("over-limit", "error", message, over.source, fix)
-    message = f"One step took {nbytes} under plans that were made for {limit}. Later steps got tighter plans."
+    message = (
+        f"One step took {nbytes} under plans that were made for {limit}. Later steps were planned again."
+    )
     excess = byte_size(over.nbytes - over.limit_bytes)
     fix = f"If there is no room for that one step, lower memory= by {excess}."
     return Finding("over-limit", "warning", message, over.source, fix)

@@ -21,10 +21,8 @@ class KnownPasses:
         self._pinned = pinned
         self._margin = int(_MARGIN * limit)
         self._passes: list[Pass] = []
+        self._seen_once: list[object] = []
         self._solved: list[tuple[Pass, int]] = []  # each with the highest base at which `extras` fit
-
-    def __bool__(self) -> bool:
-        return bool(self._passes)
 
     def like(self, first: Call, gradients: int, base: int) -> list[Pass]:
         """Those that a pass which begins like this may turn out to be."""
@@ -40,8 +38,13 @@ class KnownPasses:
         return [each for each, most in self._solved if each.begins_like(first, gradients) and base <= most]
 
     def add(self, new: Pass) -> bool:
-        """Returns whether it has calls that no known pass has."""
+        """Returns whether it has calls that no known pass has, or is too high for the extras."""
+        # A forward that never got its backward, such as an evaluation's, may have run into this pass.
+        if not new.has_all_backwards and (new.rank, new.outline) not in self._seen_once:
+            self._seen_once.append((new.rank, new.outline))
+            return False
         is_new = not any(each.covers(new) for each in self._passes)
+        is_new = is_new or peak_with(new.levels, self.extras) > self._limit
         if is_new and self.solved_like(new.calls[0], new.gradients, new.base):
             self._solved = []  # at its start, it cannot be told from a pass that the extras suit
         for at, each in enumerate(self._passes):

@@ -4,7 +4,9 @@ A pass is one forward and its backward. One of a kind that has not been seen run
 plan, and is measured. Once the kinds repeat, their slack is shared out, and the regions are compiled again.
 """
 
+import atexit
 import itertools
+import sys
 import threading
 import warnings
 import weakref
@@ -34,9 +36,6 @@ _MOST_MEASURED = 64  # a loop whose passes never repeat is not slowed for ever
 _SEARCHED = 16  # passes that are measured to meet again one that went another way
 _OTHER_BACKWARDS = 16  # after that many which do not reach a pass, it will never get its own
 _BACKOFF = 4  # each solve, which compiles, waits for this many times as many passes as the one before
-# How long a rank waits for the others' measurements. Before the first, they may still be compiling.
-_FIRST_WAIT_SECONDS = 60
-_WAIT_SECONDS = 5
 
 _pass_numbers = itertools.count()  # equal on all ranks
 
@@ -54,6 +53,7 @@ class _Running:
     open_calls: OpenCalls = field(default_factory=OpenCalls)
     patches: ExitStack = field(default_factory=ExitStack)
     measurement: Measurement | None = None
+    was_measured: bool = False
     other_backwards: Iterator[int] = field(default_factory=itertools.count)
 
 
@@ -71,6 +71,7 @@ class Limit:
         self._plans: dict[str, Plans] = {}  # the one that was called last, for each region
         self._stale: set[Plans] = set()
         self._running: _Running | None = None
+        self._highest = 0
         self._measured = 0
         self._to_search = 0
         self._repeats = 0
@@ -114,12 +115,12 @@ class Limit:
             running.patches.close()
 
     def _close_if_abandoned(self, running: _Running) -> None:
-        is_abandoned = running.open_calls.is_over and not running.open_calls.has_backward
-        if running is self._running and is_abandoned and steps.is_outermost():
+        if running is self._running and running.open_calls.is_abandoned and steps.is_outermost():
             self.close()
 
     def _begin(self, first: Call, args: Sequence[Any]) -> _Running:
         self.close()
+        self._notice_higher_peak()
         start = first, self._residents.count_gradients(), allocated(self._device, self._residents)
         solved = [] if self._to_search else self.known.solved_like(*start)
         known = solved or ([] if self._to_search else self.known.like(*start))
@@ -132,16 +133,34 @@ class Limit:
             listener.on_limited_pass(self.nbytes, is_settling)
         if should_measure and self._can_measure():
             self._measured += 1
+            running.was_measured = True
             self._to_search = max(0, self._to_search - 1)
             self._residents.add(
                 autograd.graph_tensors(args)[0] + [each for each in args if torch.is_tensor(each)]
             )
             running.measurement = Measurement(running.patches, self._device, self._residents, args)
             steps.before_other_profilers(running.patches, self.close)
+            _when_idle(running.patches, self.close)
+            rank_store.announce(f"pass {running.number}")
         if is_settling and (running.measurement or known):
             Limit.settling_passes += 1
             steps.around_backward_calls(running.patches, self._run_backward)
         return running
+
+    def _notice_higher_peak(self) -> None:
+        """Eager code can grow while the regions' inputs stay the same. Only a GPU has a counter for that."""
+        if self._device.type != "cuda" or steps.is_capturing():
+            return
+        before, self._highest = self._highest, torch.cuda.max_memory_allocated(self._device)
+        was_trusted = self._running and self._running.follows_plans and not self._running.was_measured
+        if was_trusted and self._highest > max(before, self.nbytes):
+            self._to_search = _SEARCHED
+            self._report(self._highest)
+            warnings.warn(
+                f"The last step took {byte_size(self._highest)}, but memory= is "
+                f"{byte_size(self.nbytes)}. The next steps use the lowest plans, and are measured.",
+                stacklevel=1,
+            )
 
     def _can_measure(self) -> bool:
         if self._measured >= _MOST_MEASURED:
@@ -149,8 +168,10 @@ class Limit:
             obstacle = f"{_MOST_MEASURED} have been measured, and new kinds keep coming. Pad to a few shapes"
         elif profiling.is_running():
             obstacle = "a profiler is running. Start that after the fourth step"
+        elif steps.is_capturing():
+            obstacle = "more is allocated in this capture of a CUDA graph than before. Raise the limit"
         else:
-            return not steps.is_capturing()
+            return True
         report_limitation(f"{UNMEASURED}: {obstacle}.")
         return False
 
@@ -181,8 +202,15 @@ class Limit:
         """Otherwise the step runs to the end of its backward, to learn all that it needs."""
         *waiting, last = (self._plans[each.region] for each in running.calls)
         needed = running.base + sum(each.usage.held for each in waiting) + last.usage.peak
-        if needed > max(self.nbytes, capacity(self._device)) and not rank_store.has_peers():
-            self._refuse(refusal.over_capacity(self.nbytes, needed, self._device, last))
+        pinned = sum(each.usage.pinned for each in (*waiting, last))
+        if running.open_calls.lost:
+            return
+        if needed > max(self.nbytes, capacity(self._device)):
+            self._refuse(
+                refusal.over_capacity(self.nbytes, needed, self._device, last), rank_store.has_peers()
+            )
+        if pinned > self.setting.pinned_bytes and not running.follows_plans:
+            self._refuse(refusal.over_pinned(self.setting.pinned_bytes, pinned), rank_store.has_peers())
 
     def _run_backward(self, backward: Callable[[], Any], roots: Sequence[Any]) -> Any:
         running = self._running
@@ -233,27 +261,24 @@ class Limit:
             )
 
     def _learn(self, own: Pass, number: int) -> None:
-        seconds = _WAIT_SECONDS if self.known else _FIRST_WAIT_SECONDS
-        pinned = sum(self._plans[each.region].usage.pinned for each in own.calls)
-        shared, is_complete = rank_store.gather(f"pass {number}", replace(own, pinned=pinned), seconds)
-        worst = max([*shared, own], key=lambda each: each.peak)
+        shared, is_complete = rank_store.gather(f"pass {number}", own, expects_all=self._measured == 1)
+        passes = [own, *(each for each in shared if each.rank != own.rank)]
+        worst = max(passes, key=lambda each: each.peak)
         error = refusal.over_limit(self.nbytes, worst, self._plans) if worst.peak > self.nbytes else None
-        if (pinned := max(each.pinned for each in shared)) > self.setting.pinned_bytes:
-            error = error or refusal.over_pinned(self.setting.pinned_bytes, pinned)
-        if error and is_complete:
-            self._refuse(error)
-        elif error:  # a rank that raised alone would leave the others waiting in their next collective
-            self._report(error.lowest_bytes, str(error))
-            warnings.warn(f"{error}\nNot all ranks measured this step, so it goes on.", stacklevel=1)
-        for each in (own, *shared):
+        if error:
+            self._refuse(error, is_alone=not is_complete)
+        for each in passes:
             is_ours = all(call.region in self._plans for call in each.calls)
             if is_ours and self.known.add(replace(each, base=own.base)):
                 self._to_search = 0
 
-    def _refuse(self, error: PeakError) -> None:
-        self.has_refused = True
+    def _refuse(self, error: PeakError, is_alone: bool) -> None:
+        """A rank that raised alone would leave the others waiting in their next collective."""
         self._report(error.lowest_bytes, str(error))
-        raise error
+        if not is_alone:
+            self.has_refused = True
+            raise error
+        warnings.warn(f"{error}\nThe other ranks may not know this, so the step goes on.", stacklevel=1)
 
     def _report(self, nbytes: int, message: str = "") -> None:
         assert self._running
@@ -261,3 +286,11 @@ class Limit:
         source = self._plans[calls[0].region].source
         for listener in listeners:
             listener.on_over_limit(OverLimit("memory", self.nbytes, nbytes, len(calls), source, message))
+
+
+def _when_idle(stack: ExitStack, close: Callable[[], None]) -> None:
+    """If a forward's result is kept and gets no backward, the profiler would collect events for ever."""
+    stack.callback(atexit.unregister, atexit.register(close))
+    if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
+        shell.events.register("post_execute", close)
+        stack.callback(shell.events.unregister, "post_execute", close)

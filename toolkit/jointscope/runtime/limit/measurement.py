@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jointscope.internals import autograd, rank_store
+from jointscope.internals import autograd, dispatch, rank_store
 from jointscope.measure import memory
 from jointscope.model.records import Phase
 from jointscope.passes.plan.allotment import Level, Slot
@@ -41,7 +41,6 @@ class Pass:
     peak_at: int | None
     parts: Counter[str] = field(hash=False)
     rank: int | None = None
-    pinned: int = 0
 
     @property
     def peak(self) -> int:
@@ -50,6 +49,10 @@ class Pass:
     @property
     def outline(self) -> object:
         return self.calls, self.gradients, [level[1:] for level in self.levels]
+
+    @property
+    def has_all_backwards(self) -> bool:
+        return sum(1 for level in self.levels if level.running) == 2 * len(self.calls)
 
     def begins_like(self, first: Call, gradients: int) -> bool:
         return self.gradients == gradients and self.calls[0].covers(first)
@@ -104,7 +107,8 @@ class Measurement:
 
     def leave(self, slot: Slot, phase: Phase, *hook_arguments: Any) -> None:
         waiting = self._states[-1][1]
-        self._cut(None, waiting | {slot} if phase == "forward" else waiting)
+        holds = phase == "forward" or dispatch.backward_retains_graph()
+        self._cut(None, waiting | {slot} if holds else waiting)
 
     def follow_backward(self, slot: Slot, node: Any) -> None:
         node.register_prehook(functools.partial(self.enter, slot, "backward"))

@@ -15,11 +15,18 @@ class OpenCalls:
 
     def __init__(self) -> None:
         self.has_backward = False
+        self.lost: list[object] = []  # an entry for each call whose node has been freed
         self._nodes: list[weakref.ref[Any]] = []
 
     @property
+    def is_abandoned(self) -> bool:
+        return not self.has_backward and all(node() is None for node in self._nodes)
+
+    @property
     def is_over(self) -> bool:
-        return self.has_backward or all(node() is None for node in self._nodes)
+        """In a loop without backward, each forward begins while the result of the last is still alive."""
+        has_lost_first = not self._nodes or self._nodes[0]() is None
+        return self.has_backward or has_lost_first or 2 * len(self.lost) > len(self._nodes)
 
     def run(self, graph: Graph, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
         """Returns the outputs, and their autograd node or None."""
@@ -27,7 +34,7 @@ class OpenCalls:
         outputs = graph(*args)
         if (node := autograd.compiled_node(outputs, first_number)) is not None:
             node.register_prehook(self._on_backward)
-            self._nodes.append(weakref.ref(node))
+            self._nodes.append(weakref.ref(node, self.lost.append))
         return outputs, node
 
     def _on_backward(self, gradients: Any) -> None:

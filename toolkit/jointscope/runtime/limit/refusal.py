@@ -48,7 +48,7 @@ def over_capacity(limit: int, needed: int, device: object, plans: Plans) -> Peak
 
 def over_pinned(bound: int, pinned: int) -> PeakError:
     return PeakError(
-        f"The calls of this step together pin {byte_size(pinned)} of host memory, which is over the bound of "
+        f"The calls of this step would together pin {byte_size(pinned)} of host memory, which is over "
         f'{byte_size(bound)}. Pass pinned="{size_argument(pinned)}", or pinned=0 to offload nothing.'
     )
 

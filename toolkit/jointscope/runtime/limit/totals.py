@@ -52,7 +52,7 @@ def checked(
         nonlocal has_warned
         if not steps.is_outermost() or saved_hooks.is_in_checkpoint():
             return graph(*args)
-        if _totals[device].open_calls.is_over:
+        if (earlier := _totals[device].open_calls).is_over or earlier.lost:
             del _totals[device]
         (total := _totals[device]).add(usage, limit, args)
         if total.peak > (allowed := sum(total.limits)):
