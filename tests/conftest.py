@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import distributed
 from torch.utils.flop_counter import FlopCounterMode
 
 from browsing import chromium
@@ -68,6 +69,14 @@ def device(request):
 @pytest.fixture(params=["aot_eager", "inductor"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="module")

@@ -22,14 +22,6 @@ class Wide(nn.Sequential):
         return super().forward(x)
 
 
-@pytest.fixture
-def group(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    destroy_process_group()
-
-
 def under_ddp(bucket_cap_mb, backend="aot_eager", width=512, steps=1):
     ddp = nn.parallel.DistributedDataParallel(Wide(width), bucket_cap_mb=bucket_cap_mb)
     model = torch.compile(ddp, backend=backend)

@@ -3,12 +3,10 @@
 import functools
 import gc
 import itertools
-import os
 import subprocess
 import sys
 import warnings
 import weakref
-from pathlib import Path
 
 import peft
 import pytest
@@ -21,6 +19,7 @@ from jointscope.internals import profiling
 from jointscope.runtime.limit import known_passes
 from programs.limit_on_ranks import LIMIT
 from programs.limited import MIB, ROWS, Block, Stack, account, build, train
+from programs.ranks import on_two_ranks
 from programs.real_models import llama, small_resnet
 
 pytestmark = pytest.mark.usefixtures("repeatable_plans")
@@ -398,15 +397,7 @@ def test_it_counts_the_workspaces_of_convolutions():
     "hows", [["ddp, cut at its buckets"], pytest.param(["fsdp", "ddp"], marks=pytest.mark.full)]
 )
 def test_two_gloo_ranks_hold_the_limit_with_equal_plans_and_refuse_together(hows, tmp_path):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    subprocess.run(
-        [sys.executable, *launcher, "-m", "programs.limit_on_ranks", tmp_path, *hows],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "XDG_CACHE_HOME": str(tmp_path)},
-        check=True,
-        timeout=300,
-    )
-    ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    ranks = on_two_ranks("limit_on_ranks", tmp_path, *hows)
     for how, results in itertools.product(hows, ranks):
         plain, planned = results[how, "plain"], results[how, "limited"]
         assert 0.8 * LIMIT < planned["peak"] <= LIMIT < plain["peak"]

@@ -145,6 +145,8 @@ class _GraphWalk:
         if not launches and not blocks:
             return
         sources = effects.read_inputs(node)
+        if collective := effects.awaited_collective(node):  # it goes on reading its inputs until the wait
+            sources += collective.all_input_nodes
         is_empty = effects.is_empty_op(node)
         reads = (access for each in sources if each not in written for access in self.memory.reads(each))
         writes = self.memory.writes(written, effects.index_written(node)) if written else []

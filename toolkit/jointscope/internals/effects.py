@@ -11,6 +11,7 @@ from torch._higher_order_ops import triton_kernel_wrap
 from torch.utils.flop_counter import flop_registry
 
 from jointscope.internals.fx_meta import op_name, size_hint, subgraphs_of, tensors_of, value_of
+from jointscope.model.records import COLLECTIVES
 
 # `+=` and its like, and setitem. On tensors, `@=` makes a new one.
 _INPLACE_OPERATORS = fx.graph.inplace_methods.keys() - {"imatmul"}
@@ -179,15 +180,27 @@ def unwrapped_op_name(node: fx.Node) -> str:
     return str(node.args[1]) if op_name(node) == "with_effects" else op_name(node)
 
 
+def is_collective(node: fx.Node) -> bool:
+    """Whether it communicates with other ranks, or waits for that."""
+    return op_name(node).startswith(COLLECTIVES)
+
+
+def awaited_collective(node: fx.Node) -> fx.Node | None:
+    """The collective of this graph that `node` waits for, if it is such a wait."""
+    if not (is_collective(node) and short_name(node) == "wait_tensor"):
+        return None
+    producer = producer_of(base_of(node.all_input_nodes[0]))
+    return producer if is_collective(producer) else None
+
+
 def has_hidden_effects(node: fx.Node) -> bool:
-    """Whether a node of a functional graph is a collective, has ordered effects or changes a storage."""
+    """Whether a node of a functional graph has ordered effects or changes a storage."""
     name = op_name(node)
-    if "c10d" in name or short_name(node) in ("with_effects", "_make_token", "_sink_tokens"):
+    if name.startswith("c10d.") or short_name(node) in ("with_effects", "_make_token", "_sink_tokens"):
         return True
     is_op = isinstance(node.target, torch._ops.OpOverload)
-    return (
-        is_op and node.is_impure(impure_random=False) and not name.startswith(("aten.copy_.", "aten._assert"))
-    )
+    is_harmless = name.startswith(("aten.copy_.", "aten._assert", "_c10d_functional.wait_tensor"))
+    return is_op and node.is_impure(impure_random=False) and not is_harmless
 
 
 def is_random(node: fx.Node) -> bool:

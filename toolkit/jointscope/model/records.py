@@ -39,7 +39,7 @@ FINDING_CODES = (
     *("cudagraph-rerecord", "cudagraph-skipped", "cudagraph-pending-backward", "cudagraph-overwritten"),
     *("unused-output", "dense-mask", "host-sync", "host-bound", "worse-than-eager"),
 )
-_COLLECTIVES = ("_c10d_functional", "c10d_functional.", "c10d.", "_dtensor.shard_dim_alltoall")
+COLLECTIVES = ("_c10d_functional", "c10d_functional.", "c10d.", "_dtensor.shard_dim_alltoall")
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Node:
     @property
     def is_collective(self) -> bool:
         """Whether it communicates with other ranks, or waits for that."""
-        return self.op.startswith(_COLLECTIVES)
+        return self.op.startswith(COLLECTIVES)
 
 
 @dataclass(frozen=True)

@@ -195,7 +195,7 @@ def _keep_attributes(stack: ExitStack, value: Any, is_argument: bool) -> None:
         tables = [value if isinstance(value, _CONTAINERS) else attributes]
         for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) and not attributes else ():
             stack.callback(object.__setattr__, value, field.name, getattr(value, field.name, None))
-    elif tensors := {name: each for name, each in attributes.items() if isinstance(each, Tensor)}:
+    elif tensors := {name: each for name, each in attributes.items() if issubclass(type(each), Tensor)}:
         stack.callback(attributes.update, tensors)
     for table in tables:
         stack.callback(_restore, table, _copy(table))

@@ -115,6 +115,7 @@ class ProblemBuilder:
     def _can_recompute(self, op: fx.Node) -> bool:
         is_barred = (
             partitions.is_impure(op)
+            or effects.is_collective(op)
             or effects.has_hidden_effects(op)
             or partitions.draws_random_numbers(op)
             or partitions.cannot_be_recomputed(op)

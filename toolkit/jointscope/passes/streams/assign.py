@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from jointscope.fx import backward_streams
+from jointscope.internals import effects
 from jointscope.internals.streams import Stream, has_stream_set, set_stream, side_stream, stream_of
 
 
@@ -27,6 +28,10 @@ def assign_remaining(graph: fx.Graph) -> None:
             known = {stream_of(other) for other in neighbours if has_stream_set(other)}
             if len(known) == 1 and not has_stream_set(node):
                 set_stream(node, known.pop())
+    for node in ops:
+        # A wait returns the collective's own memory, which the allocator ties to that one's stream.
+        if collective := effects.awaited_collective(node):
+            set_stream(node, stream_of(collective))
 
 
 def stream_key(node: fx.Node) -> str:

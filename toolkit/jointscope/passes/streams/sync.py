@@ -101,16 +101,21 @@ def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
             close(op.stream, is_long)
         needed = {id(run_of[source]) for source in _sources(node) if source in run_of}
         for other in [stream for stream in growing if stream != op.stream]:
-            # No wait is needed for a tensor's shape or for random numbers, but the order of launch counts.
+            # No wait is needed for a tensor's shape or for these ops, but the order of launch counts.
             if id(growing[other]) in needed:
                 close(other)
-            elif effects.is_random(node):
-                close(other, lambda earlier: effects.is_random(nodes[earlier.node]))
+            elif _keeps_launch_order(node):
+                close(other, lambda earlier: _keeps_launch_order(nodes[earlier.node]))
         growing[op.stream].append(op)
         run_of[node] = growing[op.stream]
         if at in awaited:
             close(op.stream)
     return [*closed, *filter(None, growing.values())]
+
+
+def _keeps_launch_order(node: fx.Node) -> bool:
+    """Random ops share a generator, and ranks pair their collectives by the order of launch."""
+    return effects.is_random(node) or effects.is_collective(node)
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:
