@@ -102,6 +102,7 @@ def capturing(
         stack.callback(_set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
         _set_sync_debug_mode(2)
         table.CAPTURE_GUARDS.wrap(stack, "_cuda_synchronize", refuse_to_sync)
+        table.CAPTURE_GUARDS.wrap(stack, "_accelerator_synchronizeDevice", refuse_to_sync)
         table.CAPTURE_GUARDS.wrap(stack, "_compile", refuse_to_compile)
         for generator in generators:
             graph.register_generator_state(generator)

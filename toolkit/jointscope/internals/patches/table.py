@@ -281,5 +281,6 @@ HOOK_CONSTANTS = Feature(
 CAPTURE_GUARDS = Feature(
     "js.graphed could not keep a synchronisation or a compile out of its CUDA graph",
     Target("torch._C:_cuda_synchronize"),
+    Target("torch._C:_accelerator_synchronizeDevice"),
     _COMPILE_FRAME,
 )
