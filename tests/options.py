@@ -1,4 +1,4 @@
-"""The --gpu and --full options. A plugin, not part of conftest.py, so that they also apply to notebooks."""
+"""Options that choose tests. A plugin, not part of conftest.py, so that they also apply to notebooks."""
 
 import gc
 import os
@@ -14,6 +14,7 @@ import torch
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, what needs a GPU")
     parser.addoption("--full", action="store_true", help="run every random program, not only a fixed share")
+    parser.addoption("--third", action="store_true", help="run a fixed third of passes/ and runtime/")
 
 
 def pytest_load_initial_conftests(args):
@@ -49,7 +50,8 @@ def pytest_collection_modifyitems(config, items):
 def _is_only_for_full(item):
     """Inductor's C++ is slow. So of the passes' tests that also run under aot_eager, a fixed third use it."""
     is_twin = hasattr(item, "callspec") and item.callspec.params.get("backend") == "inductor"
-    is_slow = is_twin and item.path.parent.name in ("passes", "runtime") and not torch.cuda.is_available()
+    is_thinned = (is_twin and not torch.cuda.is_available()) or item.config.getoption("--third")
+    is_slow = is_thinned and item.path.parent.name in ("passes", "runtime")
     return bool(item.get_closest_marker("full") or (is_slow and zlib.crc32(item.name.encode()) % 3))
 
 

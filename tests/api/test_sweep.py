@@ -21,6 +21,7 @@ def test_a_sweep_has_both_curves_and_names_what_it_cannot_reach():
     assert min(share_of_colour(found, colour) for colour in ("#D55E00", "#0072B2")) > 0
 
 
+@pytest.mark.full
 def test_a_sweep_of_memory_counts_what_was_there_before_in_every_point():
     given = arguments(layers=4)
     (plain,) = js.sweep(residual, given, peaks=[], budgets=1.0, backend="aot_eager").points

@@ -253,7 +253,7 @@ def test_a_backward_that_overwrites_what_was_saved(device):
     run.assert_clean(ignore="backward-mutates-saved:RMSNorm")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "build",
     [lambda device: gpt2(device, layers=1, width=64, batch=2, length=16), small_resnet],
@@ -268,7 +268,13 @@ def test_real_models_raise_no_alarm(build, dtype, device):
     assert run.findings == ()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.bfloat16,
+        *(pytest.param(each, marks=pytest.mark.full) for each in (torch.float32, torch.float16)),
+    ],
+)
 def test_dropout_and_autocast_raise_no_alarm_under_inductor(dtype, device):
     model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(), nn.ReLU(), nn.Linear(32, 8), nn.Softmax(-1)).to(
         device

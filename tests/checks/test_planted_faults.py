@@ -157,7 +157,7 @@ def test_the_correct_function_is_clean(family, dtype, seed):
     assert not (wrong and any("Planted" in gap for gap in run.unchecked))
 
 
-@pytest.mark.parametrize("fault", KERNEL_FAULTS)
+@pytest.mark.parametrize("fault", share(KERNEL_FAULTS, 4))
 def test_a_fault_in_a_kernel_is_found(fault, device):
     assert_found(check(rms_norm(fault), [(3, 12), (12,)], torch.float32, device), fault)
 

@@ -108,10 +108,8 @@ def test_a_step_fits_under_its_logits_with_eagers_gradients(name):
     assert_chunked(name, "cpu", "aot_eager")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [each if each == "plain" else pytest.param(each, marks=pytest.mark.full) for each in LINEAR | REPEATED],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", LINEAR | REPEATED)
 def test_inductor_keeps_the_chunks_apart(name, device):
     assert_chunked(name, device, "inductor")
 

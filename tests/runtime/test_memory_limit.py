@@ -23,7 +23,6 @@ from programs.ranks import on_two_ranks
 from programs.real_models import llama, small_resnet
 
 pytestmark = pytest.mark.usefixtures("repeatable_plans")
-HOWS = ["whole", "blocks", "break"]
 
 
 def limited(memory, backend="aot_eager", **options):
@@ -43,7 +42,7 @@ def lowest_limit(how, device="cpu", sizes=None, **loop):
     return refusal.value.lowest_bytes
 
 
-@pytest.mark.parametrize("how", HOWS)
+@pytest.mark.parametrize("how", ["whole", "blocks", pytest.param("break", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "share", [0.5, *(pytest.param(each, marks=pytest.mark.full) for each in (0.15, 0.85))]
 )
@@ -109,6 +108,7 @@ def test_it_holds_for_lengths_in_any_order_and_stays_clear_of_the_recompile_limi
     assert losses == pytest.approx(train(*build("blocks", lambda each: each), len(rows), rows=rows), rel=1e-5)
 
 
+@pytest.mark.full
 def test_when_more_comes_to_stay_between_steps_it_makes_room_at_once():
     with account() as found:
         model, step = build("blocks", limited("22MiB"))
@@ -145,6 +145,7 @@ def test_plans_that_turn_out_too_large_are_reported_and_tightened(monkeypatch):
     assert 16 * MIB < run.profile.peak_bytes <= 20 * MIB
 
 
+@pytest.mark.full
 def test_it_packs_with_saved_hooks_where_that_is_the_cheapest():
     _, step = build("whole", limited("23MiB", saved=js.hooks.bf16), width=256, layers=4)
     run = js.capture(step, (torch.randn(512, 8),), profile=1)
@@ -249,6 +250,7 @@ def test_another_librarys_optimizer_is_named_as_unchecked():
     assert any("what Sign.step() allocates" in each for each in run.unchecked)
 
 
+@pytest.mark.full
 def test_forwards_without_a_backward_do_not_keep_training_from_its_plans():
     with account() as found:
         model, step = build("blocks", limited("20MiB"))
@@ -262,6 +264,7 @@ def test_forwards_without_a_backward_do_not_keep_training_from_its_plans():
     assert 17 * MIB < found.peaks[-1] <= max(found.peaks) <= 20 * MIB
 
 
+@pytest.mark.full
 def test_a_generator_that_waits_for_a_second_backward_leaves_the_room_to_the_critic():
     with account() as found:
         generator, critic = (limited("16MiB")(each) for each in (Block(8), Stack(layers=3)))
@@ -343,7 +346,7 @@ def test_bad_arguments(options, message):
         js.compile(torch.sin, **options)
 
 
-@pytest.mark.parametrize("how", ["blocks", "break"])
+@pytest.mark.parametrize("how", ["blocks", pytest.param("break", marks=pytest.mark.full)])
 def test_peak_says_when_its_calls_add_up_and_memory_mends_that(how):
     def watched(compile_fn):
         with js.watch(profile=1) as run:
@@ -393,9 +396,8 @@ def test_it_counts_the_workspaces_of_convolutions():
     assert 88 * MIB < run.profile.peak_bytes <= 95 * MIB
 
 
-@pytest.mark.parametrize(
-    "hows", [["ddp, cut at its buckets"], pytest.param(["fsdp", "ddp"], marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("hows", [["ddp, cut at its buckets"], ["fsdp", "ddp"]])
 def test_two_gloo_ranks_hold_the_limit_with_equal_plans_and_refuse_together(hows, tmp_path):
     ranks = on_two_ranks("limit_on_ranks", tmp_path, *hows)
     for how, results in itertools.product(hows, ranks):
