@@ -120,6 +120,19 @@ def test_a_compiled_fn_keeps_its_settings(how):
     assert "kept its settings" in run.unchecked[0]
 
 
+@pytest.mark.parametrize("outer", [torch.nn.Sequential, lambda inner: lambda x: inner(x) * 2])
+def test_a_capture_around_js_compile_says_that_its_settings_are_lost(outer):
+    step, x = outer(js.compile(Block(), backend="aot_eager", peak="1GiB")), leaf(4, 8)
+    run = js.capture(step, (x,), backend="aot_eager")
+    assert not any(region.plan for region in run.regions)
+    (gap,) = run.unchecked
+    assert "js.compile gave Block may not have applied" in gap
+    assert not js.capture(outer(Block()), (x,), backend="aot_eager").unchecked
+    with js.watch() as watched:
+        step(x).sum().backward()
+    assert watched.regions[0].plan
+
+
 def test_a_backend_without_aot_autograd_says_what_is_missing():
     run = js.capture(Block(), (leaf(4, 8),), backend="eager")
     assert run.regions[0].joint is None

@@ -53,7 +53,7 @@ def compile(
     import torch
 
     from jointscope.internals import backends, support
-    from jointscope.internals.patches import calls
+    from jointscope.internals.patches import calls, isolation
     from jointscope.runtime.compile.backend import Backend
     from jointscope.runtime.compile.fingerprint import ByFingerprint
     from jointscope.runtime.compile.hooks import as_pairs
@@ -104,6 +104,7 @@ def compile(
         backend=Backend(backend, streams, settings, partition_fn, ByFingerprint(saved), limit, setting),
         **torch_compile_options,
     )
+    isolation.own_compiles[id(compiled)] = compiled
     if setting:
         sharing.claim(setting, fn, compiled)
     return compiled
