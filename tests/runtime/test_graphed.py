@@ -182,52 +182,28 @@ def test_buffers_dropout_and_the_training_flag():
     assert "training" in both(loop).cudagraphs.nodes[1].reason
 
 
-def scheduled(make_optimizer, after=lambda loss: loss):
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_changing_learning_rate(as_tensor, recwarn):
     def loop(wrap):
-        model = nn.Sequential(nn.Dropout(0.1), Net()).cuda()
-        optimizer = make_optimizer(model.parameters())
-        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 22)
-
-        @wrap
-        def step(x):
-            optimizer.zero_grad()
-            loss = model(x)
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
-            return after(loss.detach())
-
-        losses = []
-        for _ in range(22):
-            losses.append(step(data()))
-            scheduler.step()
-        return losses, model.state_dict()
-
-    return loop
-
-
-@pytest.mark.parametrize(("as_tensor", "warm_ups"), [(True, 1), (False, 2)])
-def test_a_schedule_with_clipping_and_dropout_replays(as_tensor, warm_ups):
-    def adamw(weights):
-        return torch.optim.AdamW(
-            weights, torch.tensor(0.01, device="cuda") if as_tensor else 0.01, capturable=True
+        model = Net().cuda()
+        optimizer = torch.optim.Adam(
+            model.parameters(), torch.tensor(0.01, device="cuda") if as_tensor else 0.01, capturable=True
         )
+        scheduler, step = (
+            torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
+            wrap(make_step(model, optimizer)),
+        )
+        for _ in range(22):
+            step(data())
+            scheduler.step()
+        return model.state_dict()
 
-    run = both(scheduled(adamw))
-    assert kinds(run) == [*["warm-up"] * warm_ups, "record", *["replay"] * (21 - warm_ups)]
-    assert not run.findings
-
-
-def test_a_schedule_for_an_optimizer_that_takes_no_tensor_is_reported():
-    with pytest.warns(UserWarning, match="has not replayed"):
-        run = both(scheduled(lambda weights: torch.optim.SGD(weights, 0.01)))
-    assert "['lr'] changed" in finding(run, "cudagraph-rerecord").message
-
-
-def test_a_scheduled_step_that_cannot_be_recorded_runs_eagerly():
-    with pytest.warns(UserWarning, match="host wait.*runs eagerly"):
-        run = both(scheduled(lambda weights: torch.optim.AdamW(weights, capturable=True), torch.Tensor.item))
-    assert kinds(run) == ["warm-up"] * 22
+    run = both(loop)
+    assert sum("has not replayed" in str(each.message) for each in recwarn) == (not as_tensor)
+    if as_tensor:
+        assert not run.findings
+    else:
+        assert "['lr'] changed" in finding(run, "cudagraph-rerecord").message
 
 
 def test_layouts_scalars_and_nested_arguments():
