@@ -3,6 +3,7 @@
 import contextlib
 import random
 import sys
+import time
 
 import torch
 from torch import distributed
@@ -12,9 +13,16 @@ from programs.streams import annotated, new_streams, results
 
 
 def exchanges(seed, streams):
-    """Six independent sums over the ranks. They have one shape, so only their order pairs them."""
+    """Six independent collectives whose waits come late. Only their order pairs them among the ranks."""
     choose = random.Random(seed)
     stages = [[choose.choice([None, *streams]) for _ in range(3)] for _ in range(6)]
+
+    ranks, ops = distributed.get_world_size(), torch.ops._c10d_functional
+    launches = [
+        lambda part: ops.all_reduce(part, "sum", "0"),
+        lambda part: ops.all_gather_into_tensor(part, ranks, "0"),
+        lambda part: ops.all_to_all_single(part, *[[len(part) // ranks] * ranks] * 2, "0"),
+    ]
 
     def on(stream):
         return contextlib.nullcontext() if stream is None else stream
@@ -23,8 +31,10 @@ def exchanges(seed, streams):
         pending, totals = [], []
         for at, (sender, _, _) in enumerate(stages):
             with on(sender):
-                part = (x + at).sin()
-                pending.append(torch.ops._c10d_functional.all_reduce(part, "sum", "0"))
+                pending.append(launches[at % 3]((x + at).sin()))
+                totals.append(
+                    (x + 2 * at) @ x @ x
+                )  # as large as what is being sent, and could take its memory
         for sent, (_, waiter, reader) in zip(pending, stages, strict=True):
             with on(waiter):
                 arrived = collectives.wait_tensor(sent)
@@ -45,7 +55,10 @@ def main(folder, *backends):
         for seed in range(rank, 6, 2):
             torch.compiler.reset()
             compiled = annotated(exchanges(seed, new_streams("cpu", 3)), backend)
-            pairs.append((results(compiled, args), results(exchanges(seed, []), args)))
+            expected = results(exchanges(seed, []), args)
+            for is_late in (False, rank == 0, rank == 1):  # the other rank then runs ahead of its transfers
+                time.sleep(0.2 * is_late)
+                pairs.append((results(compiled, args), expected))
     torch.save(pairs, f"{folder}/{rank}.pt")
     distributed.destroy_process_group()
 

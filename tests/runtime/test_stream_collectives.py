@@ -18,8 +18,12 @@ from programs.streams import annotated, new_streams, results
 def test_they_are_launched_in_the_order_of_one_stream(group, seed):
     def launched(step):
         region = js.capture(step, (leaf(4, 4),)).regions[0]
-        sums = [node for node in (*region.forward.nodes, *region.backward.nodes) if "all_reduce" in node.op]
-        return [node.origin for node in sums], {node.stream for node in sums}
+        sent = [
+            node
+            for node in (*region.forward.nodes, *region.backward.nodes)
+            if node.is_collective and "wait" not in node.op
+        ]
+        return [node.origin for node in sent], {node.stream for node in sent}
 
     order, streams = launched(annotated(exchanges(seed, new_streams("cpu", 3))))
     assert len(order) == 12
@@ -47,6 +51,6 @@ def test_an_input_is_written_only_after_the_wait_for_its_collective(group):
 @pytest.mark.full
 def test_two_ranks_with_different_streams_get_eagers_results(tmp_path):
     for pairs in on_two_ranks("collectives_on_streams", tmp_path, "aot_eager", "inductor"):
-        assert len(pairs) == 6
+        assert len(pairs) == 18
         for compiled, eager in pairs:
             assert_close(compiled, eager)

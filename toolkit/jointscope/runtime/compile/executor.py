@@ -50,7 +50,9 @@ class Executor:
         for run, (members, inputs) in zip(runs, needs, strict=False):
             if run[0].target not in _SYNC_OPS:
                 outputs = [node for node in run if node in wanted]
-                call = compile_piece(_subgraph(module, members, inputs, outputs))
+                # Inductor would reuse a collective's input at once, if the wait is in another piece.
+                compile_run = backends.uncompiled if effects.is_collective(run[0]) else compile_piece
+                call = compile_run(_subgraph(module, members, inputs, outputs))
                 self._instructions.append(
                     _Instruction(_stream(run[0]), call, _names(inputs), _names(outputs))
                 )
@@ -122,7 +124,8 @@ def _stream(node: fx.Node) -> Stream | None:
 
 
 def _run_key(node: fx.Node) -> object:
-    return node if node.target in _SYNC_OPS else _stream(node)
+    op = effects.producer_of(node)
+    return op if op.target in _SYNC_OPS or effects.is_collective(op) else _stream(node)
 
 
 def _members_and_inputs(run: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
