@@ -5,7 +5,7 @@ import torch
 from torch import distributed
 from torch.utils.flop_counter import FlopCounterMode
 
-from browsing import chromium
+from browsing import chromium, jupyterlab
 from jointscope.measure import benchmarks
 from jointscope.passes.plan import program
 from jointscope.record.recorder import Recorder
@@ -83,3 +83,10 @@ def group(tmp_path, monkeypatch):
 def browser():
     with chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="module")
+def address(folder):
+    """Of a JupyterLab in the `folder` that the test's module provides."""
+    with jupyterlab(folder) as found:
+        yield found

@@ -7,7 +7,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from browsing import box, command, jupyterlab, row, run_all, tab, visit
+from browsing import box, command, row, run_all, tab, visit
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -33,12 +33,6 @@ def folder(tmp_path_factory):
     tour.cells = [*cells, new(OWN_CELL), new("mine.to_html('hostile.html')")]
     nbformat.write(tour, copy / "00_tour.ipynb")
     return copy
-
-
-@pytest.fixture(scope="module")
-def address(folder):
-    with jupyterlab(folder) as found:
-        yield found
 
 
 @pytest.fixture(scope="module")

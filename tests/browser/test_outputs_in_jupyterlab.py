@@ -7,7 +7,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from browsing import command, jupyterlab, run_all, visit
+from browsing import command, run_all, visit
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -55,12 +55,6 @@ def folder(tmp_path_factory):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), made / "all.ipynb")
     return made
-
-
-@pytest.fixture(scope="module")
-def address(folder):
-    with jupyterlab(folder) as found:
-        yield found
 
 
 @pytest.fixture(scope="module")

@@ -126,11 +126,14 @@ def test_a_capture_around_js_compile_says_that_its_settings_are_lost(outer):
     run = js.capture(step, (x,), backend="aot_eager")
     assert not any(region.plan for region in run.regions)
     (gap,) = run.unchecked
-    assert "js.compile gave Block may not have applied" in gap
-    assert not js.capture(outer(Block()), (x,), backend="aot_eager").unchecked
+    assert "Torch inlines Block" in gap
+    plain = Block()
+    plain.unused = step
+    assert not js.capture(outer(plain), (x,), backend="aot_eager").unchecked
     with js.watch() as watched:
         step(x).sum().backward()
     assert watched.regions[0].plan
+    assert not watched.unchecked
 
 
 def test_a_backend_without_aot_autograd_says_what_is_missing():

@@ -52,8 +52,9 @@ def compile(
     """
     import torch
 
+    from jointscope.fx.callables import describe_callable
     from jointscope.internals import backends, support
-    from jointscope.internals.patches import calls, isolation
+    from jointscope.internals.patches import calls, inlined_compiles
     from jointscope.runtime.compile.backend import Backend
     from jointscope.runtime.compile.fingerprint import ByFingerprint
     from jointscope.runtime.compile.hooks import as_pairs
@@ -104,7 +105,8 @@ def compile(
         backend=Backend(backend, streams, settings, partition_fn, ByFingerprint(saved), limit, setting),
         **torch_compile_options,
     )
-    isolation.own_compiles[id(compiled)] = compiled
+    if compiled is not fn:  # as it is with disable=True
+        inlined_compiles.register(compiled, describe_callable(fn)[0])
     if setting:
         sharing.claim(setting, fn, compiled)
     return compiled

@@ -6,15 +6,12 @@ from typing import Any
 
 import torch
 
-from jointscope.fx.callables import describe_callable
-from jointscope.fx.objects import reachable
 from jointscope.internals import errors, profiling
 from jointscope.internals.patches import calls, interpreter, isolation
 from jointscope.measure import memory, triton_launches
 from jointscope.model import step_memory
 from jointscope.model.plan import UNMEASURED
 from jointscope.model.records import MeasuredKernel, Run
-from jointscope.model.text import listed
 from jointscope.record import estimate, progress
 from jointscope.record.profile import warm_steps
 from jointscope.record.profile.profiler import Profiler
@@ -44,8 +41,6 @@ def capture_step(
         stack.enter_context(progress.shown(recorder.activity))
         if is_compiled and options:
             recorder.note(f"fn is compiled already and kept its settings; {options} did not apply.")
-        if not is_compiled and isolation.own_compiles:
-            _note_inlined_compiles(step, recorder)
         if estimate.is_on_meta(step):
             return estimate.estimate_step(compiled, session, steps or 1, is_profiled=bool(timed_steps))
         failure = None
@@ -79,15 +74,6 @@ def capture_step(
     if run.peak_bytes is None and run.device.startswith(device):  # else the peak is that of another device
         run = replace(run, peak_bytes=peak.nbytes)
     return replace(observed, run=run)
-
-
-def _note_inlined_compiles(step: Step, recorder: Recorder) -> None:
-    inner = (each for each in reachable([step.fn]) if id(each) in isolation.own_compiles)
-    if names := list(dict.fromkeys(describe_callable(each)[0] for each in inner)):
-        recorder.note(
-            f"The settings that js.compile gave {listed(names)} may not have applied, since torch inlines "
-            "compiled code into the compile around it. To see the step as it is, run it under js.watch."
-        )
 
 
 def _time_kernels(step: Step, recorder: Recorder) -> None:

@@ -27,8 +27,6 @@ _MAX_ENTRIES = 64
 exclusive = threading.RLock()
 # What js.compile(memory=...) knows of the user's step, by device. An isolated step gets limits of its own.
 memory_limits: dict[torch.device, Any] = {}
-# What js.compile has returned, by id. An outer compile inlines these, and drops their settings.
-own_compiles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class _PrivateCallback(functools.partial[Any]):

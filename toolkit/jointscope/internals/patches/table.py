@@ -51,6 +51,10 @@ OTHER_METHODS = Feature(
     "Methods that bypass a compiled module's forward were not seen",
     Target("torch._dynamo.eval_frame:OptimizedModule.__getattr__", "self, name"),
 )
+INLINED_COMPILES = Feature(
+    "Results of js.compile that an outer compile inlined were not seen",
+    Target("torch._dynamo.variables.builder:VariableBuilder._wrap", "self, value"),
+)
 GRAPH_BREAKS = Feature(
     "Graph breaks were not recorded",
     Target(
