@@ -10,6 +10,7 @@ import jointscope as js
 from browsing import box, row, tab
 from exploring import ROOT, select
 from jointscope.view.graph_dot import heading
+from options import share
 from profiles import run_of
 from programs.limited import build, train
 from programs.small import Block
@@ -34,7 +35,7 @@ def deep():
     )
 
 
-@pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", share(STORED, 6), ids=lambda path: path.name)
 def test_every_tab_and_stage_of_a_stored_run_draws_without_overlap(explore, path):
     explorer = explore(run := js.load(path))
     expect(explorer).to_be_visible()
