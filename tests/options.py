@@ -13,7 +13,9 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="fail, rather than skip, what needs a GPU")
-    parser.addoption("--full", action="store_true", help="run every random program, not only a fixed share")
+    parser.addoption(
+        "--full", action="store_true", help="also run the slowest tests and every random program"
+    )
     parser.addoption("--third", action="store_true", help="run a fixed third of passes/ and runtime/")
 
 
@@ -48,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_only_for_full(item):
-    """Inductor's C++ is slow. So of the passes' tests that also run under aot_eager, a fixed third use it."""
+    """Inductor's C++ is slow. So a fixed third of the passes' tests use it. --third thins them all so."""
     is_twin = hasattr(item, "callspec") and item.callspec.params.get("backend") == "inductor"
     is_thinned = (is_twin and not torch.cuda.is_available()) or item.config.getoption("--third")
     is_slow = is_thinned and item.path.parent.name in ("passes", "runtime")

@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 import jointscope as js
 from jointscope.__main__ import main
 from options import share
+from programs.ranks import torchrun
 
 RECORDED = Path(__file__).parents[2] / "notebooks/recorded"
 CLEAN, RACY = (str(RECORDED / f"{name}.json.gz") for name in ("healthy", "fan_out"))
@@ -129,16 +129,7 @@ def test_reading_commands_import_no_torch(tmp_path):
 @pytest.mark.full
 def test_diff_finds_a_break_on_one_of_two_ranks(tmp_path, capsys):
     (tmp_path / "train.py").write_text(TWO_RANKS)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = [sys.executable, *torchrun, "-m", "jointscope", "record", "-o", "run.json.gz", "train.py"]
+    command = [sys.executable, *torchrun(2), "-m", "jointscope", "record", "-o", "run.json.gz", "train.py"]
     subprocess.run(
         command, cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300
     )

@@ -10,9 +10,9 @@ from jointscope.__main__ import main
 from jointscope.model.profile import Allocation, Profile, Span
 from jointscope.model.records import Finding, Run, Source
 
-OWN = Source("/work/transformers_demo/src/model.py", 12, "forward", "print(x)")
-CALL = Source("/work/transformers_demo/src/train.py", 30, "step", "model(x)")
-LIBRARY = Source("/work/.venv/lib/site-packages/transformers/models/moe.py", 7, "forward", "x.item()")
+OWN = Source("/project/transformers_demo/src/model.py", 12, "forward", "print(x)")
+CALL = Source("/project/transformers_demo/src/train.py", 30, "step", "model(x)")
+LIBRARY = Source("/project/.venv/lib/site-packages/transformers/models/moe.py", 7, "forward", "x.item()")
 
 
 def finding(code="graph-break", severity="warning", source=OWN, inside=None):

@@ -10,6 +10,7 @@ import pytest
 
 import jointscope as js
 from programs.profiled import flops_by
+from programs.ranks import torchrun
 from programs.train_on_ranks import WIDTH, Net
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
@@ -18,16 +19,10 @@ LINEARS = [f"layers.{at}.{name}" for at in range(2) for name in ("up", "down")]
 
 
 def record(folder, script, *arguments, ranks=0):
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
+    launcher = torchrun(ranks) if ranks else []
     command = ["-m", "jointscope", "record", "--profile", "-o", folder / "run.json.gz", PROGRAMS / script]
     subprocess.run(
-        [sys.executable, *launcher * bool(ranks), *command, *arguments],
+        [sys.executable, *launcher, *command, *arguments],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         check=True,
         timeout=300,

@@ -32,9 +32,8 @@ def exchanges(seed, streams):
         for at, (sender, _, _) in enumerate(stages):
             with on(sender):
                 pending.append(launches[at % 3]((x + at).sin()))
-                totals.append(
-                    (x + 2 * at) @ x @ x
-                )  # as large as what is being sent, and could take its memory
+                # These are as large as what is being sent, so Inductor could give them its memory.
+                totals.append((x + 2 * at) @ x @ x)
         for sent, (_, waiter, reader) in zip(pending, stages, strict=True):
             with on(waiter):
                 arrived = collectives.wait_tensor(sent)

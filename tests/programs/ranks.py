@@ -1,4 +1,4 @@
-"""Starts one of these programs on two gloo ranks."""
+"""Starts programs on several local ranks."""
 
 import os
 import subprocess
@@ -8,11 +8,21 @@ from pathlib import Path
 import torch
 
 
+def torchrun(ranks):
+    """Python's arguments that start what follows them on so many local ranks."""
+    return [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+
+
 def on_two_ranks(program, folder, *args):
     """What each rank saved in `folder`."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     subprocess.run(
-        [sys.executable, *launcher, "-m", f"programs.{program}", folder, *args],
+        [sys.executable, *torchrun(2), "-m", f"programs.{program}", folder, *args],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "XDG_CACHE_HOME": str(folder)},
         check=True,

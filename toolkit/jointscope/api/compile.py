@@ -105,7 +105,7 @@ def compile(
         backend=Backend(backend, streams, settings, partition_fn, ByFingerprint(saved), limit, setting),
         **torch_compile_options,
     )
-    if compiled is not fn:  # as it is with disable=True
+    if compiled is not fn:  # disable=True returns fn itself
         inlined_compiles.register(compiled, describe_callable(fn)[0])
     if setting:
         sharing.claim(setting, fn, compiled)

@@ -101,7 +101,7 @@ def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
             close(op.stream, is_long)
         needed = {id(run_of[source]) for source in _sources(node) if source in run_of}
         for other in [stream for stream in growing if stream != op.stream]:
-            # No wait is needed for a tensor's shape or for these ops, but the order of launch counts.
+            # No wait is needed for shapes, random ops or collectives, but the order of launch counts.
             if id(growing[other]) in needed:
                 close(other)
             elif _keeps_launch_order(node):
