@@ -16,7 +16,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full", action="store_true", help="also run the slowest tests and every random program"
     )
-    parser.addoption("--third", action="store_true", help="run a fixed third of passes/ and runtime/")
+    parser.addoption("--third", action="store_true", help="run test_patches.py, and a third of the rest")
 
 
 def pytest_load_initial_conftests(args):
@@ -50,11 +50,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_only_for_full(item):
-    """Inductor's C++ is slow. So a fixed third of the passes' tests use it. --third thins them all so."""
+    """Inductor's C++ is slow. So of the passes' tests that also run under aot_eager, a fixed third use it."""
     is_twin = hasattr(item, "callspec") and item.callspec.params.get("backend") == "inductor"
-    is_thinned = (is_twin and not torch.cuda.is_available()) or item.config.getoption("--third")
-    is_slow = is_thinned and item.path.parent.name in ("passes", "runtime")
-    return bool(item.get_closest_marker("full") or (is_slow and zlib.crc32(item.name.encode()) % 3))
+    is_slow = is_twin and item.path.parent.name in ("passes", "runtime") and not torch.cuda.is_available()
+    is_thinned = is_slow or (item.config.getoption("--third") and item.path.name != "test_patches.py")
+    return bool(item.get_closest_marker("full") or (is_thinned and zlib.crc32(item.name.encode()) % 3))
 
 
 def pytest_runtest_setup(item):

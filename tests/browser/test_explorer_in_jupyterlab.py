@@ -9,7 +9,7 @@ import pytest
 
 from browsing import box, command, row, run_all, tab, visit
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.full]
 expect = pytest.importorskip("playwright.sync_api").expect
 HOSTILE = "</script><img src=x onerror=alert(1)>"
 OWN_CELL = f"""%%jointscope mine

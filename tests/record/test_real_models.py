@@ -16,7 +16,7 @@ TINY = {"layers": 2, "width": 64, "batch": 2, "length": 16}
         pytest.param(gpt2, "cuda", "inductor", marks=pytest.mark.gpu, id="gpt2"),
         pytest.param(llama, "cuda", "inductor", marks=pytest.mark.gpu, id="llama"),
         pytest.param(resnet50, "cuda", "inductor", marks=pytest.mark.gpu, id="resnet50"),
-        pytest.param(partial(gpt2, **TINY), "cpu", "inductor", id="tiny-gpt2"),
+        pytest.param(partial(gpt2, **TINY), "cpu", "inductor", marks=pytest.mark.full, id="tiny-gpt2"),
         pytest.param(partial(llama, **TINY), "cpu", "aot_eager", id="tiny-llama"),
         pytest.param(small_resnet, "cpu", "aot_eager", id="small-resnet"),
     ],
