@@ -29,7 +29,7 @@ SETS = {
         *(f"llama,2,logits,{how}" for how in ("inductor+checkpoints", "peak=5.25GiB")),
         *(f"llama,2,loss,{how}" for how in (*PEERS, "inductor+checkpoints+chunks", "peak=3.79GiB")),
         "llama,2,loss,peak=1GiB",
-        *(f"unmasked,8,loss,{how}" for how in ("liger", "liger+checkpoints")),
+        *(f"unmasked,8,loss,{how}" for how in ("inductor", "liger", "liger+checkpoints")),
         *(f"unmasked,8,loss,peak={limit}GiB" for limit in (19.37, 4.6, 3.69)),
     ],
     "models": [
@@ -43,7 +43,7 @@ SETS = {
     ],
     "blocks": [
         *(f"unmasked,8,blocks,{how}" for how in ("inductor", "inductor+checkpoints")),
-        *(f"unmasked,8,blocks,memory={limit}GiB" for limit in (13, 16, 20, 40)),
+        *(f"unmasked,8,blocks,memory={limit}GiB" for limit in (12.62, 16, 19.84, 60)),
         "llama8b,2,fsdp,memory=22GiB",
     ],
     "24GiB": [
@@ -52,7 +52,7 @@ SETS = {
             for how in ("inductor", "liger")
             for more in ("", "+checkpoints")
         ),
-        "unmasked,32,loss,memory=100%,24",
+        *(f"unmasked,{batch},loss,memory=100%,24" for batch in (24, 56)),
     ],
 }
 
@@ -82,7 +82,7 @@ class Worker(Listener):
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
         self.resize(2 if self.variant.batch == "most" else int(self.variant.batch))
         seconds = []
-        for _ in range(5 if "memory=" in self.variant.how else 1):
+        for _ in range(4 if "memory=" in self.variant.how else 1):
             seconds.append(f"{microseconds(self.recorded_step, 1) / 1e6:.0f}")
         self.say(f"first steps {', '.join(seconds)} s, planning {self.planning:.1f} s, {self.memory()}")
         self.make_room()
@@ -124,10 +124,10 @@ class Worker(Listener):
         """Returns the losses."""
         if self.variant.batch == "most":
             self.find_largest_batch()
-        steps = 20 if "memory=" in self.variant.how else 3 if self.variant.model == "unmasked" else 50
-        while len(self.losses) < steps:
-            self.recorded_step()
-        self.say(f"batch {len(self.batch[0])}, {self.memory()}, last loss {self.losses[-1]:.4f}")
+        is_short = self.variant.held_to or (self.variant.model == "unmasked" and "memory=" not in self.name)
+        for _ in range(3 if is_short else (20 if "memory=" in self.name else 50) - len(self.losses)):
+            tokens = 1e6 * self.batch[1].numel() / microseconds(self.recorded_step, 1)
+        self.say(f"batch {len(self.batch[0])}, {self.memory()}, {tokens:,.0f} labels a second")
         self.make_room()
         return self.losses
 
@@ -179,7 +179,7 @@ def compare(variants, cache, patience):
                 print(f"{each}: not timed{'' if result.ready() else ', since it is still compiling'}")
                 pools.pop(each).terminate()
         losses = {each: pool.apply(turn, ("train",)) for each, pool in pools.items()}
-        times = {each: [] for each in pools if losses[each] and ",fsdp," not in each}
+        times = {each: [] for each in pools if losses[each] and each.count(",") == 3 and "fsdp" not in each}
         for _, each in itertools.product(range(ROUNDS), times):
             times[each].append(pools[each].apply(turn, ("milliseconds",)) or math.nan)
     for each, found in times.items():

@@ -1,5 +1,7 @@
 """A head and its loss in chunks, against eager, float32 and the allocator."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -201,3 +203,22 @@ def test_a_refusal_names_the_op_that_kept_the_head_whole():
     given = arguments()
     with pytest.raises(js.PeakError, match=r"not chunked, since aten.slice.Tensor at test_chunking.py:\d+"):
         js.compile(language_model(shifted), backend="aot_eager", peak=logits_bytes(given))(*given)
+
+
+@pytest.mark.gpu
+def test_offloads_that_the_plan_ends_before_the_chunks_end_before_them_in_inductors_code():
+    def step(x, labels, weight, head):
+        for _ in range(8):
+            x = (x @ weight).tanh()
+        return F.cross_entropy(x @ head, F.pad(labels[1:], (0, 1), value=-100))
+
+    with torch.device("cuda"):
+        weights = ((torch.randn(4096, each) / 64).requires_grad_() for each in (4096, 16384))
+        given = torch.randn(8192, 4096), torch.randint(16384, (8192,)), *weights
+    (region,) = js.capture(js.compile(step, peak="1200MiB"), given).regions
+    planned = " ".join(node.op for node in region.forward.nodes)
+    generated = "".join(re.findall(r"^ +(?:\w+ = )?torch\.ops\.jointscope\.\w+", region.forward_code, re.M))
+    early = [each.split("add_matmul_")[0].count("finish_move") for each in (planned, generated)]
+    assert "add_matmul_" in planned
+    assert 0 < early[0] <= early[1]
+    assert region.plan.measured_bytes <= region.plan.limit_bytes

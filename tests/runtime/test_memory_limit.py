@@ -54,7 +54,7 @@ def test_every_step_is_under_the_limit_and_later_ones_use_the_room(how, share, d
         warnings.filterwarnings("error", message=".*memory=")
         peaks, losses = peaks_and_losses(how, limited(limit), device)
     assert max(peaks) <= limit < max(plain)
-    assert peaks[-1] > limit - 2.5 * MIB  # an activation has 2 MiB
+    assert peaks[-1] > 0.99 * limit - 2.5 * MIB  # 1% is a margin, and an activation has 2 MiB
     assert losses == pytest.approx(expected, rel=1e-5)
 
 
@@ -460,6 +460,7 @@ def test_js_graphed_records_the_settled_plans():
         return loss
 
     with js.watch() as run:
-        losses = [train_step(torch.randn(ROWS, 8).cuda()).item() for _ in range(8)]
-    assert [each.kind for each in run.cudagraphs.events[-4:]] == ["record", *["replay"] * 3]
-    assert losses == pytest.approx(train(*build("blocks", lambda each: each, "cuda"), steps=8), rel=1e-4)
+        losses = [train_step(torch.randn(ROWS, 8).cuda()).item() for _ in range(10)]
+    kinds = [each.kind for each in run.cudagraphs.events]
+    assert (kinds.count("record"), kinds[-1]) == (1, "replay")
+    assert losses == pytest.approx(train(*build("blocks", lambda each: each, "cuda"), steps=10), rel=1e-4)

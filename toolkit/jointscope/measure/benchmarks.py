@@ -1,6 +1,7 @@
 """Benchmarks ops and bandwidths on a device. Each result is measured once, and cached on disk."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -136,9 +137,8 @@ class Benchmarks:
         call = _call_of(node, channels_last)
         nbytes = sum(map(fx_meta.tensor_bytes, fx_meta.tensors_of(node, *node.all_input_nodes)))
         fits = (free := _free_bytes.get()) is None or nbytes <= free
-        found = self._cached(
-            f"op {node.target}{call}", lambda: self._run(node.target, call) if fits else None
-        )
+        measure = functools.partial(self._run, node.target, call) if fits else self._take_workspaces
+        found = self._cached(f"op {node.target}{call}", measure)
         has_workspace = self._device.type == "cuda" or free is not None  # peak= leaves out the CPU's
         return (found[0], found[1] * has_workspace) if found else None
 
@@ -204,6 +204,11 @@ class Benchmarks:
         target = torch.empty(_SAMPLE_BYTES, dtype=torch.uint8, device=to, pin_memory=to != self._device)
         times = timer.seconds(lambda: target.copy_(source, non_blocking=True), self._device, _ROUNDS)
         return _SAMPLE_BYTES / min(times)
+
+    def _take_workspaces(self) -> None:
+        """cuBLAS keeps this thread's for good. So they must count in a refusal, for its limit to hold."""
+        square = torch.zeros(16, 16, device=self._device)
+        torch.addmm(square[0], square @ square, square)
 
     def _run(self, op: Any, call: Any) -> tuple[float, int] | None:
         try:

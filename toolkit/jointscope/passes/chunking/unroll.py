@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jointscope.internals import chunk_ops, effects, fx_meta
+from jointscope.internals import chunk_ops, effects, fx_meta, transfers
 from jointscope.passes.chunking import rows
 from jointscope.passes.chunking.heads import Stretch, is_wide, stretch_of
 from jointscope.passes.partition.graphs import PartitionedGraphs
@@ -63,7 +63,9 @@ class _Loop:
         self._chunk: dict[fx.Node, fx.Node] = {}
         self._start: Any = 0
         self._size: Any = 0
-        self._earlier: list[fx.Node] = []
+        # The plan counts on these copies having freed their memory, and Inductor may start the loop sooner.
+        moves = op.graph.find_nodes(op="call_function", target=transfers.finish_move)
+        self._earlier = [each for each in moves if each < op and fx_meta.value_of(each).is_cpu]
 
     def add_chunk(self, at: int) -> None:
         size = self._compute(operator.floordiv, self._row_count, self._count)
@@ -71,13 +73,13 @@ class _Loop:
         self._size = (
             size if at < self._count - 1 else self._compute(operator.sub, self._row_count, self._start)
         )
-        self._earlier = [parts[-1] for parts in self._parts.values() if parts]
         self._chunk = {}
         for node in self._ops:
             self._like = node
             self._chunk[node] = self._run(node)
             if node in self._parts:
                 self._parts[node].append(self._chunk[node])
+        self._earlier = [parts[-1] for parts in self._parts.values() if parts]
 
     def whole(self, result: fx.Node) -> fx.Node:
         self._like = result
