@@ -6,7 +6,7 @@ import random
 import pytest
 
 from jointscope.passes.plan import solver
-from jointscope.passes.plan.allotment import Allotment, Level, Options, Slot
+from jointscope.passes.plan.allotment import Allotment, Level, Options, Slot, peak_with
 from jointscope.passes.plan.problem import UNLIMITED, Usage
 from programs.plans import chain
 
@@ -53,6 +53,28 @@ def test_the_plans_fit_together_and_are_nearly_the_fastest_combination(seed):
     assert peak(chosen) <= limit
     assert seconds(chosen) <= 1.05 * best
     assert len(set(extras.values())) <= 3
+
+
+def test_a_whole_model_before_a_block_gets_its_share_without_being_solved_for_each(monkeypatch):
+    problems = {"model": chain(0, 60, period=3), "block": chain(1, 4)}
+    lowest = {name: solver.holding_least(each, UNLIMITED) for name, each in problems.items()}
+    model, block = (Slot(at, name) for at, name in enumerate(problems))
+    first, second = (each.usage for each in lowest.values())
+    levels = [Level(first.peak, (model, phase), frozenset()) for phase in ("forward", "backward")] + [
+        Level(first.held + second.peak, (block, phase), frozenset([model]))
+        for phase in ("forward", "backward")
+    ]
+    options = {
+        name: Options({False: each}, lowest[name].usage, each.seconds + lowest[name].added_seconds)
+        for name, each in problems.items()
+    }
+    limit, solved, fastest = 2 * max(each.nbytes for each in levels), [], solver.fastest
+    monkeypatch.setattr(solver, "fastest", lambda *given: solved.append(given[0]) or fastest(*given))
+    extras = Allotment(levels, options, limit, 0).solve()
+    assert solved.count(problems["model"]) == 1
+    assert peak_with(levels, extras) <= limit
+    faster = fastest(problems["model"], extras[model].map(sum_of, first))
+    assert faster.added_seconds < 0.9 * lowest["model"].added_seconds
 
 
 def sum_of(*amounts):

@@ -213,9 +213,9 @@ def test_offloads_that_the_plan_ends_before_the_chunks_end_before_them_in_induct
         return F.cross_entropy(x @ head, F.pad(labels[1:], (0, 1), value=-100))
 
     with torch.device("cuda"):
-        weights = ((torch.randn(4096, each) / 64).requires_grad_() for each in (4096, 16384))
-        given = torch.randn(8192, 4096), torch.randint(16384, (8192,)), *weights
-    (region,) = js.capture(js.compile(step, peak="1200MiB"), given).regions
+        weights = ((torch.randn(4096, each) / 64).requires_grad_() for each in (4096, 32768))
+        given = torch.randn(8192, 4096), torch.randint(32768, (8192,)), *weights
+    (region,) = js.capture(js.compile(step, peak="1500MiB"), given).regions
     planned = " ".join(node.op for node in region.forward.nodes)
     generated = "".join(re.findall(r"^ +(?:\w+ = )?torch\.ops\.jointscope\.\w+", region.forward_code, re.M))
     early = [each.split("add_matmul_")[0].count("finish_move") for each in (planned, generated)]

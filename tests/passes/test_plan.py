@@ -11,7 +11,7 @@ import jointscope as js
 from jointscope.fx.kernels import Kernels
 from jointscope.measure import benchmarks
 from jointscope.measure.costs import CostModel
-from jointscope.passes.plan import collect, hoisting
+from jointscope.passes.plan import collect, hoisting, solver
 from options import share
 from programs import real_models
 from programs.partition import random_program, results
@@ -49,6 +49,25 @@ def test_it_fits_with_noisy_times_and_where_fusion_undoes_the_plan(backend, seed
 
     monkeypatch.setattr(benchmarks.Benchmarks, "_cached", noisy)
     assert_fits(mib, "cpu", backend)
+
+
+def test_attention_that_nothing_reads_is_not_recomputed(monkeypatch):
+    def attend(x, weight):
+        x = (x @ weight).sin()
+        return F.scaled_dot_product_attention(x @ weight, x, x).sin().sum()
+
+    def wasteful(problem, room, fastest=solver.fastest):
+        found = fastest(problem, room)
+        found.recomputed[-1] += (
+            at for at, its in enumerate(problem.values) if "attention" in its.signature[1]
+        )
+        return found
+
+    monkeypatch.setattr(solver, "fastest", wasteful)
+    given = torch.randn(2, 2, 64, 16), torch.randn(16, 16, requires_grad=True)
+    (region,) = js.capture(js.compile(attend, backend="aot_eager", peak=2**30), given).regions
+    attention = [node.op for node in region.backward.nodes if "attention" in node.op]
+    assert ["backward" in each for each in attention] == [True]
 
 
 def test_with_room_for_all_nothing_is_recomputed():

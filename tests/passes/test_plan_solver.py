@@ -2,11 +2,12 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
 from jointscope.passes.plan import copies, program, solver
-from jointscope.passes.plan.problem import Usage
+from jointscope.passes.plan.problem import Loop, Usage
 from programs.plans import chain
 
 
@@ -75,6 +76,17 @@ def test_copies_that_hide_behind_other_work_are_preferred_and_get_their_time():
     )
     assert all(starts[at] < problem.values[at].reads[0] for at in found.offloaded)
     assert all(ends[at] > problem.values[at].last_forward + 1 for at in found.offloaded)
+
+
+def test_copies_do_not_hide_behind_chunks_that_need_their_memory():
+    """The chunks take a second. Before them there is time for one copy, and recomputing is cheaper."""
+    problem = chain(0, 12, copy_seconds=0.04)
+    seconds = [*problem.forward_seconds[:-1], 1.0, 0.0]
+    loop = Loop(False, 12, {2: (30_000, 0.0)})
+    stages = [replace(each, seconds=0.06) for each in problem.stages]
+    problem = replace(problem, stages=stages, forward_bytes=[0] * 14, forward_seconds=seconds, loops=[loop])
+    found = solver.fastest(problem, Usage.under(30_000 + sum(each.nbytes for each in problem.values) // 2))
+    assert len(found.offloaded) <= 1
 
 
 def test_identical_layers_that_share_variables_give_a_valid_plan(monkeypatch):

@@ -47,8 +47,8 @@ def lowest_limit(how, device="cpu", sizes=None, **loop):
     "share", [0.5, *(pytest.param(each, marks=pytest.mark.full) for each in (0.15, 0.85))]
 )
 def test_every_step_is_under_the_limit_and_later_ones_use_the_room(how, share, device):
+    lowest = lowest_limit(how, device)  # first, since on a GPU planning adds a cuBLAS workspace
     plain, expected = peaks_and_losses(how, lambda each: each, device)
-    lowest = lowest_limit(how, device)
     limit = int(lowest + share * (max(plain) - lowest))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*memory=")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jointscope.model.records import Phase
+from jointscope.passes.plan import solver
 from jointscope.passes.plan.drafts import Problems, fastest_of
 from jointscope.passes.plan.problem import UNLIMITED, Usage
 
@@ -94,12 +95,13 @@ class Allotment:
             room = top.map(lambda high, low, share=step / _STEPS: low + share * (high - low), options.lowest)
             if len(slots) > 1:  # what they hold adds up, and their peaks do not
                 room = top._replace(held=room.held)
-            if (found := fastest_of(options.problems, room)) and found.seconds < menu[-1].seconds:
-                extra = found.solution.usage.map(
+            usage, seconds = _best_within(room, options.problems, len(slots))
+            if seconds < menu[-1].seconds:
+                extra = usage.map(
                     lambda used, lowest: options.growth * max(0, (1 + PADDING) * used - lowest),
                     options.lowest,
                 )
-                menu.append(_Offer(extra._replace(pinned=top.pinned), found.seconds))
+                menu.append(_Offer(extra._replace(pinned=top.pinned), seconds))
         return menu
 
     def _upgrade(self, menus: dict[str, list[_Offer]]) -> None:
@@ -171,6 +173,14 @@ def _added(level: Level, slot: Slot, extra: Usage) -> int:
     if level.running and level.running[0] == slot:
         return int(getattr(extra, level.running[1]))
     return extra.held if slot in level.waiting else 0
+
+
+def _best_within(room: Usage, problems: Problems, calls: int) -> tuple[Usage, float]:
+    """A whole model takes seconds to solve, and can fill any room, so its LP relaxation stands in."""
+    if calls == 1 and not all(map(solver.is_block, problems.values())):
+        return room, min(each.seconds + solver.least_added_seconds(each, room) for each in problems.values())
+    found = fastest_of(problems, room)
+    return (found.solution.usage, found.seconds) if found else (room, math.inf)
 
 
 def _fastest_usage(options: Options) -> Usage:

@@ -17,8 +17,11 @@ from jointscope.passes.plan.problem import Decision, Solution
 def apply(builder: ProblemBuilder, decision: Decision, pairs: Sequence[Pair], backend: str) -> None:
     graphs, problem, solution, room = builder.graphs, decision.problem, decision.solution, decision.room
     _Rematerializer(graphs, builder).follow(solution)
+    # Torch takes attention for random, and so would run an unread recomputation of it, and never free that.
+    recomputed = {op.name for op in builder.ops}
     for node in reversed(graphs.backward.graph.nodes):  # eliminate_dead_code rejects duplicate names
-        if not (node.users or partitions.must_run(node)):
+        is_repeat = node.op == "call_function" and node.name in recomputed
+        if not node.users and (is_repeat or not partitions.must_run(node)):
             graphs.backward.graph.erase_node(node)
     graphs.drop_unread()
     graphs.save_each_storage_once()

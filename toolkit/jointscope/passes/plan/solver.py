@@ -54,11 +54,16 @@ def lowest(problem: Problem, pinned: int = UNLIMITED) -> Solution:
     return best
 
 
+def is_block(problem: Problem) -> bool:
+    """Whether it is small enough to be solved many times, and with a wide window."""
+    return len(problem.stages) <= _BLOCK_STAGES
+
+
 def holding_least(problem: Problem, pinned: int) -> Solution:
     """Like `lowest`, but what is held until backward counts too. For a block it counts for several calls."""
     first = lowest(problem, pinned)
-    is_block = len(problem.stages) <= _BLOCK_STAGES
-    peaks = (int(factor * first.peak_bytes) for factor in ((1.01, 1.2, 1.5, 2) if is_block else (1.01,)))
+    factors = (1.01, 1.2, 1.5, 2) if is_block(problem) else (1.01,)
+    peaks = (int(factor * first.peak_bytes) for factor in factors)
     others = filter(None, (fastest(problem, Usage(peak, 0, peak, pinned)) for peak in peaks))
     return min([first, *others], key=lambda each: each.peak_bytes + _BLOCK_CALLS * each.usage.held)
 
@@ -323,8 +328,10 @@ class _Formulation:
         return ones(self._variables[at].carry[stage], -self._problem.values[at].nbytes / self._unit)
 
     def _add_offload_stall(self) -> None:
-        """Forward waits at its end for the copies that it could not hide."""
-        times = self._problem.forward_seconds[::-1]
+        """Forward waits for the copies that it could not hide: at its end, or where chunks need the room."""
+        seconds = self._problem.forward_seconds
+        end = max((loop.at for loop in self._problem.loops if not loop.in_backward), default=len(seconds))
+        times = [each * (at < end) for at, each in enumerate(seconds)][::-1]
         starting: list[Terms] = [[] for _ in times]
         for value, variables in zip(self._problem.values, self._variables, strict=True):
             starting[-1 - value.last_forward] += ones(
@@ -332,14 +339,13 @@ class _Formulation:
             )
         stall = self._program.continuous("stall", 1.0)
         left = itertools.accumulate(times, initial=0.0)
-        for terms, total, seconds in zip(starting, self._program.running_sums(starting), left, strict=False):
+        for terms, total, hidden in zip(starting, self._program.running_sums(starting), left, strict=False):
             if terms:
-                self._program.require([(total, 1), (stall, -1)], most=_LINK_SHARE * seconds / self._tick)
+                self._program.require([(total, 1), (stall, -1)], most=_LINK_SHARE * hidden / self._tick)
 
 
 def _window(problem: Problem, room: Usage) -> int:
-    is_block = room.held < room.forward and len(problem.stages) <= _BLOCK_STAGES
-    return _BLOCK_STAGES if is_block else _WINDOW
+    return _BLOCK_STAGES if room.held < room.forward and is_block(problem) else _WINDOW
 
 
 def _candidate_stages(problem: Problem, window: int) -> list[list[int]]:
