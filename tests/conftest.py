@@ -1,3 +1,4 @@
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from browsing import chromium, jupyterlab
 from jointscope.measure import benchmarks
 from jointscope.passes.plan import program
 from jointscope.record.recorder import Recorder
+from jointscope.runtime.compile import trial
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +46,18 @@ def repeatable_plans(_own_cost_cache, tmp_path_factory):
         patches.setattr(benchmarks.Benchmarks, "_copy_rate", copy_rate)
         patches.setattr(program, "WORK", 0)
         yield patches
+
+
+@pytest.fixture
+def streams_win(monkeypatch):
+    """Whatever the GPU's load, streams="auto" finds its streams faster, also when Python launches them."""
+
+    def measure(way, args, device):
+        way(list(args))
+        seconds = 1.0 - way.args[0] / 2 if isinstance(way, functools.partial) else 2.0
+        return trial.Times(seconds, seconds)
+
+    monkeypatch.setattr(trial, "measure", measure)
 
 
 @pytest.fixture(autouse=True)

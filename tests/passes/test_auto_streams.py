@@ -1,13 +1,17 @@
+import copy
+
 import pytest
 import torch
+from functorch.compile import aot_module, make_boxed_func, nop
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import jointscope as js
-from jointscope.passes.streams import branches
+from jointscope.passes.streams import branches, weight_gradients
+from jointscope.runtime.compile import trial
 from pictures import texts
 from programs.small import Net
-from programs.streams import Towers
+from programs.streams import Towers, streams_used
 
 
 def lanes_of_products(build, *shape):
@@ -35,7 +39,7 @@ def test_later_branches_reuse_the_lanes_of_earlier_ones():
 
 @pytest.mark.parametrize(
     ("build", "shape"),
-    [(lambda: Towers(4, 3), (16384, 512)), (lambda: Towers(3, 1), (128, 512)), (Net, (4, 8))],
+    [(lambda: Towers(4, 3), (16384, 512)), (lambda: Towers(3, 1, 64), (128, 64)), (Net, (4, 8))],
     ids=["fills the device", "too short", "no branches"],
 )
 def test_what_would_not_pay_stays_on_the_callers_stream(build, shape):
@@ -48,6 +52,52 @@ def test_a_lanes_products_take_their_share_or_what_they_can_fill(rows, share):
     assert branches.share_of_device(graph, 4) == share
 
 
+def backward_of(model, x):
+    """Its inputs are the parameters, the activations and the tangent."""
+    found = []
+
+    def keep(graph, examples):
+        found.append(graph)
+        return make_boxed_func(graph)
+
+    aot_module(model, nop, keep)(x).sum().backward()
+    return found[0]
+
+
+def lanes_of_gradients(width, rows):
+    with torch.device("meta"):
+        graph = backward_of(Towers(1, 4, width), torch.empty(rows, width)).graph
+    lanes = weight_gradients.lanes(graph, dict.fromkeys(graph.nodes, 0))
+    products = graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    return [
+        [lanes.get(node, 0) for node in products if (node.meta["val"].shape[0] == rows) == is_of_input]
+        for is_of_input in (True, False)
+    ]
+
+
+def test_a_chains_weights_get_their_gradients_on_two_other_lanes_and_the_last_on_its_own():
+    assert lanes_of_gradients(512, 128) == [[0, 0, 0], [1, 2, 1, 0]]
+
+
+def test_gradients_that_fill_the_device_stay():
+    assert lanes_of_gradients(4096, 8192) == [[0] * 3, [0] * 4]
+
+
+def test_a_split_convolution_gives_the_same_gradients():
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 6, 3, groups=2), nn.Conv2d(6, 2, 1, bias=False)
+    )
+    module = backward_of(model, torch.randn(2, 3, 8, 8))
+    inputs = [torch.randn(each.meta["val"].shape) for each in module.graph.find_nodes(op="placeholder")]
+    expected = module(*inputs)
+    weight_gradients.split_convolutions(module.graph)
+    module.graph.lint()
+    module.recompile()
+    masks = [node.args[-1][:2] for node in module.graph.nodes if "convolution_backward" in node.name]
+    assert sorted(masks) == [[False, True]] * 3 + [[True, False]] * 2
+    torch.testing.assert_close(module(*inputs), expected)
+
+
 def test_the_cpu_has_nothing_to_spread_over():
     run = js.capture(js.compile(Towers(2, 3, 8), backend="aot_eager", streams="auto"), (torch.ones(2, 8),))
     assert run.regions[0].schedule is None
@@ -57,16 +107,15 @@ def test_the_cpu_has_nothing_to_spread_over():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("training", [True, False])
-def test_towers_overlap_on_the_gpu(backend, training):
+def test_towers_overlap_on_the_gpu(backend, training, streams_win):
     model, x = Towers(4, 3).cuda(), torch.randn(128, 512, device="cuda")
     with torch.set_grad_enabled(training):
         run = js.capture(js.compile(model, backend=backend, streams="auto"), (x,))
     assert not run.findings
-    assert {kernel.stream for kernel in run.streams.kernels} == {
+    lanes = range(1, 8 if training else 4)  # each tower's weights get their gradients on another
+    assert {each.stream for each in run.streams.kernels} == {
         "the caller's stream",
-        "auto 1",
-        "auto 2",
-        "auto 3",
+        *(f"auto {each}" for each in lanes),
     }
     assert run.streams.overlap >= 1
     assert torch._C._get_sm_carveout_experimental() is None
@@ -76,7 +125,94 @@ def test_towers_overlap_on_the_gpu(backend, training):
 
 
 @pytest.mark.gpu
-def test_a_model_without_branches_gets_inductors_own_code():
-    model, x = Net().cuda(), torch.randn(4, 8, device="cuda")
+def test_a_model_with_nothing_to_overlap_gets_inductors_own_code():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).cuda(), torch.randn(4, 8, device="cuda")
     ours, plain = (js.capture(fn, (x,)).regions[0] for fn in (js.compile(model, streams="auto"), model))
     assert [node.kernels for node in ours.joint.nodes] == [node.kernels for node in plain.joint.nodes]
+
+
+class Inception(nn.Module):
+    """Branches with batch statistics, which a trial must leave alone."""
+
+    def __init__(self):
+        super().__init__()
+
+        def unit(inputs, size):
+            return nn.Sequential(
+                nn.Conv2d(inputs, 64, size, padding=size // 2, bias=False), nn.BatchNorm2d(64), nn.Tanh()
+            )
+
+        self.stem = unit(8, 3)
+        self.branches = nn.ModuleList(nn.Sequential(unit(64, 1), unit(64, size)) for size in (1, 3, 5))
+
+    def forward(self, x):
+        x = self.stem(x)
+        return torch.cat([each(x) for each in self.branches], 1).square().mean()
+
+
+def trained(model, forward, memory_format, steps=4):
+    model.to(memory_format=memory_format)
+    torch.manual_seed(1)
+    losses = []
+    for _ in range(steps):
+        model.zero_grad()
+        losses.append(
+            forward(torch.randn(4, 8, 16, 16, device="cuda").to(memory_format=memory_format)).item()
+        )
+    return losses, model.state_dict(), [each.grad for each in model.parameters()]
+
+
+def with_backward(forward):
+    def step(x):
+        (loss := forward(x)).backward()
+        return loss
+
+    return step
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["from Python", "js.graphed", "reduce-overhead", "channels first"])
+def test_branches_and_weight_gradients_train_as_eager_does(how, streams_win):
+    layout = torch.contiguous_format if how == "channels first" else torch.channels_last
+    plain = Inception().cuda()
+    model = copy.deepcopy(plain)
+    step = with_backward(js.compile(model, streams="auto", mode=how if how == "reduce-overhead" else None))
+    with js.watch() as run:
+        found = trained(model, js.graphed(step) if how == "js.graphed" else step, layout)
+    torch.testing.assert_close(found, trained(plain, with_backward(plain), layout), atol=2e-3, rtol=1e-2)
+    assert not run.findings
+    assert [each.phase for each in run.streams.choices] == ["forward"] * 2 + ["backward"] * 2
+    assert all("streams" in each.way or "channels-last" in each.reason for each in run.streams.choices)
+    assert how == "channels first" or all("streams" in each.way for each in run.streams.choices)
+    if how in ("js.graphed", "reduce-overhead"):
+        assert run.cudagraphs.events[-1].kind == "replay"
+
+
+@pytest.mark.gpu
+def test_from_python_it_stays_on_one_stream_if_that_is_faster(monkeypatch):
+    times = iter([trial.Times(3e-3, 5e-3), trial.Times(2e-3, 9e-3), trial.Times(1e-3, 9e-3)])
+    monkeypatch.setattr(trial, "measure", lambda *_: next(times))
+    model, x = Towers(4, 3).cuda().requires_grad_(False), torch.randn(128, 512, device="cuda")
+    compiled = js.compile(model, streams="auto")
+    with js.watch() as run:
+        compiled(x)
+    assert streams_used(lambda: compiled(x))[1] == 1
+    assert [(each.is_replayed, each.way) for each in run.streams.choices] == [
+        (True, "on 4 streams that share the SMs"),
+        (False, "on one stream"),
+    ]
+    assert "from Python: 5.000 ms on one stream; 9.000 ms on 4 streams" in repr(run.streams)
+
+
+@pytest.mark.gpu
+def test_the_trial_draws_none_of_the_callers_random_numbers():
+    model, x = Towers(4, 3).cuda(), torch.randn(128, 512, device="cuda")
+    compiled = js.compile(lambda x: model(nn.functional.dropout(x)), streams="auto")
+    states = []
+    with js.watch() as run:
+        for _ in range(2):
+            torch.manual_seed(0)
+            compiled(x).sum().backward()
+            states.append(torch.cuda.get_rng_state())
+    assert run.streams.choices
+    assert torch.equal(*states)

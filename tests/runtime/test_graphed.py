@@ -267,7 +267,7 @@ def test_static_lets_the_step_write_to_an_argument():
 
 
 @pytest.mark.parametrize("how", ["torch.compile", "js.compile", "autocast"])
-def test_over_compiled_code(how):
+def test_over_compiled_code(how, streams_win):
     def loop(wrap):
         model = Towers(3, 3).cuda()
         inner = {

@@ -313,7 +313,6 @@ def test_inductors_kernels_are_linked_in_every_piece(device):
         ({"fn": torch.compile(lambda x: x)}, ValueError, "compiled already"),
         ({"backend": "eager"}, ValueError, '"inductor" or "aot_eager"'),
         ({"streams": 8}, ValueError, '"annotated", "auto" or None'),
-        ({"streams": "auto", "mode": "reduce-overhead"}, ValueError, "js.graphed"),
         ({"backend": "aot_eager", "mode": "max-autotune"}, ValueError, "Inductor's"),
         ({"mode": "fastest"}, RuntimeError, "fastest"),
     ],

@@ -208,7 +208,7 @@ def test_streams_are_those_of_each_call(backend):
 
 
 @pytest.mark.parametrize("streams", ["annotated", "auto", "made inside"])
-def test_a_step_replays_as_a_cuda_graph(backend, streams):
+def test_a_step_replays_as_a_cuda_graph(backend, streams, streams_win):
     plain, x = Towers(3, 3).cuda(), torch.randn(128, 512, device="cuda")
     model = copy.deepcopy(plain)
 
@@ -237,3 +237,23 @@ def test_a_step_replays_as_a_cuda_graph(backend, streams):
     assert_close(
         *([each.grad for each in which.parameters()] for which in (model, plain)), rtol=1e-3, atol=1e-3
     )
+
+
+def test_cudagraph_trees_record_the_streams_that_the_code_names():
+    plain = Towers(3, 3).cuda()
+    model = copy.deepcopy(plain)
+    model.streams = [torch.cuda.Stream() for _ in range(3)]
+    compiled = annotated(model, "inductor", mode="reduce-overhead")
+
+    def step(which, forward, x):
+        which.zero_grad()
+        forward(x).sum().backward()
+        return [each.grad.clone() for each in which.parameters()]
+
+    with js.watch() as run:
+        for rows in (128, 128, 128, 128, 64, 64, 64, 128):  # a second branch of the tree, and back
+            x = torch.randn(rows, 512, device="cuda")
+            assert_close(step(model, compiled, x), step(plain, plain, x), rtol=1e-3, atol=1e-3)
+    assert run.cudagraphs.events[-1].kind == "replay"
+    assert "stream-race" not in {each.code for each in run.findings}
+    assert streams_used(lambda: step(model, compiled, x))[1] > 1

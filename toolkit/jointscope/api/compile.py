@@ -40,8 +40,8 @@ def compile(
         saved: saved tensor hooks to trace into the graphs: `(pack, unpack)`, a list of such pairs, or a
             function from a `Saved` record to either or to None. By default, the hooks active at the call.
         streams: "annotated" runs forward and backward on the streams that the code names, with the waits
-            that they need. "auto" also gives streams to independent branches of code that names none.
-            None runs everything on the caller's stream.
+            that they need. In code that names none, "auto" gives streams to independent branches and to
+            weights' gradients, wherever a trial finds that faster. None uses only the caller's stream.
         memory: a limit on all that the training step has allocated on the device, in bytes, as "70GiB" or as
             "90%". All that is compiled with it shares it. To fit, activations are recomputed, offloaded or
             packed by `saved`, and a head with its loss runs in chunks. If that is not enough, the first
@@ -80,11 +80,6 @@ def compile(
     if settings and backend != "inductor":
         raise ValueError(f"mode and options are Inductor's. Leave them out with backend={backend!r}.")
     uses_cuda_graphs = backend == "inductor" and backends.uses_cuda_graphs(settings)
-    if streams and uses_cuda_graphs:
-        raise ValueError(
-            "Cudagraph trees replay on one stream, so they cannot be combined with streams=. Leave them off "
-            '(as mode="max-autotune-no-cudagraphs" does), and wrap the whole step in js.graphed.'
-        )
     partition_fn = partition if callable(partition) else ordered_partition if partition == "ordered" else None
     from_options = settings.pop("custom_partitioner_fn", None)  # left in, it would replace our passes
     partition_fn = partition_fn or from_options

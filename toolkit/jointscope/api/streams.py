@@ -22,6 +22,13 @@ class Streams:
         """How many of those kernels ran at once, on average: 1.0 is no overlap. None if there are none."""
         return lanes.overlap(self.kernels)
 
+    @property
+    def choices(self) -> tuple[records.StreamChoice, ...]:
+        """How `streams="auto"` runs each graph that it found worth timing, and why."""
+        return tuple(
+            each for region in self._run.regions if region.schedule for each in region.schedule.choices
+        )
+
     def show(self, region: int | None = None, *, as_written: bool = False) -> Picture:
         """Shows the lanes of `run.regions[region]`, by default the first with streams. Returns the picture.
 
@@ -42,4 +49,5 @@ class Streams:
     def __repr__(self) -> str:
         with_streams = count(sum(bool(region.schedule) for region in self._run.regions), "region")
         measured = f", overlap {self.overlap:.2f}" if self.overlap else ""
-        return f"<streams of {with_streams}: {count(len(self.kernels), 'kernel')} measured{measured}>"
+        summary = f"<streams of {with_streams}: {count(len(self.kernels), 'kernel')} measured{measured}>"
+        return "\n".join(map(str, (summary, *self.choices)))

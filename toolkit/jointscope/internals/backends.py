@@ -17,7 +17,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor.utils import BoxedBool
 
 from jointscope.internals import partitions
-from jointscope.internals.fx_meta import value_of
+from jointscope.internals.fx_meta import size_hint, value_of
 from jointscope.internals.listener import GeneratedCode, Listener
 from jointscope.internals.partitions import Partitioner
 from jointscope.internals.patches import inductor, table
@@ -66,10 +66,25 @@ class Codegen:
         placeholders = module.graph.find_nodes(op="placeholder")
         self._examples = {node.name: example for node, example in zip(placeholders, inputs, strict=True)}
 
-    def whole(self) -> BoxedFn:
+    @property
+    def uses_trees(self) -> bool:
+        return bool(self._options.get("cudagraphs"))
+
+    def whole(self, wrap: Callable[[BoxedFn], BoxedFn] | None = None) -> BoxedFn:
+        """What `wrap` makes of the code runs in its place, and is what cudagraph trees record."""
         if not self._uses_inductor:
-            return uncompiled(self._module)
-        return compile_fx.compile_fx_inner(self._module, self._inputs, **self._options)
+            return wrap(uncompiled(self._module)) if wrap else uncompiled(self._module)
+        unused = [wrap] if wrap else []
+        with ExitStack() as stack:
+            if wrap and self.uses_trees:
+                table.STREAMS_IN_TREES.assign(stack, "graph_partition", False)
+                table.STREAMS_IN_TREES.wrap(
+                    stack,
+                    "cudagraphify",
+                    lambda record, code, *args, **kwargs: record(unused.pop()(code), *args, **kwargs),
+                )
+            compiled: BoxedFn = compile_fx.compile_fx_inner(self._module, self._inputs, **self._options)
+        return unused[0](compiled) if unused else compiled
 
     def piece(self, piece: fx.GraphModule) -> BoxedFn:
         if not self._uses_inductor:
@@ -77,16 +92,23 @@ class Codegen:
         examples = [
             self._examples.get(node.name, value_of(node)) for node in piece.graph.find_nodes(op="placeholder")
         ]
-        # The next piece is compiled for the strides that the graph has, so Inductor may not choose others.
+        # The views between pieces suit the strides that the graph has, so Inductor may not choose others.
         output = piece.graph.output_node()
-        output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+        returned: Any = output.args[0]
+        output.meta["user_visible_output_idxs"] = list(range(len(returned)))
         # Donated buffers are indexed for the whole graph, and another stream may still be reading one.
         context = TracingContext.try_get()
         if context and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []
         options: Any = self._options | {"static_input_idxs": [], "cudagraphs": BoxedBool(False)}
-        with TracingContext.report_output_strides():
-            return compile_fx.compile_fx_inner(piece, examples, **options)
+        results = [(node.name, value_of(node)) for node in returned]
+        with TracingContext.report_output_strides() as strides:
+            compiled: BoxedFn = compile_fx.compile_fx_inner(piece, examples, **options)
+        # They differ from the graph's if forward saved its tensors in another layout, such as channels-last.
+        for (name, value), stride in zip(results, strides or (), strict=False):
+            if stride and list(map(size_hint, stride)) != list(map(size_hint, value.stride())):
+                self._examples[name] = value.new_empty_strided(value.shape, stride)
+        return compiled
 
 
 def compile_with(

@@ -16,7 +16,7 @@ from jointscope.model.autograd import BackwardError
 from jointscope.model.frames import DdpSplit
 from jointscope.model.memory import Allocations
 from jointscope.model.plan import OverLimit, Plan
-from jointscope.model.records import Phase
+from jointscope.model.records import Phase, StreamChoice
 
 Stack = Sequence[FrameSummary]
 
@@ -180,6 +180,9 @@ class Listener:
 
     def on_stream_schedule(self, module: fx.GraphModule, phase: Phase) -> None:
         """A graph as js.compile will run it, waits included."""
+
+    def on_stream_choice(self, compile_id: str, choice: StreamChoice) -> None:
+        """How `streams="auto"` will run a graph, now that it has been timed."""
 
     def on_plan(self, plan: Plan | None) -> None:
         """The memory plan that the latest graphs follow, or None if js.compile discards them."""

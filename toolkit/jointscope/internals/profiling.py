@@ -7,6 +7,7 @@ import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 _CYCLES_PER_SECOND = 2e9  # roughly
+_queued_ahead: list[None] = []  # not a ContextVar, since autograd's threads read it too
 
 
 def is_running() -> bool:
@@ -16,6 +17,20 @@ def is_running() -> bool:
 def stall_gpu(seconds: float) -> None:
     """Launches a kernel that spins on the current stream, so that later launches queue up behind it."""
     torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+
+@contextmanager
+def queued_ahead() -> Iterator[None]:
+    """Says that the block's steps are timed behind `stall_gpu`, in place of the replays of a CUDA graph."""
+    _queued_ahead.append(None)
+    try:
+        yield
+    finally:
+        _queued_ahead.pop()
+
+
+def is_queued_ahead() -> bool:
+    return bool(_queued_ahead)
 
 
 @contextmanager

@@ -62,6 +62,7 @@ class Benchmarks:
         self._device = device
         self._cache_key = device_key(device)
         self._results: dict[object, Any] = {}
+        self._matmul_size = 512 if device.type == "cpu" else 4096
 
     def memory_bandwidth(self) -> float:
         """Bytes read plus bytes written, per second."""
@@ -77,16 +78,15 @@ class Benchmarks:
         """`memory_bandwidth`, if there is room to measure it."""
         return self._between_steps("memory", 2 * _SAMPLE_BYTES, lambda: 2 * self._copy_rate(self._device))
 
+    def flops_per_second(self, dtype: torch.dtype) -> float:
+        """Of a large matmul."""
+        return float(self._cached(f"matmul {dtype}", lambda: self._matmul_rate(dtype)))
+
     def matmul_rate(self, dtype_name: str) -> float | None:
-        """The FLOPs a second of a large matmul."""
+        """`flops_per_second`, if there is room to measure it."""
         dtype = getattr(torch, dtype_name)
-        size = 512 if self._device.type == "cpu" else 4096
-
-        def measure() -> float:
-            matrix = _Layout((size, size), (size, 1), dtype, self._device).make()
-            return 2 * size**3 / min(timer.seconds(lambda: matrix @ matrix.T, self._device, _ROUNDS))
-
-        return self._between_steps(f"matmul {dtype}", 2 * size**2 * dtype.itemsize, measure)
+        nbytes = 2 * self._matmul_size**2 * dtype.itemsize
+        return self._between_steps(f"matmul {dtype}", nbytes, lambda: self._matmul_rate(dtype))
 
     def attention_without_mask(
         self,
@@ -204,6 +204,11 @@ class Benchmarks:
         target = torch.empty(_SAMPLE_BYTES, dtype=torch.uint8, device=to, pin_memory=to != self._device)
         times = timer.seconds(lambda: target.copy_(source, non_blocking=True), self._device, _ROUNDS)
         return _SAMPLE_BYTES / min(times)
+
+    def _matmul_rate(self, dtype: torch.dtype) -> float:
+        size = self._matmul_size
+        matrix = _Layout((size, size), (size, 1), dtype, self._device).make()
+        return 2 * size**3 / min(timer.seconds(lambda: matrix @ matrix.T, self._device, _ROUNDS))
 
     def _take_workspaces(self) -> None:
         """cuBLAS keeps this thread's for good. So they must count in a refusal, for its limit to hold."""

@@ -1,10 +1,11 @@
 """The cost model: how long a kernel or a copy takes, and how much workspace it needs."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.utils.flop_counter import flop_registry
 
 from jointscope.internals import effects, fx_meta
 from jointscope.measure.benchmarks import Benchmarks
@@ -13,6 +14,8 @@ _LAUNCH_SECONDS = 2e-6
 # Rates of a recent datacentre GPU, for what is not benchmarked.
 _BYTES_PER_SECOND = 2e12
 _MULTIPROCESSORS = 128
+_FULL = 0.75  # from this share of the roofline on, a kernel leaves no room for another
+_MATMUL_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 class Cost(NamedTuple):
@@ -34,6 +37,22 @@ class CostModel:
             return Cost(*measured)
         return Cost(_LAUNCH_SECONDS + max(nbytes / self.bytes_per_second, _compute_seconds(op) if op else 0))
 
+    def seconds(self, op: fx.Node) -> float:
+        """Of a matmul, a convolution or attention."""
+        return self.kernel(_bytes_moved(op), op).seconds
+
+    def idle_seconds(self, op: fx.Node) -> float:
+        """The part of `seconds` that other kernels could use: what it takes beyond the device's roofline."""
+        seconds, dtype = self.seconds(op), fx_meta.tensors_of(op)[0].dtype
+        if self._benchmarks is None:
+            fill = share_of_device(op)
+        elif flops := _flops(op):
+            compute = flops / self._benchmarks.flops_per_second(dtype)
+            fill = max(compute, _bytes_moved(op) / self.bytes_per_second) / seconds
+        else:
+            fill = 1.0
+        return seconds * (1 - fill) if fill < _FULL else 0.0
+
     def is_repeatable(self, op: fx.Node) -> bool:
         """Runs a custom op to find out. Not among ranks, where it may hide a collective that would hang."""
         has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -47,8 +66,7 @@ class CostModel:
 
 def microseconds(node: fx.Node) -> float:
     """An estimate for `node` as a kernel of its own, good enough to tell a launch from a large matmul."""
-    nbytes = sum(map(fx_meta.tensor_bytes, fx_meta.tensors_of(node, *node.all_input_nodes)))
-    cost = CostModel().kernel(nbytes, node if effects.is_compute_intensive(node) else None)
+    cost = CostModel().kernel(_bytes_moved(node), node if effects.is_compute_intensive(node) else None)
     return round(1e6 * cost.seconds, 1)
 
 
@@ -57,6 +75,26 @@ def share_of_device(node: fx.Node) -> float:
     result = fx_meta.tensors_of(node)[0]
     tiles = math.ceil(fx_meta.numel(result) / (128 * 128 if _uses_tensor_cores(result) else 64 * 64))
     return min(1.0, max(1, tiles) / _MULTIPROCESSORS)
+
+
+def _bytes_moved(node: fx.Node) -> int:
+    return sum(map(fx_meta.tensor_bytes, fx_meta.tensors_of(node, *node.all_input_nodes)))
+
+
+def _flops(op: fx.Node) -> int:
+    """0 for attention, which never nears a matmul's rate, and for what is not in a floating-point type."""
+    if "attention" in fx_meta.op_name(op) or fx_meta.tensors_of(op)[0].dtype not in _MATMUL_TYPES:
+        return 0
+
+    def shape(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return torch.Size(map(fx_meta.size_hint, value.shape))
+        return fx_meta.size_hint(value) if isinstance(value, torch.SymInt) else value
+
+    values = fx.node.map_arg((op.args, op.kwargs, op), fx_meta.value_of)
+    found: Any = fx.node.map_aggregate(values, shape)
+    args, kwargs, result = found
+    return int(flop_registry[op.target.overloadpacket](*args, **kwargs, out_val=result))  # type: ignore[union-attr]
 
 
 def _compute_seconds(node: fx.Node) -> float:

@@ -114,10 +114,16 @@ def release_free_pages() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _marked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The compiler and autotuning work on scratch tensors, which no later step allocates."""
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For the compiler and autotuning, which work on scratch tensors that no later step allocates."""
     marker = torch.UntypedStorage(_MARKER_BYTES, device="cpu")
     try:
-        return original(*args, **kwargs)
+        yield
     finally:
         del marker  # a traceback would keep it
+
+
+def _marked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with uncounted():
+        return original(*args, **kwargs)

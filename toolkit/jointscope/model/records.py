@@ -181,6 +181,20 @@ class Command:
 
 
 @dataclass(frozen=True)
+class StreamChoice:
+    """How `streams="auto"` runs a graph: in a CUDA graph if `is_replayed`, or else from Python."""
+
+    phase: Phase
+    is_replayed: bool
+    way: str
+    reason: str
+
+    def __str__(self) -> str:
+        launch = "in a CUDA graph" if self.is_replayed else "from Python"
+        return f"{self.phase} runs {self.way} {launch}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class Schedule:
     """A region's commands in the order of issue, as the user wrote them and as they were compiled."""
 
@@ -188,6 +202,7 @@ class Schedule:
     compiled: tuple[Command, ...] = ()
     by_jointscope: bool = False
     honoured: bool | None = None  # whether the backend uses the streams; None if that is unknown
+    choices: tuple[StreamChoice, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jointscope.model.decoding import decoder
 from jointscope.model.records import Run
 
 FORMAT = "jointscope-run"
-VERSION = 7
+VERSION = 8
 MAX_BYTES = 256 * 2**20
 _CHUNK_BYTES = 2**20
 # Each JSON object or array takes far more memory than text. A real run has one in 27 bytes at the most.

@@ -98,6 +98,8 @@ def _with_measurements(run: Run, step: Step, recorder: Recorder) -> Run:
     profile = run.profile
     if profile is None and (has_streams or any(region.plan for region in run.regions)):
         with ExitStack() as stack:
+            if has_streams:
+                stack.enter_context(profiling.queued_ahead())
             step.run(state := step.keep_state(stack))
             profiler = Profiler(stack, recorder, _TIMED_STEPS, is_brief=True, stalls=has_streams)
             warm_steps.measure(step, state, profiler)

@@ -48,7 +48,7 @@ from jointscope.model.frames import DdpSplit, Frame, OtherMethod
 from jointscope.model.hazards import OpDeclaration
 from jointscope.model.memory import Allocations
 from jointscope.model.plan import OverLimit, Plan
-from jointscope.model.records import Phase, Schedule, Source
+from jointscope.model.records import Phase, Schedule, Source, StreamChoice
 from jointscope.record import history, step
 from jointscope.record.autocast import lowered_in_backward
 from jointscope.record.cudagraphs import TreeLog
@@ -300,6 +300,10 @@ class Recorder(Listener):
             lowering = max(reversed(log.lowerings), key=lambda lowering: phase not in lowering.commands)
             lowering.reorder(log.converter, module, phase)
             lowering.add_commands(module, phase, log.device)
+
+    def on_stream_choice(self, compile_id: str, choice: StreamChoice) -> None:
+        if (log := self._by_id.get(compile_id)) and log.schedule:
+            log.schedule = replace(log.schedule, choices=(*log.schedule.choices, choice))
 
     def on_inductor_code(self, code: GeneratedCode, read: Callable[[str], Allocations | None]) -> None:
         self._announce_compile()

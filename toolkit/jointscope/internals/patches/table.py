@@ -275,6 +275,11 @@ PLAN_SETTINGS = Feature(
     Target("torch._inductor.config:allow_buffer_reuse"),
     Target("torch._inductor.config:score_fusion_memory_threshold"),
 )
+STREAMS_IN_TREES = Feature(
+    "Cudagraph trees could not record streams=",
+    Target("torch._inductor.compile_fx:cudagraphify", "model, ..."),
+    Target("torch._inductor.config:graph_partition"),
+)
 COPY_ORDER = Feature(
     "Offloading may not overlap other work", Target("torch._inductor.config:reorder_for_peak_memory")
 )

@@ -12,8 +12,8 @@ from jointscope.internals import effects, fx_meta
 from jointscope.measure import costs
 
 MAX_STREAMS = 8
-# Less idle time than this does not repay a fork, a join and the fusion lost at both.
-_MIN_IDLE_MICROSECONDS = 10.0
+_MIN_IDLE_SECONDS = 5e-6  # less does not repay a fork and a join
+_MIN_IDLE_SHARE = 0.03  # of all heavy ops' time. Less is not worth a second compile and a trial.
 
 
 @dataclass(eq=False)
@@ -36,14 +36,25 @@ def lanes(graph: fx.Graph) -> dict[fx.Node, int]:
         for source in node.all_input_nodes:
             ancestors[node] |= ancestors.get(source, 0) | bits.get(source, 0)
     branches = _branches(bits, ancestors)
-    _choose_lanes(_worthwhile(branches, bits, ancestors), bits, ancestors)
-    return _with_light_ops(ops, {node: branch.lane for branch in branches for node in branch.ops})
+    model = costs.CostModel(fx_meta.device_of(graph))
+    if len(branches) > 1:
+        _choose_lanes(_overlapping(branches, bits, ancestors, model), bits, ancestors, model)
+    chosen = {node: branch.lane for branch in branches for node in branch.ops}
+    if not is_worthwhile([node for node, lane in chosen.items() if lane], list(bits), model):
+        return dict.fromkeys(ops, 0)
+    return _with_light_ops(ops, chosen)
+
+
+def is_worthwhile(moved: list[fx.Node], heavy: list[fx.Node], model: costs.CostModel) -> bool:
+    idle = sum(map(model.idle_seconds, moved))
+    return idle >= _MIN_IDLE_SECONDS and idle >= _MIN_IDLE_SHARE * sum(map(model.seconds, heavy))
 
 
 def share_of_device(run: fx.Graph, lanes: int) -> float:
     """The fraction of the GPU's SMs for one lane's matmuls: an equal share, or more if they can use more."""
-    needs = [costs.share_of_device(node) for node in run.nodes if effects.is_compute_intensive(node)]
-    return max(1 / lanes, *needs) if needs else 1.0
+    heavy = list(filter(effects.is_compute_intensive, run.nodes))
+    has_matmul = any("mm" in effects.short_name(node) for node in heavy)
+    return max(1 / lanes, *map(costs.share_of_device, heavy)) if has_matmul else 1.0
 
 
 def _branches(bits: dict[fx.Node, int], ancestors: dict[fx.Node, int]) -> list[_Branch]:
@@ -59,10 +70,11 @@ def _branches(bits: dict[fx.Node, int], ancestors: dict[fx.Node, int]) -> list[_
     return branches
 
 
-def _worthwhile(
-    branches: list[_Branch], bits: dict[fx.Node, int], ancestors: dict[fx.Node, int]
+def _overlapping(
+    branches: list[_Branch], bits: dict[fx.Node, int], ancestors: dict[fx.Node, int], model: costs.CostModel
 ) -> list[_Branch]:
-    idle = {node: costs.microseconds(node) * (1 - costs.share_of_device(node)) for node in bits}
+    """Those that leave the GPU idle while another such could run."""
+    idle = {node: model.idle_seconds(node) for node in bits}
 
     def idle_beside(branch: _Branch, other: _Branch) -> float:
         head = other.ops[0]
@@ -71,20 +83,20 @@ def _worthwhile(
         return sum(map(idle.__getitem__, free))
 
     long_enough = [
-        branch for branch in branches if sum(map(idle.__getitem__, branch.ops)) >= _MIN_IDLE_MICROSECONDS
+        branch for branch in branches if sum(map(idle.__getitem__, branch.ops)) >= _MIN_IDLE_SECONDS
     ]
     return [
         branch
         for branch in long_enough
         if any(
-            idle_beside(branch, other) >= _MIN_IDLE_MICROSECONDS
-            for other in long_enough
-            if other is not branch
+            idle_beside(branch, other) >= _MIN_IDLE_SECONDS for other in long_enough if other is not branch
         )
     ]
 
 
-def _choose_lanes(branches: list[_Branch], bits: dict[fx.Node, int], ancestors: dict[fx.Node, int]) -> None:
+def _choose_lanes(
+    branches: list[_Branch], bits: dict[fx.Node, int], ancestors: dict[fx.Node, int], model: costs.CostModel
+) -> None:
     """A branch takes the first lane whose last op it depends on anyway, or else the least loaded."""
     last = [0] * MAX_STREAMS
     load = [0.0] * MAX_STREAMS
@@ -93,7 +105,7 @@ def _choose_lanes(branches: list[_Branch], bits: dict[fx.Node, int], ancestors: 
         free = (lane for lane in range(MAX_STREAMS) if last[lane] & needs == last[lane])
         branch.lane = next(free, load.index(min(load)))
         last[branch.lane] = bits[branch.ops[-1]]
-        load[branch.lane] += sum(map(costs.microseconds, branch.ops))
+        load[branch.lane] += sum(map(model.seconds, branch.ops))
 
 
 def _with_light_ops(ops: list[fx.Node], chosen: dict[fx.Node, int]) -> dict[fx.Node, int]:

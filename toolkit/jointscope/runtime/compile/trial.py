@@ -1,0 +1,103 @@
+"""Runs a graph in its fastest way: on one stream or on several, as timed at its first call."""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from jointscope.internals import profiling
+from jointscope.internals.backends import BoxedFn
+from jointscope.measure import memory, timer
+from jointscope.model.records import Phase, StreamChoice
+
+ONE_STREAM = "on one stream"
+_ROUNDS = 3
+_LEAST_GAIN = 1.03  # less is within the error of so short a trial
+
+
+class Times(NamedTuple):
+    """A replay takes the GPU's time. From Python, the slower of the host and the GPU sets the pace."""
+
+    replayed: float
+    launched: float
+
+
+class Fastest:
+    """`ways` are by their description, `ONE_STREAM` among them. Each writes to the inputs at `mutated`."""
+
+    def __init__(
+        self,
+        ways: Mapping[str, BoxedFn],
+        phase: Phase,
+        device: torch.device,
+        mutated: Collection[int],
+        report: Callable[[StreamChoice], None],
+    ) -> None:
+        self._ways = ways
+        self._phase: Phase = phase
+        self._device = device
+        self._mutated = mutated
+        self._report = report
+        self._chosen: dict[bool, BoxedFn] = {}  # by whether the call is replayed
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        is_captured = torch.cuda.is_current_stream_capturing()
+        if not self._chosen and not is_captured:
+            self._choose(args)
+        return self._chosen.get(is_captured or profiling.is_queued_ahead(), self._ways[ONE_STREAM])(args)
+
+    def _choose(self, args: Sequence[Any]) -> None:
+        with memory.uncounted(), torch.random.fork_rng([self._device]):
+            try:
+                times, obstacle = self._time_all(args)
+            except torch.OutOfMemoryError:
+                times, obstacle = {}, "there was no memory to time it on several"
+        for is_replayed in (True, False):
+            seconds = {way: each.replayed if is_replayed else each.launched for way, each in times.items()}
+            best = min(
+                seconds, key=lambda way: seconds[way] * _LEAST_GAIN ** (way != ONE_STREAM), default=ONE_STREAM
+            )
+            self._chosen[is_replayed] = self._ways[best]
+            reason = obstacle or "; ".join(f"{1e3 * each:.3f} ms {way}" for way, each in seconds.items())
+            self._report(StreamChoice(self._phase, is_replayed, best, reason))
+
+    def _time_all(self, args: Sequence[Any]) -> tuple[dict[str, Times], str]:
+        given = [_scratch(each, at in self._mutated) for at, each in enumerate(args)]
+        if self._phase == "forward":  # backward is compiled for the strides of what one stream saves
+            first, *others = (_strides(way(list(given))) for way in self._ways.values())
+            if any(each != first for each in others):
+                return (
+                    {},
+                    "Inductor gives its tensors other layouts. Make the model and its inputs channels-last",
+                )
+        return {name: measure(way, given, self._device) for name, way in self._ways.items()}, ""
+
+
+def measure(way: BoxedFn, args: Sequence[Any], device: torch.device) -> Times:
+    on_host = []
+
+    def work() -> None:
+        began = time.perf_counter()
+        way(list(args))
+        on_host.append(time.perf_counter() - began)
+
+    on_gpu = min(timer.seconds(work, device, _ROUNDS))
+    return Times(on_gpu, max(on_gpu, min(on_host)))
+
+
+def _scratch(value: Any, is_mutated: bool) -> Any:
+    """The trial must leave the caller's tensors and generators as they are."""
+    if isinstance(value, torch.Generator):
+        return value.clone_state()
+    if is_mutated and isinstance(value, Tensor):
+        return value.new_empty_strided(value.shape, value.stride()).copy_(value.detach())
+    return value
+
+
+def _strides(results: Sequence[Any]) -> list[list[int]]:
+    tensors = (each for each in results if isinstance(each, Tensor))
+    return [
+        [step for step, size in zip(each.stride(), each.shape, strict=True) if size > 1] for each in tensors
+    ]
