@@ -82,6 +82,20 @@ def offload():
 
 
 # What uses each feature that a plain watch has no need of.
+def streams_in_trees():
+    side = torch.Stream("cuda")
+
+    def step(x):
+        side.wait_stream(torch.accelerator.current_stream())
+        with side:
+            return x.sin()
+
+    with js.watch() as run:
+        x = torch.ones(4, device="cuda")
+        torch.testing.assert_close(js.compile(step, streams="annotated", mode="reduce-overhead")(x), x.sin())
+    return run
+
+
 ON_THE_CPU = {
     **dict.fromkeys(["PRIVATE_DYNAMO_CACHE", "PRIVATE_SHAPES", "PRIVATE_STEP_MARKS", "CPU_STREAMS"], capture),
     **dict.fromkeys(
@@ -101,6 +115,8 @@ ON_A_GPU = {
     "PEAK_WITHOUT_AUTOTUNING": capture_a_kernel,
     "COPY_ORDER": offload,
     "CAPTURE_GUARDS": graphed,
+    "HIDDEN_GENERATORS": graphed,
+    "STREAMS_IN_TREES": streams_in_trees,
 }
 
 

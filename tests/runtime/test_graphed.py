@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
 from programs.small import Net, finding
@@ -182,28 +183,108 @@ def test_buffers_dropout_and_the_training_flag():
     assert "training" in both(loop).cudagraphs.nodes[1].reason
 
 
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_a_changing_learning_rate(as_tensor, recwarn):
+def scheduled(make_optimizer, after=lambda loss: loss):
     def loop(wrap):
-        model = Net().cuda()
-        optimizer = torch.optim.Adam(
-            model.parameters(), torch.tensor(0.01, device="cuda") if as_tensor else 0.01, capturable=True
-        )
-        scheduler, step = (
-            torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
-            wrap(make_step(model, optimizer)),
-        )
+        model = nn.Sequential(nn.Dropout(0.1), Net()).cuda()
+        optimizer = make_optimizer(model.parameters())
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 22)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            loss = model(x)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            return after(loss.detach())
+
+        losses = []
         for _ in range(22):
-            step(data())
+            losses.append(step(data()))
             scheduler.step()
-        return model.state_dict()
+        return losses, model.state_dict()
+
+    return loop
+
+
+@pytest.mark.parametrize(("as_tensor", "warm_ups"), [(True, 1), (False, 2)])
+def test_a_schedule_with_clipping_and_dropout_replays(as_tensor, warm_ups):
+    def adamw(weights):
+        return torch.optim.AdamW(
+            weights, torch.tensor(0.01, device="cuda") if as_tensor else 0.01, capturable=True
+        )
+
+    run = both(scheduled(adamw))
+    assert kinds(run) == [*["warm-up"] * warm_ups, "record", *["replay"] * (21 - warm_ups)]
+    assert not run.findings
+
+
+def test_a_schedule_for_an_optimizer_that_takes_no_tensor_is_reported():
+    with pytest.warns(UserWarning, match="has not replayed"):
+        run = both(scheduled(lambda weights: torch.optim.SGD(weights, 0.01)))
+    assert "['lr'] changed" in finding(run, "cudagraph-rerecord").message
+
+
+def test_a_scheduled_step_that_cannot_be_recorded_runs_eagerly():
+    with pytest.warns(UserWarning, match="host wait.*runs eagerly"):
+        run = both(scheduled(lambda weights: torch.optim.AdamW(weights, capturable=True), torch.Tensor.item))
+    assert kinds(run) == ["warm-up"] * 22
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_schedule_with_a_scaler_and_accumulation(fused, recwarn):
+    """Without fused=True the scaler reads a flag on the host, so the capture fails after unscale_."""
+
+    def loop(wrap):
+        model, scaler = Net().cuda(), torch.GradScaler(init_scale=2.0**20, growth_interval=3)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1.0, fused=fused, capturable=True)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
+
+        @wrap
+        def step(x, updates):
+            with torch.autocast("cuda", torch.float16):
+                loss = model(x)
+            scaler.scale(loss).backward()
+            if updates:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 100.0)
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+            return loss.detach()
+
+        for _ in range(16):
+            step(data(), False), step(data(), True)
+            scheduler.step()
+        return model.state_dict(), scaler.get_scale()
 
     run = both(loop)
-    assert sum("has not replayed" in str(each.message) for each in recwarn) == (not as_tensor)
-    if as_tensor:
-        assert not run.findings
-    else:
-        assert "['lr'] changed" in finding(run, "cudagraph-rerecord").message
+    assert (kinds(run)[-20:] == ["replay"] * 20) == fused
+    assert any("runs eagerly" in str(each.message) for each in recwarn) != fused
+
+
+def test_a_compiled_checkpoint_redraws_its_attention_dropout_in_each_replay():
+    value = nn.Parameter(data(2, 2, 64, 32))
+    query = data(2, 2, 64, 32)
+
+    def attend(value):
+        return nn.functional.scaled_dot_product_attention(query, query, value, dropout_p=0.5).sin()
+
+    compiled = torch.compile(lambda: checkpoint(attend, value, use_reentrant=False))
+
+    @js.graphed
+    def step():
+        output = compiled()
+        return output, *torch.autograd.grad(output, value, output.asin() / (1 - output.square()).sqrt())
+
+    with torch.no_grad():
+        value.mul_(0.1)
+    with js.watch() as run:
+        results = [step() for _ in range(5)]
+    assert kinds(run)[-2:] == ["replay"] * 2
+    assert not torch.equal(results[-1][0], results[-2][0])
+    for output, gradient in results:  # attention is linear in the values, if both draw the same mask
+        assert_close((gradient * value).sum(), output.asin().square().sum(), rtol=1e-3, atol=0)
 
 
 def test_layouts_scalars_and_nested_arguments():

@@ -226,3 +226,10 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
         else:
             object.__setattr__(rebuilt, key, member)
     return rebuilt
+
+
+def live_objects(*kinds: type) -> list[Any]:
+    everything = gc.get_objects()
+    # isinstance would run the __class__ property of every lazy proxy in the process.
+    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
+    return [each for each in everything if type(each) in wanted]

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from jointscope.internals.effects import written_arguments
 from jointscope.internals.fx_meta import storage_of, tensors_in
 from jointscope.internals.patches import table
+from jointscope.internals.patches.dynamo import is_compiling
 
 _RECORD_STREAM = torch.ops.aten.record_stream.default  # its schema declares a write, but it makes none
 # After a failed capture the allocators still point to the graph, so it must never be freed.
@@ -114,6 +115,34 @@ def capturing(
                 _end_capture(graph, pool)
             raise
         _end_capture(graph, pool)
+
+
+@contextmanager
+def restoring_on_error(scalers: Iterable[torch.GradScaler]) -> Iterator[None]:
+    """A scaler notes in Python which gradients it has unscaled. If it kept that, it would skip them next."""
+    states = [each._per_optimizer_states for each in scalers if each.is_enabled()]
+    before = [{key: dict(value) for key, value in each.items()} for each in states]
+    try:
+        yield
+    except BaseException:
+        for state, old in zip(states, before, strict=True):
+            state.clear()
+            state.update(old)
+        raise
+
+
+@contextmanager
+def hidden_generators(found: set[torch.Generator]) -> Iterator[None]:
+    """Adds those with which compiled checkpoints draw the same numbers again. No object leads to them."""
+
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(generator := kwargs.get("rng_state"), torch.Generator) and not is_compiling():
+            found.add(generator)
+        return original(*args, **kwargs)
+
+    with ExitStack() as stack:
+        table.HIDDEN_GENERATORS.wrap(stack, "__call__", call)
+        yield
 
 
 def is_broken(graph: torch.cuda.CUDAGraph) -> bool:

@@ -287,6 +287,10 @@ HOOK_CONSTANTS = Feature(
     "A saved-tensor hook that reads another tensor could not be traced",
     Target("torch._subclasses.fake_tensor:FakeTensorMode.allow_non_fake_inputs"),
 )
+HIDDEN_GENERATORS = Feature(
+    "js.graphed cannot record a compiled checkpoint that draws random numbers",
+    Target("torch._ops:HigherOrderOperator.__call__"),
+)
 CAPTURE_GUARDS = Feature(
     "js.graphed could not keep a synchronisation or a compile out of its CUDA graph",
     Target("torch._C:_cuda_synchronize"),

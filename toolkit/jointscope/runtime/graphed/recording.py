@@ -122,7 +122,11 @@ class Recording:
             (arguments.args, arguments.kwargs), lambda each: next(unused) if id(each) in buffers else each
         )
         try:
-            with cuda_capture.capturing(self._graph, pool, self.snapshot.found.generators), inspector:
+            with (
+                cuda_capture.restoring_on_error(objects.live_objects(torch.GradScaler)),
+                cuda_capture.capturing(self._graph, pool, self.snapshot.found.generators),
+                inspector,
+            ):
                 return objects.map_tensors(step(*args, **kwargs), Tensor.detach)
         except torch.OutOfMemoryError:
             raise

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from jointscope.fx import objects
 from jointscope.fx.objects import SCALARS, Names, Reference
@@ -66,6 +67,9 @@ class Dependencies:
         self.tensors: dict[int, tuple[str, Tensor]] = {}
         self.state: set[int] = set()  # the ids of modules' and optimizers' tensors
         self.generators: list[torch.Generator] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.schedulers: list[LRScheduler] = []
+        self.functions: list[FunctionType] = []  # the user's
         roots = [Reference("global", name, value) for name, value in named_roots]
         names = objects.names_reached(roots, _expand, _ALWAYS_READ, lambda function: True)
         for reference, first in objects.walk(roots, functools.partial(_expand, names)):
@@ -85,6 +89,12 @@ class Dependencies:
             self.slots.setdefault((id(holder.owner if isinstance(holder, _AsItem) else holder), key), slot)
         if isinstance(value, torch.Generator) and is_new and value.device.type == "cuda":
             self.generators.append(value)
+        elif isinstance(value, torch.optim.Optimizer) and is_new:
+            self.optimizers.append(value)
+        elif isinstance(value, LRScheduler) and is_new:
+            self.schedulers.append(value)
+        elif isinstance(value, FunctionType) and is_new and not _is_installed(value):
+            self.functions.append(value)
         elif isinstance(value, Tensor):
             is_member = parent and isinstance(parent.value, nn.Module) and holder is not vars(parent.value)
             if is_member or in_optimizer == "state":
@@ -102,9 +112,7 @@ def _expand(names: Names, reference: Reference) -> Iterator[Reference]:
         for key in ("param_groups", "state"):
             yield Reference("attribute", key, vars(value)[key], vars(value))
             yield Reference("attribute", "length", len(vars(value)[key]), _AsItem(vars(value)[key]))
-    elif isinstance(value, FunctionType) and (
-        objects.is_library(value) or "-packages" in value.__code__.co_filename
-    ):
+    elif isinstance(value, FunctionType) and _is_installed(value):
         yield Reference("part", "__wrapped__", getattr(value, "__wrapped__", None))  # by no_grad, for example
     elif not objects.is_dead_end(value):
         for table in autograd.attribute_dicts(value)[1:] if isinstance(value, nn.Module) else ():
@@ -116,6 +124,10 @@ def _expand(names: Names, reference: Reference) -> Iterator[Reference]:
                 continue
             if each.kind != "attribute" or each.key not in _MODULE_BOOKKEEPING:
                 yield each
+
+
+def _is_installed(function: FunctionType) -> bool:
+    return objects.is_library(function) or "-packages" in function.__code__.co_filename
 
 
 def _name(reference: Reference) -> str:

@@ -20,6 +20,7 @@ from jointscope.internals.cuda_capture import NeedsCompiling
 from jointscope.internals.graph_calls import Difference, GraphCall
 from jointscope.internals.listener import listeners
 from jointscope.runtime.graphed.arguments import Arguments, Path, name_of
+from jointscope.runtime.graphed.learning_rates import LearningRates
 from jointscope.runtime.graphed.recording import CaptureError, Recording
 from jointscope.runtime.graphed.snapshot import Snapshot
 from jointscope.runtime.limit.limit import Limit
@@ -39,28 +40,43 @@ class Graphed:
         self._recordings: list[tuple[Recording, GraphCall]] = []
         self._warm: list[tuple[dict[Path, Any], Snapshot]] = []
         self._static_tensors: dict[int, Tensor] = {}
+        self._rates = LearningRates()
+        self._generators: set[torch.Generator] = set()
         self._misses = 0
         self._pool: Any = None
         self._stream: torch.cuda.Stream | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         start = perf_counter()
-        arguments = Arguments(args, kwargs, self._static_tensors)
-        at = next((at for at, (each, _) in enumerate(self._recordings) if each.matches(arguments)), None)
-        if self._recordings:
-            self._recordings[0][0].gradients.reclaim(replays_next=at == 0)
-        if at is None:
-            output, call = self._warm_up_or_record(args, kwargs, arguments)
-        else:
-            recording, call = used = self._recordings.pop(at)
-            self._recordings.insert(0, used)
-            output = recording.replay(arguments)
-            self._misses = 0
+        try:
+            with self._rates.in_tensors():
+                output, call = self._run(args, kwargs)
+        except CaptureError as error:
+            if not self._rates.give_up():
+                raise
+            # With a float that keeps changing, every call is a warm-up, and that works for any step.
+            warnings.warn(f"{error} It runs eagerly for as long as the learning rate changes.", stacklevel=2)
+            output, call = self._run(args, kwargs)
         for listener in listeners:
             listener.on_cudagraph_call(
                 graph_calls.CallInStep(call, at_root=True, is_marked=True), perf_counter() - start
             )
         return output
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, GraphCall]:
+        arguments = Arguments(args, kwargs, self._static_tensors)
+        at = next((at for at, (each, _) in enumerate(self._recordings) if each.matches(arguments)), None)
+        if self._recordings:
+            self._recordings[0][0].gradients.reclaim(replays_next=at == 0)
+        if at is None:
+            for _, warm in self._warm[:1]:  # a rate that changes before a recording is made keeps changing
+                self._rates.follow_changed(warm.found)
+            with self._rates.in_tensors():
+                return self._warm_up_or_record(args, kwargs, arguments)
+        recording, call = used = self._recordings.pop(at)
+        self._recordings.insert(0, used)
+        self._misses = 0
+        return recording.replay(arguments), call
 
     def _warm_up_or_record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments
@@ -81,7 +97,7 @@ class Graphed:
                     warnings.warn(
                         f"{self._name} changes {name} in Python, which a replay does not run. It "
                         "will stand still, and so will every branch on it. Change it outside the step.",
-                        stacklevel=3,
+                        stacklevel=4,
                     )
                 recorded = recording.summary
                 replay = GraphCall(self._graph_key, "replay", "a recording fitted the call", recorded)
@@ -92,7 +108,7 @@ class Graphed:
                 )
         self._count_miss(differences)
         settling = Limit.settling_passes
-        with self._on_own_stream(device):
+        with self._on_own_stream(device), cuda_capture.hidden_generators(self._generators):
             output = objects.map_tensors(self._step(*args, **kwargs), Tensor.detach)
         after = self._take_snapshot(arguments)  # afresh, since a first step makes the optimizer's state
         after.ignore_what_changed_since(snapshot)
@@ -107,6 +123,7 @@ class Graphed:
         # Torch frees a pool with its last graph, and asserts if that handle is used again.
         self._pool = self._pool if self._recordings and self._pool else torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
+        snapshot.found.generators += self._generators
         try:
             with self._on_own_stream(device):
                 return Recording(self._step, arguments, snapshot, graph, self._pool, self._graph_key)
@@ -145,7 +162,7 @@ class Graphed:
             warnings.warn(
                 f"js.graphed has not replayed {self._graph_key.name} in {self._misses} calls, because {what} "
                 "keeps changing. Keep it in a tensor on the GPU, of one size, and update that in place.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _device(self, arguments: Arguments, snapshot: Snapshot) -> torch.device:

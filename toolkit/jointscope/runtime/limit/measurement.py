@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jointscope.fx.objects import live_objects
 from jointscope.internals import autograd, dispatch, rank_store
 from jointscope.measure import memory
 from jointscope.model.records import Phase
 from jointscope.passes.plan.allotment import Level, Slot
-from jointscope.runtime.limit.residents import Residents, live_objects
+from jointscope.runtime.limit.residents import Residents
 
 
 class Call(NamedTuple):

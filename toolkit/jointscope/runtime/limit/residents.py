@@ -1,6 +1,5 @@
 """Finds the tensors that stay between steps: parameters, buffers, gradients and optimizer state."""
 
-import gc
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jointscope.fx.objects import tensors_in
+from jointscope.fx.objects import live_objects, tensors_in
 from jointscope.measure.memory import blocks_on
 from jointscope.runtime.limit import optimizer_state
 
@@ -79,10 +78,3 @@ class Residents:
 
     def blocks(self, values: Iterable[Any]) -> Blocks:
         return blocks_on(self._device, values)
-
-
-def live_objects(*kinds: type) -> list[Any]:
-    everything = gc.get_objects()
-    # isinstance would run the __class__ property of every lazy proxy in the process.
-    wanted = {kind for kind in set(map(type, everything)) if issubclass(kind, kinds)}
-    return [each for each in everything if type(each) in wanted]
