@@ -1,82 +1,126 @@
-"""Steps on several streams beside one stream, each replayed as a CUDA graph: python tests/bench/streams.py"""
+"""streams="auto" beside Inductor on one stream: python tests/bench/streams.py MODEL_OR_VARIANT...
 
-import argparse
-import copy
+A variant is "model,batch,inductor" or "model,batch,auto". A step is forward and backward, in bfloat16.
+"""
+
 import statistics
 import sys
+import time
 from pathlib import Path
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import jointscope as js
+import turns
+from jointscope.fx.objects import live_objects
+from jointscope.internals.listener import Listener, listeners
+from jointscope.runtime.compile.trial import Fastest
 from programs.streams import Towers
-from workloads import as_cuda_graph, gpt2, interleaved
+from workloads import as_cuda_graph, gpt2, interleaved, llama
+
+MIB = 2**20
+BATCHES = {
+    "towers": [128],
+    "googlenet": [1, 16],
+    "inception_v3": [16],
+    "resnet50": [8],
+    "gpt2": [1],
+    "clip": [8],
+    "llama": [2],
+}
+SETS = {
+    model: [f"{model},{batch},{how}" for batch in batches for how in ("inductor", "auto")]
+    for model, batches in BATCHES.items()
+}
 
 
-def towers():
-    one = Towers().to("cuda", torch.bfloat16)
-    x = torch.randn(128, 512, device="cuda", dtype=torch.bfloat16)
+def build(name, batch):
+    """The model, and a function from it, compiled, to its loss."""
+    import torchvision
+    import transformers
 
-    def by_hand():
-        model = copy.deepcopy(one)
-        model.streams = [torch.cuda.Stream() for _ in model.towers]
-        return model
-
-    variants = {
-        "Inductor, one stream": torch.compile(copy.deepcopy(one)),
-        "eager, one stream": copy.deepcopy(one),
-        "eager, eight streams by hand": by_hand(),
-        'eight by hand, streams="annotated"': js.compile(by_hand(), streams="annotated"),
-        'streams="auto"': js.compile(copy.deepcopy(one), streams="auto"),
-    }
-    return variants, lambda model: model(x).sum()
-
-
-def one_branch():
-    one, tokens, loss = gpt2(batch=16)
-    variants = {
-        "Inductor, one stream": torch.compile(copy.deepcopy(one)),
-        'streams="auto"': js.compile(one, streams="auto"),
-    }
-    return variants, lambda model: loss(model(tokens))
-
-
-def gradient(model):
-    return torch.cat([parameter.grad.float().flatten() for parameter in model.parameters()])
-
-
-def report(variants, loss):
-    graphs = {name: as_cuda_graph(model, loss) for name, model in variants.items()}
-    replayed = interleaved({name: graph.replay for name, graph in graphs.items()})
-    reference = gradient(variants["Inductor, one stream"])
-    errors = {
-        name: (gradient(model) - reference).norm() / reference.norm() for name, model in variants.items()
-    }
-    launched = interleaved(
-        {
-            name: lambda model=model: (model.zero_grad(), loss(model).backward())
-            for name, model in variants.items()
-        }
-    )
-    baseline = statistics.median(replayed["Inductor, one stream"])
-    for name, times in replayed.items():
-        median = statistics.median(times)
-        print(
-            f"  {name:36} {median:8.1f} µs ({min(times):.1f} to {max(times):.1f}), "
-            f"{baseline / median:.3f} times as fast; "
-            f"without a CUDA graph {statistics.median(launched[name]):.0f} µs; "
-            f"gradient differs by {errors[name]:.1e}",
-            flush=True,
+    torch.manual_seed(0)
+    if name == "gpt2":
+        model, tokens, loss = gpt2(batch, layers=12)
+        return model, lambda forward: loss(forward(tokens))
+    if name == "llama":
+        model, tokens = llama(batch)
+        return model, lambda forward: forward(tokens, labels=tokens).loss
+    with torch.device("cuda"):
+        if name == "towers":
+            x = torch.randn(batch, 512).bfloat16()
+            return Towers().bfloat16(), lambda forward: forward(x).sum()
+        size = 299 if name == "inception_v3" else 224
+        images = torch.randn(batch, 3, size, size).to(torch.bfloat16, memory_format=torch.channels_last)
+        if name == "clip":
+            tokens = torch.randint(49_000, (batch, 77))
+            model = transformers.CLIPModel(transformers.CLIPConfig()).bfloat16()
+            return model, lambda forward: forward(tokens, images, return_loss=True).loss
+        options = {} if name == "resnet50" else {"aux_logits": False, "init_weights": False, "dropout": 0.0}
+        model = getattr(torchvision.models, name)(**options).to(
+            torch.bfloat16, memory_format=torch.channels_last
         )
+        labels = torch.randint(1000, (batch,))
+    return model, lambda forward: torch.nn.functional.cross_entropy(forward(images), labels)
+
+
+class Step(turns.Worker, Listener):
+    def compile(self):
+        name, batch, how = self.name.split(",")
+        model, self.loss = build(name, int(batch))
+        self.model = js.compile(model, streams="auto") if how == "auto" else torch.compile(model)
+        began = time.perf_counter()
+        self.step()
+        self.say(f"first step {time.perf_counter() - began:.0f} s")
+        return True
+
+    def step(self):
+        self.model.zero_grad()
+        self.loss(self.model).backward()
+
+    def on_stream_choice(self, compile_id, choice):
+        self.say(choice)
+
+    def check(self):
+        """Returns the MiB at the peak from Python, and in the CUDA graph's pool."""
+        listeners.append(self)
+        for each in live_objects(Fastest):  # their trials shared the GPU with the other variants
+            each._chosen.clear()
+        self.step()
+        self.model.zero_grad()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        self.step()
+        peak = torch.cuda.max_memory_allocated() - before
+        self.graph = as_cuda_graph(self.model, self.loss)
+        pool = sum(
+            each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])
+        )
+        return peak / MIB, pool / MIB
+
+    def time(self):
+        found = interleaved({"replayed": self.graph.replay, "from Python": self.step}, rounds=2)
+        return {launch: min(times) / 1e3 for launch, times in found.items()}
+
+
+def report(results):
+    def median(name, launch):
+        return statistics.median(each[launch] for each in results[name][1])
+
+    for name, ((peak, pool), times) in results.items():
+        plain = name.replace("auto", "inductor")
+        parts = (
+            f"{launch} {median(name, launch):.3f} ms"
+            + (
+                f" ({median(plain, launch) / median(name, launch):.2f} times as fast)"
+                if plain in results
+                else ""
+            )
+            for launch in times[0]
+        )
+        print(f"{name}: {', '.join(parts)}; peak {peak:,.0f} MiB, pool {pool:,.0f} MiB")
 
 
 if __name__ == "__main__":
-    workloads = {"towers": towers, "gpt2": one_branch}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=workloads)
-    only = parser.parse_args().only
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for workload in [only] if only else workloads:
-        print(workload, flush=True)
-        report(*workloads[workload]())
+    report(turns.main(__doc__, Step, SETS))

@@ -37,13 +37,11 @@ def microseconds(step, repeats):
     return 1e6 * (time.perf_counter() - start) / repeats
 
 
-def interleaved(steps):
+def interleaved(steps, rounds=ROUNDS):
     """Each step's wall time in each round."""
     repeats = {name: int(1e6 * SECONDS_A_ROUND / microseconds(step, 5)) + 1 for name, step in steps.items()}
-    rounds = [
-        {name: microseconds(step, repeats[name]) for name, step in steps.items()} for _ in range(ROUNDS)
-    ]
-    return {name: [each[name] for each in rounds] for name in steps}
+    times = [{name: microseconds(step, repeats[name]) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: [each[name] for each in times] for name in steps}
 
 
 def llama(batch, device="cuda"):

@@ -2,11 +2,14 @@ import copy
 
 import pytest
 import torch
+import torchvision
+import transformers
 from functorch.compile import aot_module, make_boxed_func, nop
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import jointscope as js
+from jointscope.internals import blas
 from jointscope.passes.streams import branches, weight_gradients
 from jointscope.runtime.compile import trial
 from pictures import texts
@@ -216,3 +219,65 @@ def test_the_trial_draws_none_of_the_callers_random_numbers():
             states.append(torch.cuda.get_rng_state())
     assert run.streams.choices
     assert torch.equal(*states)
+
+
+def public_model(name):
+    """The model, what makes an input, and the loss."""
+    if name == "GoogLeNet":
+        model = torchvision.models.googlenet(aux_logits=False, init_weights=False, dropout=0.0)
+        return model, lambda: torch.randn(2, 3, 224, 224), lambda output: output.square().mean()
+    config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+    model = transformers.GPT2Model._from_config(config, attn_implementation="eager")
+    return model, lambda: torch.randperm(50_000)[None, :64], lambda output: output[0].sin().mean()
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["GoogLeNet", "GPT-2"])
+def test_a_thousand_steps_with_each_stream_delayed_in_turn(name, streams_win, monkeypatch):
+    """With aot_eager both have the same kernels, so only a race can make them differ."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(blas, "with_sm_limit", lambda share, device, call: call)
+    with torch.device("cuda"):
+        plain, new_input, loss = public_model(name)
+        x = new_input()
+    model = copy.deepcopy(plain)
+
+    def stepper(which, forward):
+        def step():
+            gradients = torch.autograd.grad(loss(forward(x)), list(which.parameters()))
+            return torch.cat([each.flatten().float() for each in (*gradients, *which.buffers())])
+
+        return step
+
+    ours = stepper(model, js.compile(model, backend="aot_eager", streams="auto"))
+    one = stepper(plain, torch.compile(plain, backend="aot_eager"))
+    with js.watch() as run, torch.cuda.stream(warm_up := torch.cuda.Stream()):
+        warm_up.wait_stream(torch.cuda.default_stream())
+        ours(), one()
+    torch.cuda.synchronize()
+    assert not run.findings
+    count = len({each.stream for each in run.regions[0].schedule.compiled if each.action == "run"})
+    assert count >= 3
+    with torch.cuda.graph(on_one := torch.cuda.CUDAGraph(), stream=warm_up):
+        expected = one()
+    switch, worst = torch.accelerator.set_stream, torch.zeros((), device="cuda")
+    graphs = []
+    for lane in range(count):
+        seen = {}
+
+        def late(stream, lane=lane, seen=seen):
+            switch(stream)
+            if seen.setdefault(stream, len(seen)) == lane:
+                torch.cuda._sleep(200_000)
+
+        monkeypatch.setattr(torch.accelerator, "set_stream", late)
+        graphs.append(graph := torch.cuda.CUDAGraph())  # freeing one frees cuBLAS's workspaces
+        with torch.cuda.graph(graph, stream=warm_up):
+            found = ours()
+        for _ in range(-(-1000 // count)):
+            with torch.device("cuda"):
+                x.copy_(new_input())
+            graph.replay(), on_one.replay()
+            worst = worst.maximum((found - expected).abs().max())
+    assert worst.item() == 0
