@@ -26,9 +26,9 @@ class Variant(NamedTuple):
 
     model: str  # llama, unmasked (the Llama without its dense mask), vit, or one of CONFIGS
     batch: str  # a number, or "most"
-    compiled: str  # logits (the model as it is), loss, break, blocks, trainer or fsdp
+    compiled: str  # logits (the model as it is), loss, break, blocks, trainer, trainer+blocks or fsdp
     how: str  # eager, inductor, liger, peak=... or memory=..., then +checkpoints or +chunks
-    held_to: str = ""  # the GiB that torch may use
+    held_to: str = ""  # the GiB that torch may use, then +expandable
 
     def compile(self, fn):
         if "=" in self.how:
@@ -43,7 +43,9 @@ def _config(family, layers, width, mlp, heads, key_heads, **rest):
 
 
 def model_of(variant):
-    for gibibytes in filter(None, [variant.held_to]):
+    if variant.held_to:
+        gibibytes, _, segments = variant.held_to.partition("+")
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{bool(segments)}")
         total = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(float(gibibytes) * GIB / total)
     if "liger" in variant.how:
@@ -137,8 +139,12 @@ def train_in_trainer(variant, model, steps, after_step):
 
     batch = int(variant.batch)
     rows = [{"input_ids": each, "labels": each} for each in batch_for(model, 4 * batch)[0].cpu()]
-    model = get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"]))
-    model.forward = variant.compile(model.forward)
+    inner, model = model, get_peft_model(model, LoraConfig(target_modules=["q_proj", "v_proj"]))
+    if variant.compiled == "trainer":
+        model.forward = variant.compile(model.forward)
+    else:
+        loss = loss_of(variant._replace(compiled="blocks"), inner)
+        inner.forward = lambda input_ids, labels, **_: {"loss": loss(input_ids, labels)}
     options = {"max_steps": steps, "per_device_train_batch_size": batch, "gradient_accumulation_steps": 2}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(folder, save_strategy="no", disable_tqdm=True, **options)

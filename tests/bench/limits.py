@@ -31,15 +31,17 @@ SETS = {
     "blocks": [
         *(f"unmasked,8,blocks,{how}" for how in ("inductor", "inductor+checkpoints")),
         *(f"unmasked,8,blocks,memory={limit}GiB" for limit in (12.62, 16, 19.84, 60)),
+        *(f"unmasked,8,trainer+blocks,memory={limit}GiB" for limit in (6, 9, 12)),
         "llama8b,2,fsdp,memory=22GiB",
     ],
     "24GiB": [
         *(
-            f"unmasked,most,loss,{how}{more},24"
-            for how in ("inductor", "liger")
+            f"unmasked,most,{how}{more},24+expandable"
+            for how in ("blocks,inductor", "loss,liger")
             for more in ("", "+checkpoints")
         ),
-        *(f"unmasked,{batch},blocks,memory=100%,24" for batch in (24, 32)),
+        "unmasked,44,blocks,memory=100%,24+expandable",
+        "unmasked,32,blocks,memory=100%,24",
     ],
 }
 
@@ -56,9 +58,9 @@ class Loop(turns.Worker, Listener):
 
     def compile(self):
         self.model = model_of(self.variant)
-        if self.variant.compiled == "trainer":
+        if "trainer" in self.variant.compiled:
             loss = train_in_trainer(self.variant, self.model, 20, self.end_step)
-            self.say(f"{self.memory()}, mean loss {loss:.4f}")
+            self.say(f"{len(self.peaks)} steps, {self.memory()}, mean loss {loss:.4f}")
             return False
         self.loss = loss_of(self.variant, self.model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)

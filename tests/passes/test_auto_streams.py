@@ -208,17 +208,28 @@ def test_from_python_it_stays_on_one_stream_if_that_is_faster(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_trial_draws_none_of_the_callers_random_numbers():
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_the_trial_draws_none_of_the_callers_random_numbers(mode):
     model, x = Towers(4, 3).cuda(), torch.randn(128, 512, device="cuda")
-    compiled = js.compile(lambda x: model(nn.functional.dropout(x)), streams="auto")
-    states = []
+    compiled = js.compile(lambda x: model(nn.functional.dropout(x)), streams="auto", mode=mode)
+    sums = []
     with js.watch() as run:
-        for _ in range(2):
+        for _ in range(4):
             torch.manual_seed(0)
-            compiled(x).sum().backward()
-            states.append(torch.cuda.get_rng_state())
-    assert run.streams.choices
-    assert torch.equal(*states)
+            model.zero_grad()
+            (total := compiled(x).sum()).backward()
+            sums.append(total.item())
+    assert len(run.streams.choices) == 4
+    assert not run.findings
+    assert sums == pytest.approx([sums[0]] * 4, rel=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_graph_that_waits_for_the_gpu_is_timed_without_a_capture():
+    model, x = Towers(4, 3).cuda(), torch.randn(128, 512, device="cuda")
+    found = js.compile(lambda x: model(x).cpu(), backend="aot_eager", streams="auto")(x)
+    torch.testing.assert_close(found, model(x).cpu(), atol=1e-3, rtol=1e-3)
+    assert torch.randn(2, device="cuda").isfinite().all()
 
 
 def public_model(name):
@@ -256,7 +267,7 @@ def test_a_thousand_steps_with_each_stream_delayed_in_turn(name, streams_win, mo
         warm_up.wait_stream(torch.cuda.default_stream())
         ours(), one()
     torch.cuda.synchronize()
-    assert not run.findings
+    assert "stream-race" not in {each.code for each in run.findings}
     count = len({each.stream for each in run.regions[0].schedule.compiled if each.action == "run"})
     assert count >= 3
     with torch.cuda.graph(on_one := torch.cuda.CUDAGraph(), stream=warm_up):

@@ -3,10 +3,12 @@
 import functools
 import gc
 import itertools
+import os
 import subprocess
 import sys
 import warnings
 import weakref
+from pathlib import Path
 
 import peft
 import pytest
@@ -47,12 +49,13 @@ def lowest_limit(how, device="cpu", sizes=None, **loop):
     "share", [0.5, *(pytest.param(each, marks=pytest.mark.full) for each in (0.15, 0.85))]
 )
 def test_every_step_is_under_the_limit_and_later_ones_use_the_room(how, share, device):
+    pinned = None if share < 0.5 else 0  # the solver's first answer may offload more than it has to
     lowest = lowest_limit(how, device)  # first, since on a GPU planning adds a cuBLAS workspace
     plain, expected = peaks_and_losses(how, lambda each: each, device)
     limit = int(lowest + share * (max(plain) - lowest))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*memory=")
-        peaks, losses = peaks_and_losses(how, limited(limit), device)
+        peaks, losses = peaks_and_losses(how, limited(limit, pinned=pinned), device)
     assert max(peaks) <= limit < max(plain)
     assert peaks[-1] > 0.99 * limit - 2.5 * MIB  # 1% is a margin, and an activation has 2 MiB
     assert losses == pytest.approx(expected, rel=1e-5)
@@ -310,6 +313,26 @@ def test_a_step_that_the_device_cannot_hold_is_refused_without_running():
     with pytest.raises(js.PeakError, match="nor in all the memory of cpu"):
         step(torch.ones(2**21, 1), torch.ones(2**20, requires_grad=True))
     assert not profiling.is_running()
+
+
+@pytest.mark.gpu
+def test_in_a_new_process_the_limit_that_a_refusal_names_holds(tmp_path):
+    """There cuBLAS has no workspaces yet."""
+    program = """
+import functools, jointscope as js
+from programs.limited import build, train
+def under(limit):
+    train(*build("blocks", functools.partial(js.compile, backend="aot_eager", memory=limit), "cuda"), steps=3)
+try:
+    under(2**20)
+except js.PeakError as error:
+    lowest = error.lowest_bytes
+under(lowest)
+"""
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[1], env=environment, check=True
+    )
 
 
 def test_two_values_raise_but_a_new_value_for_the_same_model_replaces_the_old():

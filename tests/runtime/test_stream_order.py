@@ -243,7 +243,7 @@ def test_cudagraph_trees_record_the_streams_that_the_code_names():
     plain = Towers(3, 3).cuda()
     model = copy.deepcopy(plain)
     model.streams = [torch.cuda.Stream() for _ in range(3)]
-    compiled = annotated(model, "inductor", mode="reduce-overhead")
+    compiled = annotated(model, "inductor", mode="reduce-overhead", dynamic=False)
 
     def step(which, forward, x):
         which.zero_grad()
@@ -251,7 +251,7 @@ def test_cudagraph_trees_record_the_streams_that_the_code_names():
         return [each.grad.clone() for each in which.parameters()]
 
     with js.watch() as run:
-        for rows in (128, 128, 128, 128, 64, 64, 64, 128):  # a second branch of the tree, and back
+        for rows in (128, 128, 128, 128, 64, 64, 64, 128):  # a second root of the tree, and back
             x = torch.randn(rows, 512, device="cuda")
             assert_close(step(model, compiled, x), step(plain, plain, x), rtol=1e-3, atol=1e-3)
     assert run.cudagraphs.events[-1].kind == "replay"

@@ -102,7 +102,10 @@ class Codegen:
             context.fw_metadata.bw_donated_idxs = []
         options: Any = self._options | {"static_input_idxs": [], "cudagraphs": BoxedBool(False)}
         results = [(node.name, value_of(node)) for node in returned]
-        with TracingContext.report_output_strides() as strides:
+        with (
+            TracingContext.report_output_strides() as strides,
+            inductor_config.patch("triton.cudagraphs", False),
+        ):
             compiled: BoxedFn = compile_fx.compile_fx_inner(piece, examples, **options)
         # They differ from the graph's if forward saved its tensors in another layout, such as channels-last.
         for (name, value), stride in zip(results, strides or (), strict=False):

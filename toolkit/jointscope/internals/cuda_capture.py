@@ -79,6 +79,18 @@ class CaptureChecker(TorchDispatchMode):
 
 
 @contextmanager
+def own_workspaces() -> Iterator[None]:
+    """A lasting graph needs its own cuBLAS workspaces: torch frees shared ones (pytorch/pytorch#193402)."""
+    torch.cuda.synchronize()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextmanager
 def capturing(
     graph: torch.cuda.CUDAGraph, pool: Any, generators: Iterable[torch.Generator]
 ) -> Iterator[None]:
@@ -92,10 +104,6 @@ def capturing(
 
     torch.cuda.synchronize()
     with ExitStack() as stack:
-        # The graph needs its own cuBLAS workspaces: torch frees shared ones (pytorch/pytorch#193402).
-        torch._C._cuda_clearCublasWorkspaces()
-        stack.callback(torch._C._cuda_clearCublasWorkspaces)
-        torch.cuda.empty_cache()
         if gc.isenabled():  # freeing another CUDA graph would break this capture (pytorch/pytorch#161037)
             gc.disable()
             stack.callback(gc.enable)

@@ -128,8 +128,8 @@ class Benchmarks:
                 return measure()
             return None
 
-        # A new thread would get a cuBLAS workspace of its own, which is never freed.
-        found = self._cached(what, attempt, in_new_thread=False)
+        # Another thread would get a cuBLAS workspace of its own, which is never freed.
+        found = self._cached(what, attempt, in_own_thread=False)
         return None if found is None else float(found)
 
     def run_op(self, node: fx.Node, channels_last: bool) -> tuple[float, int] | None:
@@ -169,17 +169,17 @@ class Benchmarks:
             return False
 
         if (key := f"repeatable {op}{call}") not in self._results:
-            self._results[key] = self._in_new_thread(measure)
+            self._results[key] = self._in_own_thread(measure)
         return bool(self._results[key])
 
-    def _cached(self, what: str, measure: Callable[[], Any], in_new_thread: bool = True) -> Any:
+    def _cached(self, what: str, measure: Callable[[], Any], in_own_thread: bool = True) -> Any:
         if what not in self._results:
             digest = hashlib.sha256(repr((self._cache_key, what)).encode()).hexdigest()
             file = cache_folder() / f"{digest[:32]}.json"
             try:
                 self._results[what] = json.loads(file.read_bytes())
             except (OSError, ValueError):
-                found = self._in_new_thread(measure) if in_new_thread else self._on_device(measure)
+                found = self._in_own_thread(measure) if in_own_thread else self._on_device(measure)
                 self._results[what] = found
                 with contextlib.suppress(OSError):  # without the cache, it is measured again
                     if found is not None:
@@ -189,10 +189,9 @@ class Benchmarks:
                 self._results[what] = rank_store.first(rank_store.key_of(what), self._results[what])
         return self._results[what]
 
-    def _in_new_thread(self, measure: Callable[[], Any]) -> Any:
-        """Fake tensor mode, autocast and the profiler are thread-local, so a new thread has none."""
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(self._on_device, measure).result()
+    def _in_own_thread(self, measure: Callable[[], Any]) -> Any:
+        """Fake tensor mode, autocast and the profiler are thread-local, so another thread has none."""
+        return _thread(os.getpid()).submit(self._on_device, measure).result()
 
     def _on_device(self, measure: Callable[[], Any]) -> Any:
         gpus = [self._device] * (self._device.type == "cuda")
@@ -235,6 +234,12 @@ class Benchmarks:
         except (RuntimeError, TypeError, ValueError):
             return None
         return seconds, workspace
+
+
+@functools.cache
+def _thread(process: int) -> ThreadPoolExecutor:
+    """It lives on, or another thread would inherit its cuBLAS workspace, and a later one would add one."""
+    return ThreadPoolExecutor(1, "jointscope-benchmarks")
 
 
 def _call_of(node: fx.Node, channels_last: bool) -> Any:

@@ -1,5 +1,6 @@
 """Runs a graph in its fastest way: on one stream or on several, as timed at its first call."""
 
+import functools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jointscope.internals import profiling
+from jointscope.internals import cuda_capture, profiling
 from jointscope.internals.backends import BoxedFn
 from jointscope.measure import memory, timer
 from jointscope.model.records import Phase, StreamChoice
@@ -18,7 +19,7 @@ _LEAST_GAIN = 1.03  # less is within the error of so short a trial
 
 
 class Times(NamedTuple):
-    """A replay takes the GPU's time. From Python, the slower of the host and the GPU sets the pace."""
+    """In a CUDA graph, and from Python, where the slower of the host and the GPU sets the pace."""
 
     replayed: float
     launched: float
@@ -84,7 +85,28 @@ def measure(way: BoxedFn, args: Sequence[Any], device: torch.device) -> Times:
         on_host.append(time.perf_counter() - began)
 
     on_gpu = min(timer.seconds(work, device, _ROUNDS))
-    return Times(on_gpu, max(on_gpu, min(on_host)))
+    return Times(_replay_seconds(way, args, device) or on_gpu, max(on_gpu, min(on_host)))
+
+
+def _replay_seconds(way: BoxedFn, args: Sequence[Any], device: torch.device) -> float | None:
+    """None if it cannot be captured. A wait between streams costs far less in a CUDA graph than outside."""
+    graph = torch.cuda.CUDAGraph()
+    generators = [each for each in args if isinstance(each, torch.Generator)]
+    with torch.cuda.stream(_capture_stream(device)):  # the timer has waited for all earlier work
+        way(list(args))  # so that cuBLAS takes this stream's workspace outside the graph's pool
+        try:
+            with cuda_capture.capturing(graph, torch.cuda.graph_pool_handle(), generators):
+                way(list(args))
+        except torch.OutOfMemoryError:
+            raise
+        except (cuda_capture.Uncapturable, RuntimeError):
+            return None
+        return min(timer.seconds(graph.replay, device, _ROUNDS))
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _scratch(value: Any, is_mutated: bool) -> Any:

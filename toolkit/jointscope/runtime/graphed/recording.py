@@ -124,6 +124,7 @@ class Recording:
         try:
             with (
                 cuda_capture.restoring_on_error(objects.live_objects(torch.GradScaler)),
+                cuda_capture.own_workspaces(),
                 cuda_capture.capturing(self._graph, pool, self.snapshot.found.generators),
                 inspector,
             ):

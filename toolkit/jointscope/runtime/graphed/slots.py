@@ -18,7 +18,8 @@ from jointscope.fx.objects import SCALARS, Names, Reference
 from jointscope.internals import autograd
 
 _ALWAYS_READ = Names(attributes=frozenset({"training"}), methods=frozenset({"__call__", "forward"}))
-_MODULE_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
+# A module's, and what a GradScaler notes during a step and replaces at its end.
+_BOOKKEEPING = set(vars(nn.Module())) - {"training"} | {"_per_optimizer_states"}
 _PART_NAMES = {"__self__": "self", "__defaults__": "a default", "__kwdefaults__": "a default"}
 _GONE = object()
 
@@ -122,7 +123,7 @@ def _expand(names: Names, reference: Reference) -> Iterator[Reference]:
             is_method = isinstance(each.value, FunctionType | staticmethod | property)
             if each.kind == "class attribute" and not is_method:
                 continue
-            if each.kind != "attribute" or each.key not in _MODULE_BOOKKEEPING:
+            if each.kind != "attribute" or each.key not in _BOOKKEEPING:
                 yield each
 
 
