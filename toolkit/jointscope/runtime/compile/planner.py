@@ -13,13 +13,14 @@ from jointscope.runtime.compile.attempts import Attempt, Compiler, record_of, re
 
 _TRIES = 4  # before it takes the plan with the lowest peak
 _MARGIN = 0.008  # the share of the limit by which each try aims lower than the last
+_MARGIN_BYTES = 30 * 2**20  # on real models, Inductor's code often takes some 20 MiB that the solver omits
 _MODEL_ERROR = 1.1  # the factor by which the peak of Inductor's code may differ from the solver's
 
 
 def compile_under_peak(compiler: Compiler) -> tuple[Any, Attempt | None]:
     """Raises PeakError if no plan fits."""
     limit = compiler.limit
-    target = int((1 - _MARGIN) * limit)
+    target = limit - int(max(_MARGIN * limit, min(_MARGIN_BYTES, 2 * _MARGIN * limit)))
     attempts = list[Attempt]()
     while True:
         decide = functools.partial(_decide, compiler, target, attempts[-1].decision if attempts else None)
