@@ -23,6 +23,7 @@ newer = pytest.mark.skipif(torch.__version__ < "2.16", reason="torch 2.16 added 
         (cudagraph_trees.CUDAGraphNode, "self.wrapped_function.kernel_free_cudagraph"),
         (cudagraph_trees, "config.triton.cudagraph_dynamic_shape_rerecord_limit"),
         (output_code, "_get_runtime_cudagraph_fail_reason(compiled_graph)"),
+        (torch.cuda.CUDAGraph.__new__, "num_rng_states: int = 8"),
         (torch.backends.cuda, "def cublas_workspace_size("),
         (torch.backends.cuda, "def cublaslt_workspace_size("),
     ],

@@ -1,6 +1,7 @@
 """Captures a step as a CUDA graph, and leaves CUDA usable if that fails."""
 
 import gc
+import inspect
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,9 @@ from jointscope.internals.patches import table
 from jointscope.internals.patches.dynamo import is_compiling
 
 _RECORD_STREAM = torch.ops.aten.record_stream.default  # its schema declares a write, but it makes none
+# Torch 2.16 registers a graph's generators by itself, but must be told how many there can be.
+_COUNTS_GENERATORS = "num_rng_states" in inspect.signature(torch.cuda.CUDAGraph.__new__).parameters
+_SPARE_GENERATORS = 8  # torch's default, for the device's own and those that were not found
 # After a failed capture the allocators still point to the graph, so it must never be freed.
 _broken_graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -90,6 +94,11 @@ def own_workspaces() -> Iterator[None]:
         torch._C._cuda_clearCublasWorkspaces()
 
 
+def new_graph(generators: int) -> torch.cuda.CUDAGraph:
+    options: Any = {"num_rng_states": generators + _SPARE_GENERATORS} if _COUNTS_GENERATORS else {}
+    return torch.cuda.CUDAGraph(**options)
+
+
 @contextmanager
 def capturing(
     graph: torch.cuda.CUDAGraph, pool: Any, generators: Iterable[torch.Generator]
@@ -113,7 +122,7 @@ def capturing(
         table.CAPTURE_GUARDS.wrap(stack, "_cuda_synchronize", refuse_to_sync)
         table.CAPTURE_GUARDS.wrap(stack, "_accelerator_synchronizeDevice", refuse_to_sync)
         table.CAPTURE_GUARDS.wrap(stack, "_compile", refuse_to_compile)
-        for generator in generators:
+        for generator in () if _COUNTS_GENERATORS else generators:
             graph.register_generator_state(generator)
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:

@@ -90,8 +90,8 @@ def measure(way: BoxedFn, args: Sequence[Any], device: torch.device) -> Times:
 
 def _replay_seconds(way: BoxedFn, args: Sequence[Any], device: torch.device) -> float | None:
     """None if it cannot be captured. A wait between streams costs far less in a CUDA graph than outside."""
-    graph = torch.cuda.CUDAGraph()
     generators = [each for each in args if isinstance(each, torch.Generator)]
+    graph = cuda_capture.new_graph(len(generators))
     with torch.cuda.stream(_capture_stream(device)):  # the timer has waited for all earlier work
         way(list(args))  # so that cuBLAS takes this stream's workspace outside the graph's pool
         try:

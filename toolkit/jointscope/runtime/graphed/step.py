@@ -122,8 +122,8 @@ class Graphed:
         """None if the step turns out to need another warm-up."""
         # Torch frees a pool with its last graph, and asserts if that handle is used again.
         self._pool = self._pool if self._recordings and self._pool else torch.cuda.graph_pool_handle()
-        graph = torch.cuda.CUDAGraph()
         snapshot.found.generators += self._generators
+        graph = cuda_capture.new_graph(len(snapshot.found.generators))
         try:
             with self._on_own_stream(device):
                 return Recording(self._step, arguments, snapshot, graph, self._pool, self._graph_key)
