@@ -52,8 +52,8 @@ def repeatable_plans(_own_cost_cache, tmp_path_factory):
 def streams_win(monkeypatch):
     """Whatever the GPU's load, streams="auto" finds its streams faster, also when Python launches them."""
 
-    def measure(way, args, device):
-        way(list(args))
+    def measure(way, given, device):
+        way(given.restored())
         seconds = 1.0 - way.args[0] / 2 if isinstance(way, functools.partial) else 2.0
         return trial.Times(seconds, seconds)
 

@@ -263,6 +263,30 @@ def test_a_schedule_with_a_scaler_and_accumulation(fused, recwarn):
     assert any("runs eagerly" in str(each.message) for each in recwarn) != fused
 
 
+@pytest.mark.parametrize("split", [1, 2], ids=["after unscale_", "after step"])
+def test_a_step_that_leaves_its_scaler_halfway_runs_eagerly(split):
+    def loop(wrap):
+        model, scaler = Net().cuda(), torch.GradScaler()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=True)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(model(x)).backward()
+            scaler.unscale_(optimizer)
+            if split == 2:
+                scaler.step(optimizer)
+
+        for _ in range(6):
+            step(data())
+            if split == 1:
+                scaler.step(optimizer)
+            scaler.update()
+        return model.state_dict()
+
+    assert set(kinds(both(loop))) == {"warm-up"}
+
+
 def test_a_compiled_checkpoint_redraws_its_attention_dropout_in_each_replay():
     value = nn.Parameter(data(2, 2, 64, 32))
     query = data(2, 2, 64, 32)

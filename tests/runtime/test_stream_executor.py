@@ -345,3 +345,20 @@ def test_a_graph_that_cannot_be_cut_is_refused_but_runs_on_one_stream(device):
     with pytest.raises(Exception, match=r"depends on the values in a tensor.*streams=None"):
         annotated(fn)(x)
     assert js.compile(fn, backend="aot_eager", fullgraph=True)(x) == 6
+
+
+def test_under_trees_backward_gets_the_layouts_that_the_segments_save(device):
+    """Compiled whole, these convolutions would be channels-last."""
+    side = torch.Stream(device=device)
+    first, second, third = layers = [torch.nn.Conv2d(64, 64, 3, padding=1).to(device) for _ in range(3)]
+
+    def fn(x, stream):
+        x = first(x).tanh()
+        with stream:
+            x = second(x).tanh()
+        return third(x).square().mean()
+
+    x, weights = torch.randn(2, 64, 8, 8, device=device), [each.weight for each in layers]
+    compiled = annotated(lambda x: fn(x, side), "inductor", mode="reduce-overhead")
+    found, expected = (torch.autograd.grad(each, weights) for each in (compiled(x), fn(x, NO_STREAMS[0])))
+    assert_close(found, expected, atol=1e-4, rtol=1e-2)

@@ -76,6 +76,8 @@ class Codegen:
             return wrap(uncompiled(self._module)) if wrap else uncompiled(self._module)
         unused = [wrap] if wrap else []
         with ExitStack() as stack:
+            if wrap:
+                _donate_nothing(stack)
             if wrap and self.uses_trees:
                 table.STREAMS_IN_TREES.assign(stack, "graph_partition", False)
                 table.STREAMS_IN_TREES.wrap(
@@ -85,6 +87,11 @@ class Codegen:
                 )
             compiled: BoxedFn = compile_fx.compile_fx_inner(self._module, self._inputs, **self._options)
         return unused[0](compiled) if unused else compiled
+
+    def in_trees(self, code: BoxedFn) -> BoxedFn:
+        """`code` runs in place of the whole graph, so backward must not expect the latter's strides."""
+        with TracingContext.report_output_strides():
+            return self.whole(lambda _: code)
 
     def piece(self, piece: fx.GraphModule) -> BoxedFn:
         if not self._uses_inductor:
@@ -96,22 +103,30 @@ class Codegen:
         output = piece.graph.output_node()
         returned: Any = output.args[0]
         output.meta["user_visible_output_idxs"] = list(range(len(returned)))
-        # Donated buffers are indexed for the whole graph, and another stream may still be reading one.
-        context = TracingContext.try_get()
-        if context and context.fw_metadata:
-            context.fw_metadata.bw_donated_idxs = []
         options: Any = self._options | {"static_input_idxs": [], "cudagraphs": BoxedBool(False)}
         results = [(node.name, value_of(node)) for node in returned]
         with (
             TracingContext.report_output_strides() as strides,
             inductor_config.patch("triton.cudagraphs", False),
+            ExitStack() as stack,
         ):
+            _donate_nothing(stack)
             compiled: BoxedFn = compile_fx.compile_fx_inner(piece, examples, **options)
         # They differ from the graph's if forward saved its tensors in another layout, such as channels-last.
         for (name, value), stride in zip(results, strides or (), strict=False):
             if stride and list(map(size_hint, stride)) != list(map(size_hint, value.stride())):
                 self._examples[name] = value.new_empty_strided(value.shape, stride)
         return compiled
+
+
+def _donate_nothing(stack: ExitStack) -> None:
+    """Backward may not overwrite a saved tensor: another stream, or a trial's next round, may read it."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+    # FxGraphCache's key omits the donations, so a hit could be torch.compile's code for the same graph.
+    settings: Any = torch.compiler.config
+    stack.enter_context(settings.patch(cache_key_tag=f"{settings.cache_key_tag} no donation"))
 
 
 def compile_with(

@@ -134,9 +134,15 @@ def capturing(
         _end_capture(graph, pool)
 
 
+def scaler_stages(scalers: Iterable[torch.GradScaler]) -> list[object]:
+    """Which optimizers each has unscaled or stepped since its last update. It notes that in Python."""
+    states = (each._per_optimizer_states for each in scalers if each.is_enabled())
+    return [(key, state["stage"]) for each in states for key, state in each.items()]
+
+
 @contextmanager
 def restoring_on_error(scalers: Iterable[torch.GradScaler]) -> Iterator[None]:
-    """A scaler notes in Python which gradients it has unscaled. If it kept that, it would skip them next."""
+    """If a scaler kept the stages of a failed capture, it would not unscale those gradients next."""
     states = [each._per_optimizer_states for each in scalers if each.is_enabled()]
     before = [{key: dict(value) for key, value in each.items()} for each in states]
     try:

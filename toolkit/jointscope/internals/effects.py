@@ -185,6 +185,13 @@ def is_collective(node: fx.Node) -> bool:
     return op_name(node).startswith(COLLECTIVES)
 
 
+def may_communicate(node: fx.Node) -> bool:
+    """Among ranks, any custom op may hide a collective."""
+    op = node.args[0] if op_name(node).startswith("auto_functionalized") else node.target
+    is_custom = isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims")
+    return is_custom and torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def awaited_collective(node: fx.Node) -> fx.Node | None:
     """The collective of this graph that `node` waits for, if it is such a wait."""
     if not (is_collective(node) and short_name(node) == "wait_tensor"):

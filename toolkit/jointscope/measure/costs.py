@@ -55,8 +55,9 @@ class CostModel:
 
     def is_repeatable(self, op: fx.Node) -> bool:
         """Runs a custom op to find out. Not among ranks, where it may hide a collective that would hang."""
-        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return bool(self._benchmarks and not has_ranks and self._benchmarks.is_repeatable(op))
+        return bool(
+            self._benchmarks and not effects.may_communicate(op) and self._benchmarks.is_repeatable(op)
+        )
 
     def copy_seconds(self, nbytes: int) -> float | None:
         """The time of a copy to pinned host memory, or back. None unless the device is a GPU."""
@@ -82,8 +83,9 @@ def _bytes_moved(node: fx.Node) -> int:
 
 
 def _flops(op: fx.Node) -> int:
-    """0 for attention, which never nears a matmul's rate, and for what is not in a floating-point type."""
-    if "attention" in fx_meta.op_name(op) or fx_meta.tensors_of(op)[0].dtype not in _MATMUL_TYPES:
+    """0 for attention and custom ops, which need not near a matmul's rate, and for integer types."""
+    is_plain = effects.is_builtin(op) and "attention" not in fx_meta.op_name(op)
+    if not is_plain or fx_meta.tensors_of(op)[0].dtype not in _MATMUL_TYPES:
         return 0
 
     def shape(value: Any) -> Any:

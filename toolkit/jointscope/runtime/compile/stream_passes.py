@@ -10,7 +10,7 @@ from torch import fx
 
 from jointscope.analysis.happens_before import races
 from jointscope.fx import editing
-from jointscope.internals import backends, blas, effects, partitions, streams, transfers
+from jointscope.internals import backends, blas, effects, fx_meta, partitions, streams, transfers
 from jointscope.internals.backends import BoxedFn, Codegen
 from jointscope.internals.listener import listeners
 from jointscope.internals.patches import dynamo
@@ -48,7 +48,7 @@ class StreamPasses:
         # The original stays as it is, to be compiled for one stream.
         spread = editing.copy_of(module) if self.is_auto or codegen.uses_trees else module
         # Ranks may time differently, and one that ran a collective more often would hang the others.
-        is_timed = self.is_auto and not any(map(effects.is_collective, module.graph.nodes))
+        is_timed = self.is_auto and not any(map(effects.may_communicate, fx_meta.all_nodes(module)))
         if kind == "inference" and self._may_choose(module):
             self._assign(branches.lanes(spread.graph))
         elif kind == "backward" and is_timed and self._may_choose(module):
@@ -61,7 +61,7 @@ class StreamPasses:
         _synchronise(spread, phase)
         if not is_timed:
             executor = Executor(spread, codegen.piece, self.device, self.bound)
-            return codegen.whole(lambda _: executor) if codegen.uses_trees else executor
+            return codegen.in_trees(executor) if codegen.uses_trees else executor
         ways = self._ways(spread, codegen)
         inputs = module.graph.find_nodes(op="placeholder")
         mutated = {inputs.index(each) for each in partitions.mutated_placeholders(module.graph) & {*inputs}}

@@ -65,9 +65,9 @@ class Fastest:
             self._report(StreamChoice(self._phase, is_replayed, best, reason))
 
     def _time_all(self, args: Sequence[Any]) -> tuple[dict[str, Times], str]:
-        given = [_scratch(each, at in self._mutated) for at, each in enumerate(args)]
+        given = Scratch(args, self._mutated)
         if self._phase == "forward":  # backward is compiled for the strides of what one stream saves
-            first, *others = (_strides(way(list(given))) for way in self._ways.values())
+            first, *others = (_strides(way(given.restored())) for way in self._ways.values())
             if any(each != first for each in others):
                 return (
                     {},
@@ -76,46 +76,53 @@ class Fastest:
         return {name: measure(way, given, self._device) for name, way in self._ways.items()}, ""
 
 
-def measure(way: BoxedFn, args: Sequence[Any], device: torch.device) -> Times:
+class Scratch:
+    """The arguments for a trial, which must leave the caller's tensors and generators as they are."""
+
+    def __init__(self, args: Sequence[Any], mutated: Collection[int]) -> None:
+        self.args = [each.clone_state() if isinstance(each, torch.Generator) else each for each in args]
+        self._originals = {at: args[at].detach() for at in mutated if isinstance(args[at], Tensor)}
+        for at, each in self._originals.items():
+            self.args[at] = each.new_empty_strided(each.shape, each.stride())
+
+    def restored(self) -> list[Any]:
+        """Call it before each run, or a position that the graph advances would leave its cache."""
+        for at, each in self._originals.items():
+            self.args[at].copy_(each)
+        return list(self.args)
+
+
+def measure(way: BoxedFn, given: Scratch, device: torch.device) -> Times:
     on_host = []
 
     def work() -> None:
         began = time.perf_counter()
-        way(list(args))
+        way(list(given.args))
         on_host.append(time.perf_counter() - began)
 
-    on_gpu = min(timer.seconds(work, device, _ROUNDS))
-    return Times(_replay_seconds(way, args, device) or on_gpu, max(on_gpu, min(on_host)))
+    on_gpu = min(timer.seconds(work, device, _ROUNDS, given.restored))
+    return Times(_replay_seconds(way, given, device) or on_gpu, max(on_gpu, min(on_host)))
 
 
-def _replay_seconds(way: BoxedFn, args: Sequence[Any], device: torch.device) -> float | None:
+def _replay_seconds(way: BoxedFn, given: Scratch, device: torch.device) -> float | None:
     """None if it cannot be captured. A wait between streams costs far less in a CUDA graph than outside."""
-    generators = [each for each in args if isinstance(each, torch.Generator)]
+    generators = [each for each in given.args if isinstance(each, torch.Generator)]
     graph = cuda_capture.new_graph(len(generators))
     with torch.cuda.stream(_capture_stream(device)):  # the timer has waited for all earlier work
-        way(list(args))  # so that cuBLAS takes this stream's workspace outside the graph's pool
+        way(given.restored())  # so that cuBLAS takes this stream's workspace outside the graph's pool
         try:
             with cuda_capture.capturing(graph, torch.cuda.graph_pool_handle(), generators):
-                way(list(args))
+                way(list(given.args))
         except torch.OutOfMemoryError:
             raise
         except (cuda_capture.Uncapturable, RuntimeError):
             return None
-        return min(timer.seconds(graph.replay, device, _ROUNDS))
+        return min(timer.seconds(graph.replay, device, _ROUNDS, given.restored))
 
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
-
-
-def _scratch(value: Any, is_mutated: bool) -> Any:
-    """The trial must leave the caller's tensors and generators as they are."""
-    if isinstance(value, torch.Generator):
-        return value.clone_state()
-    if is_mutated and isinstance(value, Tensor):
-        return value.new_empty_strided(value.shape, value.stride()).copy_(value.detach())
-    return value
 
 
 def _strides(results: Sequence[Any]) -> list[list[int]]:

@@ -70,6 +70,7 @@ class Dependencies:
         self.generators: list[torch.Generator] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.schedulers: list[LRScheduler] = []
+        self.scalers: list[torch.GradScaler] = []
         self.functions: list[FunctionType] = []  # the user's
         roots = [Reference("global", name, value) for name, value in named_roots]
         names = objects.names_reached(roots, _expand, _ALWAYS_READ, lambda function: True)
@@ -94,6 +95,8 @@ class Dependencies:
             self.optimizers.append(value)
         elif isinstance(value, LRScheduler) and is_new:
             self.schedulers.append(value)
+        elif isinstance(value, torch.GradScaler) and is_new:
+            self.scalers.append(value)
         elif isinstance(value, FunctionType) and is_new and not _is_installed(value):
             self.functions.append(value)
         elif isinstance(value, Tensor):

@@ -107,12 +107,12 @@ class Graphed:
                     self._graph_key, "record", "", recorded, differences, stack=stack
                 )
         self._count_miss(differences)
-        settling = Limit.settling_passes
+        before = _host_progress(snapshot)
         with self._on_own_stream(device), cuda_capture.hidden_generators(self._generators):
             output = objects.map_tensors(self._step(*args, **kwargs), Tensor.detach)
         after = self._take_snapshot(arguments)  # afresh, since a first step makes the optimizer's state
         after.ignore_what_changed_since(snapshot)
-        if Limit.settling_passes == settling:  # or it would record memory='s slowest plans for good
+        if _host_progress(snapshot) == before:
             self._warm = [(arguments.key, after), *self._warm][: self._max_graphs]
         return output, GraphCall(
             self._graph_key, "warm-up", "the step had not run like this yet", None, differences, stack=stack
@@ -192,3 +192,11 @@ class Graphed:
         finally:
             torch.clear_autocast_cache()
             caller.wait_stream(self._stream)
+
+
+def _host_progress(snapshot: Snapshot) -> object:
+    """A step that advances this is not recorded.
+
+    A replay would keep memory='s slowest plans for good, or let a scaler unscale a second time.
+    """
+    return Limit.settling_passes, cuda_capture.scaler_stages(snapshot.found.scalers)
