@@ -80,7 +80,9 @@ class Scratch:
     """The arguments for a trial, which must leave the caller's tensors and generators as they are."""
 
     def __init__(self, args: Sequence[Any], mutated: Collection[int]) -> None:
-        self.args = [each.clone_state() if isinstance(each, torch.Generator) else each for each in args]
+        self.args: list[Any] = [
+            each.clone_state() if isinstance(each, torch.Generator) else each for each in args
+        ]
         self._originals = {at: args[at].detach() for at in mutated if isinstance(args[at], Tensor)}
         for at, each in self._originals.items():
             self.args[at] = each.new_empty_strided(each.shape, each.stride())
