@@ -28,6 +28,19 @@ def test_each_tower_gets_a_lane():
     assert lanes_of_products(lambda: Towers(4, 3), 128, 512) == [0] * 3 + [1] * 3 + [2] * 3 + [3] * 3
 
 
+def test_towers_that_only_feed_a_mutation_get_their_lanes():
+    def build():
+        model, cache = Towers(2, 3), torch.empty(128, 512)
+
+        def fill(x):
+            cache.copy_(model(x))
+
+        return fill
+
+    with torch.no_grad():
+        assert lanes_of_products(build, 128, 512) == [0] * 3 + [1] * 3
+
+
 def test_more_towers_than_lanes_share_them_evenly():
     lanes = lanes_of_products(lambda: Towers(16, 3), 128, 512)
     assert [lanes.count(lane) for lane in range(8)] == [6] * 8

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import jointscope as js
 from jointscope.internals.streams import keep_alive, wait_event
-from jointscope.runtime.compile import backend as our_backend
+from jointscope.runtime.compile import stream_passes
 from programs.streams import (
     Towers,
     annotated,
@@ -86,7 +86,7 @@ def test_random_delays_change_no_gradient(backend):
 
 @pytest.mark.parametrize("position", range(5))
 def test_random_delays_expose_a_wait_that_is_taken_out(monkeypatch, position):
-    executor = our_backend.Executor
+    executor = stream_passes.Executor
 
     def without_a_wait(module, *rest):
         if any("tangent" in node.name for node in module.graph.nodes):
@@ -95,13 +95,13 @@ def test_random_delays_expose_a_wait_that_is_taken_out(monkeypatch, position):
             module.graph.erase_node(waits[position])
         return executor(module, *rest)
 
-    monkeypatch.setattr(our_backend, "Executor", without_a_wait)
+    monkeypatch.setattr(stream_passes, "Executor", without_a_wait)
     assert any(wrong_steps("aot_eager"))
 
 
 @pytest.mark.parametrize("keeps", [True, False])
 def test_memory_outlives_its_reader_on_another_stream(monkeypatch, keeps):
-    executor, (maker, reader) = our_backend.Executor, new_streams("cuda")
+    executor, (maker, reader) = stream_passes.Executor, new_streams("cuda")
 
     def without_keeping(module, *rest):
         for node in [node for node in module.graph.nodes if node.target is keep_alive]:
@@ -120,7 +120,7 @@ def test_memory_outlives_its_reader_on_another_stream(monkeypatch, keeps):
             return read, noise, torch.rand_like(x)
 
     if not keeps:
-        monkeypatch.setattr(our_backend, "Executor", without_keeping)
+        monkeypatch.setattr(stream_passes, "Executor", without_keeping)
     random.seed(0)
     compiled, x = annotated(fn), torch.ones(1024, device="cuda")
     right = [(queued_ahead(lambda: compiled(x))[0] == 3).all().item() for _ in range(50)]

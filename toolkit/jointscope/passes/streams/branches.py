@@ -24,9 +24,9 @@ class _Branch:
     lane: int = 0
 
 
-def lanes(graph: fx.Graph) -> dict[fx.Node, int]:
-    """The lane of each forward op."""
-    phases = joint_phases(graph)
+def lanes(graph: fx.Graph, *, is_joint: bool = False) -> dict[fx.Node, int]:
+    """The lane of each forward op. In an inference graph that is every op, whatever it feeds."""
+    phases = joint_phases(graph) if is_joint else dict.fromkeys(graph.nodes, "forward")
     ops = [node for node in graph.nodes if node.op == "call_function" and phases[node] == "forward"]
     # Sets of heavy ops are bit masks, since each node has one.
     bits = {node: 1 << at for at, node in enumerate(filter(effects.is_compute_intensive, ops))}

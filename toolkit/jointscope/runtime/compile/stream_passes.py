@@ -32,7 +32,7 @@ class StreamPasses:
 
     def on_joint(self, joint: fx.GraphModule) -> bool:
         if self._may_choose(joint):
-            self._assign(branches.lanes(joint.graph))
+            self._assign(branches.lanes(joint.graph, is_joint=True))
         if not assign.side_streams(joint.graph):
             return False
         assign.assign_backward(joint.graph)
