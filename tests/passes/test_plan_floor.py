@@ -142,6 +142,19 @@ def test_an_embeddings_gradient_needs_no_float32_copy(device, dynamic):
     torch.testing.assert_close(gradients(planned, given), gradients(torch.compile(lookup), given))
 
 
+def test_a_tied_heads_logits_are_not_held_until_the_embeddings_gradient(device):
+    def model(tokens, table, weight):
+        return F.cross_entropy(F.linear((F.embedding(tokens, table) @ weight).sin(), table), tokens)
+
+    table, weight = (torch.randn(rows, 64, device=device).div(8).requires_grad_() for rows in (20_000, 64))
+    given = torch.randint(20_000, (64,), device=device), table, weight  # the logits are as large as the table
+    planned = js.compile(model, peak=2.5 * table.nbytes)
+    (region,) = js.capture(planned, given).regions
+    assert region.plan.compiles == 1
+    assert allocators_peak(lambda: gradients(planned, given), device) <= 2.5 * table.nbytes
+    torch.testing.assert_close(gradients(planned, given), gradients(model, given))
+
+
 def squashing_op(name, noise):
     @torch.library.custom_op(f"plan_floor::{name}", mutates_args=())
     def op(x: torch.Tensor) -> torch.Tensor:

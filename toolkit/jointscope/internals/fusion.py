@@ -1,11 +1,13 @@
-"""Predicts, before Inductor runs, which ops it can fuse and which memory format it will choose."""
+"""Predicts Inductor's fusions and memory format, and turns off the fusions that would undo a memory plan."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from torch import fx
 from torch._inductor import lowering
 from torch._inductor.graph import GraphLowering
+from torch._inductor.pattern_matcher import Match
 
 from jointscope.internals import effects
 from jointscope.internals.patches import table
@@ -25,3 +27,18 @@ def uses_channels_last(module: fx.GraphModule) -> bool:
 def disable_horizontal_fusion(stack: ExitStack) -> None:
     """Inductor still fuses an op with its readers, but no longer two ops because they share an input."""
     table.PLAN_SETTINGS.assign(stack, "score_fusion_memory_threshold", sys.maxsize)
+
+
+def keep_matmuls_in_place(stack: ExitStack) -> None:
+    """Inductor turns an mm and an add into one addmm, at the add. That holds the mm's operands until then.
+
+    With tied weights, it would hold the logits' gradient through all of backward.
+    """
+
+    def prefers_unfused(original: Callable[[Match], bool], match: Match) -> bool:
+        node, add = min(match.nodes).next, match.output_node()
+        while node < add and not effects.is_compute_intensive(node):
+            node = node.next
+        return node < add or original(match)
+
+    table.PLAN_SETTINGS.wrap(stack, "should_prefer_unfused_addmm", prefers_unfused)

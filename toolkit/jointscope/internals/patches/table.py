@@ -274,6 +274,7 @@ PLAN_SETTINGS = Feature(
     Target("torch._functorch.config:force_non_lazy_backward_lowering"),
     Target("torch._inductor.config:allow_buffer_reuse"),
     Target("torch._inductor.config:score_fusion_memory_threshold"),
+    Target("torch._inductor.fx_passes.post_grad:should_prefer_unfused_addmm", "match"),
 )
 STREAMS_IN_TREES = Feature(
     "Cudagraph trees could not record streams=",

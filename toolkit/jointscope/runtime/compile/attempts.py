@@ -93,6 +93,7 @@ class Compiler:
         with ExitStack() as stack:
             if uses_inductor:
                 backends.follow_memory_plan(stack)
+                fusion.keep_matmuls_in_place(stack)
             compiled = self.compile_with(partition_fn)
         if not planned:
             return compiled, None
