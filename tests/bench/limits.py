@@ -21,7 +21,7 @@ SETS = {
     ],
     "models": [
         f"{model},loss,{how}"
-        for model, limit in (("qwen2,4", 2), ("gemma2,2", 5), ("vit,128", 2))
+        for model, limit in (("qwen2,2", 1.5), ("gemma2,1", 4.2), ("vit,64", 1))
         for how in (*PEERS, f"peak={limit}GiB")
     ],
     "memory": [
