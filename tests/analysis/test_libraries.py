@@ -48,6 +48,12 @@ def test_a_break_in_a_package_is_one_finding_at_the_calling_line(tmp_path):
     assert "capture_scalar_outputs = True" in found.fix
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         assert js.capture(step, (torch.ones(3),), backend="eager").findings == ()
+    assert "call this part of norms outside" in found.fix
+    with js.watch() as mended:
+        before, after = (torch.compile(each, backend="eager") for each in (torch.sin, torch.cos))
+        after(norms.normalize(before(torch.ones(3)), scale=2))
+    assert mended.regions
+    assert "graph-break" not in {each.code for each in mended.findings}
 
 
 IDS = torch.arange(1, 9).view(2, 4)

@@ -222,7 +222,10 @@ def test_a_schedule_with_clipping_and_dropout_replays(as_tensor, warm_ups):
 def test_a_schedule_for_an_optimizer_that_takes_no_tensor_is_reported():
     with pytest.warns(UserWarning, match="has not replayed"):
         run = both(scheduled(lambda weights: torch.optim.SGD(weights, 0.01)))
-    assert "['lr'] changed" in finding(run, "cudagraph-rerecord").message
+    found = finding(run, "cudagraph-rerecord")
+    assert "['lr'] changed" in found.message
+    assert "SGD with fused=True" in found.fix
+    assert not both(scheduled(lambda weights: torch.optim.SGD(weights, 0.01, fused=True))).findings
 
 
 def test_a_scheduled_step_that_cannot_be_recorded_runs_eagerly():

@@ -18,7 +18,8 @@ _CAUSES = {
     "moved": ("got new storage", "Update it in place, as with .copy_() or .sub_()."),
     "value": (
         "changed",
-        "Keep it in a tensor on the GPU, and update that in place. lr may be such a tensor.",
+        "Keep it in a tensor on the GPU, and update that in place. A learning rate can change only if the "
+        "optimizer has capturable=True, or is SGD with fused=True.",
     ),
     "alive": ("was still alive", "Release it at the same point of every step, or keep a clone instead."),
     "pool": ("lay elsewhere in the pool", "Call the compiled functions in the same order in every step."),
