@@ -204,7 +204,8 @@ def test_a_triton_kernel_is_recomputed(device, backend, monkeypatch):
     x, *weights = layers(device, 2 if device == "cpu" else 4096)
 
     def model(x):
-        return stack_of(Cube.apply)(x, *(each.detach() for each in weights))
+        # The outer Cube saves the inner one's result, and eight of those do not fit.
+        return stack_of(lambda x: Cube.apply(Cube.apply(x)))(x, *(each.detach() for each in weights))
 
     planned = js.compile(model, backend=backend, peak=7 * len(x) * 128 * 4)
     (region,) = js.capture(planned, (x.requires_grad_(),)).regions
