@@ -15,13 +15,13 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import CheckpointPolicy, GraphExecGroup, checkpoint
 
 import jointscope as js
-from programs import cudagraph_loops
+from programs.cudagraph_loops import data, energy, graphed, parameter
 from programs.partition import selective
 from programs.small import Block, codes, finding, leaf
 from programs.streams import fan_out, running_average, twice
 
 CASES = []
-FULL = pytest.mark.full
+FULL, GPU = pytest.mark.full, pytest.mark.gpu
 
 
 def case(code, words, ways="fix", line="", marks=()):
@@ -447,9 +447,71 @@ def broadcast(way):
     compiled(lambda x, y: (x - y)[0, 0])(column, column if way else column.t())
 
 
-@case("cudagraph-skipped", "on one GPU", marks=pytest.mark.gpu)
+@case("cudagraph-skipped", "on one GPU", marks=GPU)
 def on_the_cpu(way):
-    cudagraph_loops.graphed(double)(torch.ones(3, device="cuda" if way else "cpu"))
+    graphed(double)(torch.ones(3, device="cuda" if way else "cpu"))
+
+
+@torch.library.custom_op("jointscope_tests::unsafe", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def unsafe(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+unsafe.register_fake(torch.empty_like)
+
+
+@case("cudagraph-skipped", "Move that out", "outside without", line="unsafe(", marks=GPU)
+def unsafe_op(way):
+    mode = None if way == "without" else "reduce-overhead"
+    fn = torch.compile(double if way == "outside" else lambda x: unsafe(double(x)), mode=mode)
+    for _ in range(3):
+        (unsafe if way == "outside" else torch.clone)(fn(data()))
+
+
+def waves(x):
+    return [(x * at).sin() for at in range(8)]
+
+
+@case("cudagraph-rerecord", "was still alive", "release clone", marks=GPU)
+def kept_for_longer(way):
+    first, second = graphed(waves), graphed(double)
+    for step in range(8):
+        torch.compiler.cudagraph_mark_step_begin()
+        outputs = first(data())
+        del outputs[1 if way == "release" else max(1, step) :]
+        if way == "clone":
+            outputs[1:] = map(torch.clone, outputs[1:])
+        second(outputs[0])
+
+
+@case("cudagraph-rerecord", "the same output of the same earlier call", "same clone", marks=GPU)
+def another_output(way):
+    first, second = graphed(waves), graphed(double)
+    for step in range(8):
+        torch.compiler.cudagraph_mark_step_begin()
+        outputs = first(data())
+        chosen = outputs[0 if way == "same" else step]
+        second(chosen.clone() if way == "clone" else chosen)
+
+
+@case("cudagraph-rerecord", "in the same order", marks=GPU)
+def backwards_in_turn(way):
+    fn, weight = graphed(energy), parameter()
+    weight.grad = torch.zeros_like(weight)
+    for step in range(7):
+        losses = [fn(data(), weight) for _ in range(7)]
+        for at in range(7):
+            losses[at if way else at - step].backward()
+
+
+@case("cudagraph-skipped", "limit on recordings", marks=GPU)
+def recording_limit(way):
+    # Torch 2.11 has no limit while it inlines modules.
+    with (
+        config.patch(inline_inbuilt_nn_modules=False),
+        torch._inductor.config.patch({"triton.cudagraph_unexpected_rerecord_limit": 2}),
+    ):
+        another_output(way and "clone")
 
 
 @pytest.mark.parametrize(("program", "code", "words", "ways", "line"), CASES)
@@ -499,8 +561,8 @@ def test_a_graph_that_is_only_older_than_the_last_backward_is_not_called_carried
     "program",
     [
         lambda: twice("cpu"),
-        pytest.param(lambda: fan_out(torch.cos), marks=pytest.mark.gpu),
-        pytest.param(running_average, marks=pytest.mark.gpu),
+        pytest.param(lambda: fan_out(torch.cos), marks=GPU),
+        pytest.param(running_average, marks=GPU),
     ],
     ids=["merged", "backward", "write-back"],
 )

@@ -86,6 +86,25 @@ def test_a_line_that_becomes_many_ops_is_worse_than_eager_until_it_is_disabled()
     assert not [text for text in slower(torch.compiler.disable(unrolls)) if "return sum" in text]
 
 
+def test_many_small_regions_are_worse_than_eager_until_they_are_one():
+    def layer(x):
+        return x.sin()
+
+    def step(x, in_pieces):
+        for _ in range(200):
+            if in_pieces:
+                torch._dynamo.graph_break()
+            x = layer(x)
+        return x.sum()
+
+    def fixes(in_pieces):
+        run = js.capture(step, (torch.ones(4, requires_grad=True), in_pieces), backend="aot_eager", profile=3)
+        return [each.fix.partition(" of ")[0] for each in found(run, "worse-than-eager")]
+
+    assert fixes(True) == ["Compile a larger part"]
+    assert not fixes(False)
+
+
 def test_an_output_that_needs_no_gradient_is_not_blamed():
     run = classify(lambda loss, logits: (loss, logits.argmax(1), (logits * 2).detach(), logits))
     assert [each.source.text for each in found(run, "unused-output")] == ["logits = self.head(x)"]

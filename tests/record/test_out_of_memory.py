@@ -2,8 +2,11 @@
 
 import gc
 import re
+import subprocess
+import sys
 import weakref
 from contextlib import contextmanager
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -212,6 +215,47 @@ def test_fused_adam_mends_a_step_whose_optimizer_dominates():
         assert "fused=True" in found.fix
         gc.collect()
         train(fused=True)
+
+
+FRAGMENTS = """
+import contextlib, torch, jointscope as js
+
+def mebibytes(count):
+    return torch.empty(count * 2**20, dtype=torch.uint8, device="cuda")
+
+torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
+with contextlib.suppress(torch.OutOfMemoryError), js.watch() as run:
+    kept = []
+    for _ in range(16):
+        mebibytes(60)
+        kept.append(mebibytes(32))  # splits the block that was just freed
+    mebibytes(200)
+print([each.fix for each in run.findings if each.code == "out-of-memory"])
+"""
+
+
+@pytest.mark.gpu
+def test_expandable_segments_mend_fragmentation(monkeypatch):
+    def fixes():
+        return subprocess.check_output([sys.executable, "-c", FRAGMENTS], text=True).strip()
+
+    name, value = re.search(r"Set (\w+)=(\S+) before", fixes()).groups()
+    monkeypatch.setenv(name, value)
+    assert fixes() == "[]"
+
+
+@pytest.mark.gpu
+def test_ending_another_process_mends_a_full_gpu():
+    half = torch.cuda.mem_get_info()[1] // 2
+    holds = f"import torch; x = torch.empty({half + MIB}, dtype=torch.uint8, device=0); print(); input()"
+    with subprocess.Popen([sys.executable, "-uc", holds], stdin=PIPE, stdout=PIPE) as other:
+        assert other.stdout.readline()
+        with pytest.raises(torch.OutOfMemoryError), js.watch() as run:
+            torch.empty(half, dtype=torch.uint8, device="cuda")
+        other.communicate(b"\n")
+    assert "by other processes" in finding_of(run).fix
+    torch.empty(half, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

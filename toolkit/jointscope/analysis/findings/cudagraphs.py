@@ -22,7 +22,11 @@ _CAUSES = {
         "optimizer has capturable=True, or is SGD with fused=True.",
     ),
     "alive": ("was still alive", "Release it at the same point of every step, or keep a clone instead."),
-    "pool": ("lay elsewhere in the pool", "Call the compiled functions in the same order in every step."),
+    "pool": (
+        "lay elsewhere in the pool",
+        "Pass the same output of the same earlier call in every step, or else a clone. If several forwards "
+        "await their backwards, run those in the same order in every step.",
+    ),
 }
 
 

@@ -149,7 +149,10 @@ def _slower(run: Run, profile: Profile, eager: Profile) -> Iterator[Finding]:
         for each in (profile, eager)
     )
     source, added = _most_added(compiled, plain)
-    if source and added >= max(0.5 * (sum(compiled.values()) - sum(plain.values())), 0.1 * seconds):
+    # Each further launch also costs the host time, which no span shows.
+    launches = [sum(_line(span.source) == source for span in each.spans) for each in (profile, eager)]
+    least = seconds * (0.1 if launches[0] > launches[1] else 0.5)
+    if source and added >= max(0.5 * (sum(compiled.values()) - sum(plain.values())), least):
         graphs = (graph for each in run.regions for graph in (each.forward, each.backward) if graph)
         rewritten = "as exp(cumsum(log(x)))" if "cumprod" in source.text else "with other ops"
         ops = sum(node.computes and _line(node.source) == source for graph in graphs for node in graph.nodes)
