@@ -95,6 +95,14 @@ def test_a_chains_weights_get_their_gradients_on_two_other_lanes_and_the_last_on
     assert lanes_of_gradients(512, 128) == [[0, 0, 0], [1, 2, 1, 0]]
 
 
+def test_a_bias_gets_its_gradient_on_its_weights_lane():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+        graph = backward_of(model, torch.empty(2, 64, 512)).graph
+    lanes = weight_gradients.lanes(graph, dict.fromkeys(graph.nodes, 0))
+    assert [lanes.get(node, 0) for node in graph.output_node().args[0][:8]] == [0, 0, 1, 1, 2, 2, 1, 1]
+
+
 def test_gradients_that_fill_the_device_stay():
     assert lanes_of_gradients(4096, 8192) == [[0] * 3, [0] * 4]
 

@@ -50,6 +50,11 @@ def lanes(backward: fx.Graph, present: Mapping[fx.Node, int]) -> dict[fx.Node, i
     each_gets = _FOR_A_CHAIN if len(busy) == 1 else 1
     helpers = {lane: itertools.cycle(spare[at * each_gets :][:each_gets]) for at, lane in enumerate(busy)}
     chosen = {node: lane for node in moved if (lane := next(helpers[present[node]], 0))}
+    # A bias's gradient sums what its weight's reads, so it goes along without a wait of its own.
+    read_on = {effects.base_of(each): lane for node, lane in chosen.items() for each in node.all_input_nodes}
+    for node in backward.find_nodes(op="call_function", target=torch.ops.aten.sum.dim_IntList):
+        if node not in critical and (lane := read_on.get(effects.base_of(node.all_input_nodes[0]), 0)):
+            chosen[node] = lane
     for node in backward.nodes:
         feeding = [source for source in node.all_input_nodes if source in chosen]
         if feeding and node.op == "call_function":
