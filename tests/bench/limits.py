@@ -82,8 +82,8 @@ class Loop(turns.Worker, Listener):
         """Returns the losses."""
         self.model.cuda()
         is_short = self.variant.held_to or (self.variant.model == "unmasked" and "memory=" not in self.name)
-        for _ in range(3 if is_short else (20 if "memory=" in self.name else 50) - len(self.losses)):
-            rate = 1e6 * self.batch[1].numel() / microseconds(self.recorded_step, 1)
+        steps = 3 if is_short else (20 if "memory=" in self.name else 50) - len(self.losses)
+        rate = 1e6 * self.batch[1].numel() / min(microseconds(self.recorded_step, 1) for _ in range(steps))
         self.say(f"batch {len(self.batch[0])}, {self.memory()}, {rate:,.0f} labels a second")
         self.make_room()
         return self.losses

@@ -62,6 +62,16 @@ def test_what_would_not_pay_stays_on_the_callers_stream(build, shape):
     assert set(lanes_of_products(build, *shape)) == {0}
 
 
+def test_each_branch_of_a_googlenet_block_gets_a_lane_with_its_pooling():
+    with torch.device("meta"):
+        block = torchvision.models.GoogLeNet(aux_logits=False, init_weights=False).inception3a
+        stem = nn.Conv2d(3, 192, 1)
+        graph = make_fx(lambda x: block(stem(x)))(torch.empty(1, 3, 28, 28)).graph
+    lanes = branches.lanes(graph)
+    found = [lanes[node] for node in graph.nodes if node.name.startswith(("convolution", "max_pool", "cat"))]
+    assert found == [0, 0, 1, 1, 2, 2, 3, 3, 0]
+
+
 @pytest.mark.parametrize(("rows", "share"), [(128, 0.25), (1024, 1.0)])
 def test_a_lanes_products_take_their_share_or_what_they_can_fill(rows, share):
     graph = make_fx(torch.mm)(*(torch.empty(each, 512, device="meta") for each in (rows, 512))).graph
@@ -210,6 +220,15 @@ def test_branches_and_weight_gradients_train_as_eager_does(how, streams_win):
     assert how == "channels first" or all("streams" in each.way for each in run.streams.choices)
     if how in ("js.graphed", "reduce-overhead"):
         assert run.cudagraphs.events[-1].kind == "replay"
+
+
+@pytest.mark.gpu
+def test_streams_add_no_kernel_but_the_join_and_a_constant_for_each(streams_win):
+    model = Inception().cuda().to(torch.bfloat16, memory_format=torch.channels_last)
+    x = torch.randn(4, 8, 16, 16, device="cuda").to(torch.bfloat16, memory_format=torch.channels_last)
+    ours, plain = (js.capture(fn, (x,), profile=1) for fn in (js.compile(model, streams="auto"), model))
+    assert len({span.stream for span in ours.profile.spans}) >= 4
+    assert len(ours.profile.spans) <= len(plain.profile.spans) + 2 * len(model.branches)
 
 
 @pytest.mark.gpu

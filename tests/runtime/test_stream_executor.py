@@ -1,6 +1,7 @@
 """js.compile against eager. The CPU runs the same pieces, in order."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -85,6 +86,31 @@ def test_each_saved_view_of_one_tensor_is_kept_for_its_reader():
     }
     assert len(read) == 6
     assert read <= kept
+
+
+def test_ops_that_can_fuse_share_a_segment():
+    sides, weight = new_streams("cpu", 3), leaf(4, 4)
+
+    def fn(x, total):
+        with sides[0]:
+            first = x @ weight
+            total.add_(first.detach())
+            positive = first > 0
+        with sides[1]:
+            second = first.t() @ weight
+        partial = first + second
+        with sides[2]:
+            third = second @ x
+        return partial + third + x @ second, positive
+
+    forward = js.capture(annotated(fn), (leaf(4, 4), torch.zeros(4, 4))).regions[0].forward
+    ops = [node for node in forward.nodes if node.op.startswith("aten.") and node.computes]
+    segments = [
+        " ".join(node.op.split(".")[1] for node in run)
+        for _, run in itertools.groupby(ops, lambda node: node.stream)
+    ]
+    assert set(segments[0].split()) >= {"add", "copy_", "gt", "mm"}
+    assert segments[-1].endswith("add add add")
 
 
 def test_a_result_is_kept_for_the_caller():

@@ -96,7 +96,8 @@ def test_random_delays_expose_a_wait_that_is_taken_out(monkeypatch, position):
         return executor(module, *rest)
 
     monkeypatch.setattr(stream_passes, "Executor", without_a_wait)
-    assert any(wrong_steps("aot_eager"))
+    # The driver may put two streams in one hardware queue, which orders them. Each try makes other streams.
+    assert any(any(wrong_steps("aot_eager")) for _ in range(3))
 
 
 @pytest.mark.parametrize("keeps", [True, False])

@@ -16,6 +16,15 @@ def assign_backward(joint: fx.Graph) -> None:
         node.meta[backward_streams.RULE] = rule
 
 
+def assign_backward_of_lanes(joint: fx.Graph) -> None:
+    """As `assign_backward`, but the caller's stream counts as chosen, so that a chain of sums stays whole."""
+    for node, (stream, rule) in reversed(backward_streams.decide(joint).items()):
+        user = min(node.users, default=node)
+        follows_user = rule != "forward op" and has_stream_set(user)
+        set_stream(node, stream_of(user) if follows_user else stream)
+        node.meta[backward_streams.RULE] = "first user" if follows_user else rule
+
+
 def assign_remaining(graph: fx.Graph) -> None:
     """A node that the compiler added gets the stream of its users, or else that of its inputs."""
     ops = [node for node in graph.nodes if node.op == "call_function"]

@@ -13,6 +13,7 @@ from jointscope.measure import costs
 
 MAX_STREAMS = 8
 _MIN_IDLE_SECONDS = 5e-6  # less does not repay a fork and a join
+_NORM_SECONDS = 5e-6  # a norm takes about three kernels, and at least their launches leave the GPU idle
 _MIN_IDLE_SHARE = 0.03  # of all heavy ops' time. Less is not worth a second compile and a trial.
 
 
@@ -38,7 +39,8 @@ def lanes(graph: fx.Graph, *, is_joint: bool = False) -> dict[fx.Node, int]:
     branches = _branches(bits, ancestors)
     model = costs.CostModel(fx_meta.device_of(graph))
     if len(branches) > 1:
-        _choose_lanes(_overlapping(branches, bits, ancestors, model), bits, ancestors, model)
+        idle = {node: model.idle_seconds(node) + _NORM_SECONDS * _is_normalised(node) for node in bits}
+        _choose_lanes(_overlapping(branches, bits, ancestors, idle), bits, ancestors, model)
     chosen = {node: branch.lane for branch in branches for node in branch.ops}
     if not is_worthwhile([node for node, lane in chosen.items() if lane], list(bits), model):
         return dict.fromkeys(ops, 0)
@@ -57,6 +59,10 @@ def share_of_device(run: fx.Graph, lanes: int) -> float:
     return max(1 / lanes, *map(costs.share_of_device, heavy)) if has_matmul else 1.0
 
 
+def _is_normalised(op: fx.Node) -> bool:
+    return any("_norm" in (fx_meta.decomposed_from(user) or fx_meta.op_name(user)) for user in op.users)
+
+
 def _branches(bits: dict[fx.Node, int], ancestors: dict[fx.Node, int]) -> list[_Branch]:
     branches: list[_Branch] = []
     # An op continues a branch if its heavy ancestors are exactly that branch's last op and its ancestors.
@@ -71,10 +77,12 @@ def _branches(bits: dict[fx.Node, int], ancestors: dict[fx.Node, int]) -> list[_
 
 
 def _overlapping(
-    branches: list[_Branch], bits: dict[fx.Node, int], ancestors: dict[fx.Node, int], model: costs.CostModel
+    branches: list[_Branch],
+    bits: dict[fx.Node, int],
+    ancestors: dict[fx.Node, int],
+    idle: dict[fx.Node, float],
 ) -> list[_Branch]:
     """Those that leave the GPU idle while another such could run."""
-    idle = {node: model.idle_seconds(node) for node in bits}
 
     def idle_beside(branch: _Branch, other: _Branch) -> float:
         head = other.ops[0]
@@ -110,8 +118,14 @@ def _choose_lanes(
 
 def _with_light_ops(ops: list[fx.Node], chosen: dict[fx.Node, int]) -> dict[fx.Node, int]:
     """Any other op gets the lane of its inputs, or else of its users. If those differ, it gets lane 0."""
+    leads_to: dict[fx.Node, set[int]] = {}
+    for node in reversed(ops):
+        after = {lane for user in node.users for lane in leads_to.get(user, ())}
+        leads_to[node] = {chosen[node]} if node in chosen else after
     for node in ops:
         feeding = {chosen[source] for source in node.all_input_nodes if source in chosen}
+        if feeding == {0} and len(leads_to[node]) == 1:  # it opens a branch, as a pooling may
+            feeding = leads_to[node]
         if feeding and node not in chosen and fx_meta.tensors_of(node):
             chosen[node] = feeding.pop() if len(feeding) == 1 else 0
     for node in reversed(ops):

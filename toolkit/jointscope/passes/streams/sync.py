@@ -76,8 +76,10 @@ def commands_of(module: fx.GraphModule, phase: Phase) -> list[Command]:
 def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
     """Gathers each stream's ops for as long as no other stream needs them, so that they can fuse."""
     waits = missing_waits(commands)
-    awaited = {wait.earlier for wait in waits}
-    waiting = {wait.later for wait in waits}
+    awaited = {commands[wait.earlier].node for wait in waits}
+    waits_of = defaultdict(list)
+    for wait in waits:
+        waits_of[wait.later].append(nodes.get(commands[wait.earlier].node))
     closed: list[_Run] = []
     growing: dict[str | None, _Run] = defaultdict(list)
 
@@ -97,9 +99,13 @@ def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
 
     for at, op in enumerate(commands[1:], 1):
         node = nodes[op.node]
-        if at in waiting:  # short ops may as well wait too, and fuse with this one
+        if at in waits_of:  # short ops may as well wait too, and fuse with this one
             close(op.stream, is_long)
-        needed = {id(run_of[source]) for source in _sources(node) if source in run_of}
+        can_fuse = effects.is_pointwise(node) or effects.is_reduction(node)
+        if at in waits_of or (is_long(op) and not can_fuse):  # either would delay the stream that waits
+            close(op.stream, lambda earlier: earlier.node in awaited)
+        sources = [*_sources(node), *waits_of.get(at, ())]
+        needed = {id(run_of[source]) for source in sources if source in run_of}
         for other in [stream for stream in growing if stream != op.stream]:
             # No wait is needed for shapes, random ops or collectives, but the order of launch counts.
             if id(growing[other]) in needed:
@@ -108,8 +114,6 @@ def _runs(commands: Sequence[Command], nodes: dict[str, fx.Node]) -> list[_Run]:
                 close(other, lambda earlier: _keeps_launch_order(nodes[earlier.node]))
         growing[op.stream].append(op)
         run_of[node] = growing[op.stream]
-        if at in awaited:
-            close(op.stream)
     return [*closed, *filter(None, growing.values())]
 
 

@@ -28,7 +28,9 @@ def split_convolutions(backward: fx.Graph) -> None:
         if of_input and of_weight:
             values, mask = fx_meta.value_of(node), [False, True, of_bias]
             name = f"{node.name}_weight"
-            weight = editing.insert(node, node, name, _CONVOLUTION, *given, mask, value=(None, *values[1:]))
+            weight = editing.insert(
+                node.next, node, name, _CONVOLUTION, *given, mask, value=(None, *values[1:])
+            )
             node.args = (*given, [True, False, False])
             node.meta["val"] = values[0], None, None
             for user in [each for each in node.users if each.target is operator.getitem and each.args[1]]:

@@ -16,7 +16,7 @@ from jointscope.internals.listener import listeners
 from jointscope.internals.patches import dynamo
 from jointscope.internals.streams import Stream
 from jointscope.model.records import Phase, StreamChoice
-from jointscope.passes.streams import assign, branches, stream_code, sync, weight_gradients
+from jointscope.passes.streams import assign, branches, order, stream_code, sync, weight_gradients
 from jointscope.passes.streams.stream_code import StreamError
 from jointscope.runtime.compile.executor import Executor
 from jointscope.runtime.compile.trial import ONE_STREAM, Fastest
@@ -35,7 +35,7 @@ class StreamPasses:
             self._assign(branches.lanes(joint.graph, is_joint=True))
         if not assign.side_streams(joint.graph):
             return False
-        assign.assign_backward(joint.graph)
+        (assign.assign_backward_of_lanes if self.is_auto else assign.assign_backward)(joint.graph)
         assign.assign_remaining(joint.graph)
         backends.cse_within_groups(joint, assign.stream_key)
         return True
@@ -103,6 +103,7 @@ class StreamPasses:
         present = {node: numbers.get(streams.stream_of(node), 0) for node in backward.nodes}  # type: ignore[arg-type]
         if moved := weight_gradients.lanes(backward, present):
             self._assign({node: lane for node, lane in present.items() if node.op == "call_function"} | moved)
+            order.delay(backward, moved)  # what is recomputed for them can then fuse with the ops that follow
 
     def _assign(self, lanes: Mapping[fx.Node, int]) -> None:
         names = {lane: self._named(lane) for lane in sorted(set(lanes.values()) - {0})}
@@ -121,6 +122,7 @@ def _synchronise(module: fx.GraphModule, phase: Phase) -> None:
             "compiled function, or pass streams=None to run on one."
         )
     assign.assign_remaining(module.graph)
+    order.keep_fusions(module.graph)
     sync.synchronise(module, phase)
     if races(sync.commands_of(module, phase)):
         raise StreamError(
