@@ -259,6 +259,87 @@ def test_waits_beyond_a_graph_break_raise_no_alarm(device, pair):
     assert sum("across graph breaks" in gap for gap in run.unchecked) == 2
 
 
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("kind", ["asked for", "print", "item", "a call"])
+def test_a_wait_is_followed_across_a_graph_break(device, pair, kind, waits):
+    left, right = pair
+    hidden = torch.compiler.disable(lambda: device == "cuda" and right.wait_stream(left))
+
+    def fn(x, weight):
+        count = x.sum()
+        with left:
+            parts = {"wave": x.sin()[1:]}
+        if kind == "asked for":
+            torch._dynamo.graph_break()
+        elif kind == "print":
+            print("halfway")
+        elif kind == "item":
+            count.item()
+        else:
+            hidden()
+        if waits:
+            right.wait_stream(left)
+        with right:
+            return parts["wave"] * weight
+
+    compiled = js.compile(fn, backend="aot_eager", streams="annotated")
+    run = js.capture(compiled, (leaf(4, device=device), leaf(3, device=device)))
+    found = races(run, "Your code")
+    assert len(found) == (kind != "a call" and not waits)
+    for race in found:
+        assert race.source.text == 'return parts["wave"] * weight'
+        assert race.fix.startswith("Add right.wait_stream(left) before")
+    # Only an asked-for break is known to read nothing that the side stream still writes.
+    relies = any("the caller's stream for left" in gap for gap in run.unchecked)
+    assert relies == (kind != "asked for")
+
+
+def test_a_region_without_streams_races_with_one_two_breaks_before(device, pair):
+    def fn(x):
+        with pair[0]:
+            wave = x.sin()
+        torch._dynamo.graph_break()
+        x = x.cos()
+        torch._dynamo.graph_break()
+        return x + wave
+
+    (race,) = races(js.capture(fn, (torch.ones(4, device=device),), backend="aot_eager"))
+    assert race.source.text == "return x + wave"
+    assert "reads `wave` while sin on pair[0]" in race.message
+
+
+def test_a_stream_that_each_call_makes_anew_raises_no_alarm_after_a_break(device, pair):
+    def fn(x):
+        side = torch.Stream(device=device)
+        with side:
+            wave = x.sin()
+        torch._dynamo.graph_break()
+        with side:
+            return wave.cos()
+
+    assert not races(js.capture(fn, (torch.ones(4, device=device),), backend="aot_eager"))
+
+
+@pytest.mark.gpu
+def test_a_fork_before_a_break_and_a_join_after_it_leave_nothing_unchecked():
+    side = torch.cuda.Stream()
+
+    def fn(x, weight):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            wave = x.sin()
+        torch._dynamo.graph_break()
+        with torch.cuda.stream(side):
+            wave = wave * weight
+        torch.cuda.current_stream().wait_stream(side)
+        return wave + 1
+
+    compiled = js.compile(fn, backend="aot_eager", streams="annotated")
+    run = js.capture(compiled, (leaf(4, device="cuda"), leaf(4, device="cuda")))
+    assert not races(run)
+    assert not run.unchecked
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("forks", "joins"), [(False, True), (True, False), (True, True)])
 def test_the_callers_stream_at_entry_and_exit(forks, joins):

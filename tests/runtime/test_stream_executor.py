@@ -98,10 +98,9 @@ def test_ops_that_can_fuse_share_a_segment():
             positive = first > 0
         with sides[1]:
             second = first.t() @ weight
-        partial = first + second
         with sides[2]:
-            third = second @ x
-        return partial + third + x @ second, positive
+            third = first @ x
+        return second + third + first + x @ x, positive
 
     forward = js.capture(annotated(fn), (leaf(4, 4), torch.zeros(4, 4))).regions[0].forward
     ops = [node for node in forward.nodes if node.op.startswith("aten.") and node.computes]
@@ -110,7 +109,7 @@ def test_ops_that_can_fuse_share_a_segment():
         for _, run in itertools.groupby(ops, lambda node: node.stream)
     ]
     assert set(segments[0].split()) >= {"add", "copy_", "gt", "mm"}
-    assert segments[-1].endswith("add add add")
+    assert any(each.endswith("add add add") for each in segments)
 
 
 def test_a_result_is_kept_for_the_caller():

@@ -7,6 +7,7 @@ from typing import Literal
 
 from jointscope.analysis import happens_before
 from jointscope.analysis.happens_before import Conflict
+from jointscope.model.frames import Stretch
 from jointscope.model.records import CALLER, Command, Graph, Region
 
 # All but "user" are the compiler's fault. findings/streams.py has a sentence for each.
@@ -45,6 +46,22 @@ def races_of(region: Region) -> list[Race]:
         if cause != "user":
             found.append(_race(compiled, conflict, cause))
     return found
+
+
+def races_across(stretch: Stretch) -> Iterator[tuple[str, str, Race]]:
+    """The user's races in it, each after the compile ids of its earlier and its later command."""
+
+    def place(command: Command) -> int:
+        """All calls, then the bodies, then all returns. An event without a node is the caller's own."""
+        assumed = {"record": 1, "wait": 3} if not command.node else {}
+        return ({"enter": 0, "leave": 4} | assumed).get(command.action, 2)
+
+    named = [(name, command) for name, commands in stretch.parts for command in commands]
+    # The last return comes first, since the wait that it lacks mostly covers those of the others.
+    ends = [each for each in reversed(named) if each[1].action == "leave"]
+    names, joined = zip(*sorted(named, key=lambda each: place(each[1]))[: -len(ends)], *ends, strict=True)
+    for each in happens_before.races_to_report(joined, whole_stream=True):
+        yield names[each.earlier], names[each.later], _race(joined, each, "user")
 
 
 def _race(commands: Sequence[Command], conflict: Conflict, cause: Cause) -> Race:

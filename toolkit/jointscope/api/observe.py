@@ -180,7 +180,8 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
     findings += profile_findings(run, observed.waste, observed.frames)
     run = replace(run, findings=findings)
     run = with_saved_findings(run)
-    return with_stream_findings(run, is_whole=not any(frame.breaks for frame in observed.frames))
+    is_whole = not any(frame.breaks for frame in observed.frames)
+    return with_stream_findings(run, is_whole, observed.stretches)
 
 
 def _caller() -> records.Source | None:

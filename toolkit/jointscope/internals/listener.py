@@ -66,6 +66,8 @@ class DynamoGraph:
     backend: str
     inputs: dict[str, GraphInput]  # by placeholder name
     functions: list[FunctionCall]
+    # A listener may add to these. Each gets the results of the first call, and None at the second.
+    on_results: list[Callable[[Sequence[Any] | None], None]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jointscope.model.records import Phase, Source
+from jointscope.model.records import Command, Phase, Source
 
 # "carried" is a tensor whose autograd graph an earlier backward has freed.
 Guarded = Literal["parameter", "tensor", "carried", "other"]
@@ -61,6 +61,14 @@ class DdpSplit:
 
     pieces: int
     bucket_bytes: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive regions of one function, by compile id, with commands that number their memory alike."""
+
+    parts: tuple[tuple[str, tuple[Command, ...]], ...]
+    has_reads_between: bool = False  # a break reads a tensor, and it is not known which
 
 
 @dataclass(frozen=True)

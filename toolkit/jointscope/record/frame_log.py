@@ -13,7 +13,7 @@ from jointscope.internals import allocations
 from jointscope.internals.listener import KernelAccess
 from jointscope.measure.triton_launches import Timings
 from jointscope.model.cudagraphs import Skip
-from jointscope.model.frames import Frame
+from jointscope.model.frames import Frame, Stretch
 from jointscope.model.hazards import BackwardAutocast, Redrawn
 from jointscope.model.records import (
     CALLER,
@@ -33,6 +33,7 @@ from jointscope.record import saved
 from jointscope.record.functions import with_bodies_from
 from jointscope.record.graphs import GraphConverter
 from jointscope.record.lowering import Lowering
+from jointscope.record.stretches import Trail
 
 
 @dataclass(eq=False)
@@ -51,6 +52,7 @@ class FrameLog:
     access: dict[tuple[int, int], KernelAccess] = field(default_factory=dict)
     timings: Timings = field(default_factory=dict)
     schedule: Schedule | None = None
+    trail: Trail | None = None  # until its graph is traced, that of the region before
     cudagraph_skips: dict[Skip, None] = field(default_factory=dict)
     # For each name of a module, a variable of the frame and the path from that. Other calls may have others.
     module_paths: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -161,13 +163,10 @@ class FrameLog:
         return self.frame.name
 
     def _schedule(self, lowering: Lowering, labels: dict[str, str]) -> Schedule | None:
-        def labelled(commands: Iterable[Command]) -> tuple[Command, ...]:
-            return tuple(replace(command, stream=labels.get(command.stream or "")) for command in commands)
-
-        compiled = labelled(itertools.chain(*lowering.commands.values()))
+        compiled = _labelled(itertools.chain(*lowering.commands.values()), labels)
         if self.schedule is None or not (self.schedule.written or compiled):
             return None
-        return replace(self.schedule, written=labelled(self.schedule.written), compiled=compiled)
+        return replace(self.schedule, written=_labelled(self.schedule.written, labels), compiled=compiled)
 
     def _with_access(self, kernel: Kernel, lowering: Lowering) -> Kernel:
         """Adds which arguments the kernel reads and writes, and which of those the compiler copies."""
@@ -196,6 +195,21 @@ class FrameLog:
                 config = next((each for each in kernel.configs if set(each.split(", ")) <= settings), None)
                 return replace(kernel, binary=replace(binary, config=config))
         return kernel
+
+
+def _labelled(commands: Iterable[Command], labels: dict[str, str]) -> tuple[Command, ...]:
+    return tuple(replace(command, stream=labels.get(command.stream or "")) for command in commands)
+
+
+def stretches(logs: list[FrameLog], labels: dict[str, str]) -> tuple[Stretch, ...]:
+    """For each region with streams, the longest stretch that it is in, if that crosses a graph break."""
+    found = (log.trail.stretch for log in logs if log.trail and log.dynamo)
+    longest = {each.parts[0][0]: each for each in sorted(found, key=lambda each: len(each.parts))}
+    return tuple(
+        replace(each, parts=tuple((name, _labelled(commands, labels)) for name, commands in each.parts))
+        for each in longest.values()
+        if len(each.parts) > 1
+    )
 
 
 def stream_labels(logs: list[FrameLog]) -> dict[str, str]:

@@ -16,6 +16,7 @@ _WIDTH_INCHES = 11
 _BAR = 0.5  # the height of a bar, in rows
 # The share of the axis that one letter of an op's name takes.
 _LETTER = 0.011
+_MAX_OUTLINED = 300
 
 
 def figure(title: str, commands: Sequence[Command], kernels: Sequence[MeasuredKernel]) -> Figure:
@@ -82,7 +83,9 @@ def _draw_plan(axes: Axes, commands: Sequence[Command], fills: dict[str, str]) -
 def _draw_kernels(axes: Axes, kernels: Sequence[MeasuredKernel], fills: dict[str, str]) -> None:
     for row, (name, fill) in enumerate(fills.items()):
         bars = [(kernel.start, kernel.microseconds) for kernel in kernels if kernel.stream == name]
-        axes.broken_barh(bars, (row - _BAR / 2, _BAR), facecolor=fill, edgecolor=MUTED, linewidth=0.5)
+        # Outlines would hide the colour of many thin bars, but the caller's are white.
+        edge = fill if len(kernels) > _MAX_OUTLINED and name != CALLER else MUTED
+        axes.broken_barh(bars, (row - _BAR / 2, _BAR), facecolor=fill, edgecolor=edge, linewidth=0.5)
     overlap = lanes.overlap(kernels) or 1.0
     axes.set_title(
         f"the step's {len(kernels):,} kernels as measured: {overlap:.2f} at once, on average", loc="left"

@@ -1,11 +1,12 @@
 """Findings on races between CUDA streams, and on stream annotations that the backend ignores."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from jointscope.analysis.races import Cause, Race, mark_races, races_of
-from jointscope.model.records import CALLER, Command, Finding, Graph, Region, Run, Severity
+from jointscope.analysis.races import Cause, Race, mark_races, races_across, races_of
+from jointscope.model.frames import Stretch
+from jointscope.model.records import CALLER, Command, Finding, Graph, Region, Run, Severity, find_region
 
 _JS_COMPILE = 'js.compile(fn, streams="annotated")'
 _OMISSIONS: dict[Cause, str] = {
@@ -23,15 +24,29 @@ _MAX_LISTED = 4
 _MAX_FINDINGS = 20
 
 
-def with_stream_findings(run: Run, is_whole: bool) -> Run:
+def with_stream_findings(run: Run, is_whole: bool, stretches: Sequence[Stretch]) -> Run:
     """`is_whole` means that there was no graph break, so no unseen wait can run between two regions."""
     regions = []
     findings = [*run.findings]
     unchecked = [*run.unchecked]
+    across = {stretch: list(races_across(stretch)) for stretch in stretches}
+    findings += _across_breaks(run, [each for races in across.values() for each in races])
+    # Where nothing runs at the breaks, only the ends of the whole stretch are left to the calling code.
+    at_ends = {
+        name: [
+            race
+            for earlier, later, race in races
+            if race.is_with_caller and name == (earlier if race.later.action == "leave" else later)
+        ]
+        for stretch, races in across.items()
+        for name, _ in stretch.parts
+        if not stretch.has_reads_between
+    }
     for region in run.regions:
         if region.schedule:
             races = races_of(region)
             unsure = [race for race in races if not is_whole and _may_wait_outside(race)]
+            unsure = at_ends.get(region.compile_id, unsure)
             groups = _grouped(race for race in races if is_whole or not _may_wait_outside(race))
             findings += (_race_finding(run, region, group) for group in groups[:_MAX_FINDINGS])
             findings += _ignored(run, region)
@@ -48,6 +63,14 @@ def with_stream_findings(run: Run, is_whole: bool) -> Run:
         findings=tuple(dict.fromkeys(findings)),
         unchecked=tuple(dict.fromkeys(unchecked)),
     )
+
+
+def _across_breaks(run: Run, races: list[tuple[str, str, Race]]) -> Iterator[Finding]:
+    crossing = [each for each in races if each[0] != each[1] and not each[2].is_with_caller]
+    for earlier, later, race in crossing[:_MAX_FINDINGS]:
+        first, second = find_region(run, earlier), find_region(run, later)
+        if first and second:  # the tensor has the later one's name, and that may have no streams of its own
+            yield _race_finding(run, replace(second, schedule=second.schedule or first.schedule), [race])
 
 
 def _may_wait_outside(race: Race) -> bool:
@@ -172,7 +195,7 @@ def _unchecked(region: Region, unsure: list[Race]) -> Iterator[str]:
     assert region.schedule
     if unsure:
         waits = ", ".join(_waits(unsure))
-        yield f"Waits are not followed across graph breaks. {region.name} relies on those of {waits}."
+        yield f"Not all waits are followed across graph breaks. {region.name} relies on those of {waits}."
     if region.schedule.honoured is None:
         yield f"Whether the {region.backend} backend runs ops on their streams is not known."
     if region.backward and not any(command.phase == "backward" for command in region.schedule.compiled):

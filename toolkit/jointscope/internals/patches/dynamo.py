@@ -18,7 +18,14 @@ from torch._guards import CompileContext, TracingContext
 
 from jointscope.internals import errors
 from jointscope.internals.failed_guards import failed_guards
-from jointscope.internals.listener import DynamoGraph, FrameStart, FunctionCall, GraphInput, Listener
+from jointscope.internals.listener import (
+    DynamoGraph,
+    FrameStart,
+    FunctionCall,
+    GraphInput,
+    Listener,
+    call_or_report,
+)
 from jointscope.internals.patches import calls, table
 from jointscope.model.frames import DdpSplit
 
@@ -120,6 +127,8 @@ def observe(stack: ExitStack, listener: Listener) -> None:
         compiled = original(output, module, examples)
         if (splitter := _ddp_optimizer(output)) and len(splitter.buckets) > 1:
             listener.on_ddp_split(DdpSplit(len(splitter.buckets), splitter.bucket_bytes_cap))
+        if graph.on_results and ends_at_graph_break(module):
+            return _reporting_results(compiled, graph.on_results)
         return compiled
 
     table.FRAMES.observe(stack, "_compile", compile_frame)
@@ -127,6 +136,18 @@ def observe(stack: ExitStack, listener: Listener) -> None:
     table.GRAPH_BREAKS.observe(stack, "log_graph_break", log_break)
     table.FUNCTIONS.observe(stack, "call_apply", apply_function)
     table.FRAMES.observe(stack, "call_user_compiler", call_backend)
+
+
+def _reporting_results(compiled: Callable[..., Any], callbacks: list[Callable[[Any], None]]) -> Any:
+    numbers = itertools.count()
+
+    def call(*args: Any) -> Any:
+        results, number = compiled(*args), next(numbers)
+        for callback in callbacks if number < 2 else ():
+            call_or_report(callback, None if number else results)
+        return results
+
+    return call
 
 
 def _ddp_optimizer(output: OutputGraph) -> DDPOptimizer | None:
