@@ -308,6 +308,42 @@ def test_a_region_without_streams_races_with_one_two_breaks_before(device, pair)
     assert "reads `wave` while sin on pair[0]" in race.message
 
 
+def test_a_continuation_that_a_later_call_compiles_is_owned_up_to(device, pair):
+    def fn(x, waits):
+        with pair[0]:
+            wave = torch.ones(4, device=device).sin()
+        torch._dynamo.graph_break()
+        if waits:
+            pair[0].synchronize()
+        return wave + x
+
+    compiled, x = js.compile(fn, backend="aot_eager", streams="annotated"), torch.ones(4, device=device)
+    with js.watch() as run:
+        compiled(x, True)
+        compiled(x, False)
+    assert any("the caller's stream for pair[0]" in gap for gap in run.unchecked)
+
+
+def test_a_break_in_a_lambda_may_hide_a_wait(device, pair):
+    def fn(x):
+        with pair[0]:
+            wave = x.sin()
+        (lambda: (torch._dynamo.graph_break(), pair[0].synchronize()))()
+        return wave + 1
+
+    assert not races(js.capture(fn, (torch.ones(4, device=device),), backend="aot_eager"))
+
+
+def test_a_race_under_vmap(device, pair):
+    def fn(x):
+        with pair[0]:
+            wave = x.sin()
+        return torch.vmap(torch.cos)(wave)
+
+    (race,) = between_ops(fn, torch.ones(4, 4, device=device))
+    assert race.source.text == "return torch.vmap(torch.cos)(wave)"
+
+
 def test_a_stream_that_each_call_makes_anew_raises_no_alarm_after_a_break(device, pair):
     def fn(x):
         side = torch.Stream(device=device)

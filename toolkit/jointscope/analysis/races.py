@@ -50,16 +50,16 @@ def races_of(region: Region) -> list[Race]:
 
 def races_across(stretch: Stretch) -> Iterator[tuple[str, str, Race]]:
     """The user's races in it, each after the compile ids of its earlier and its later command."""
-
-    def place(command: Command) -> int:
-        """All calls, then the bodies, then all returns. An event without a node is the caller's own."""
-        assumed = {"record": 1, "wait": 3} if not command.node else {}
-        return ({"enter": 0, "leave": 4} | assumed).get(command.action, 2)
-
     named = [(name, command) for name, commands in stretch.parts for command in commands]
+
+    def assumed(action: str) -> list[tuple[str, Command]]:
+        """What the caller does has no node."""
+        return [each for each in named if each[1].action == action and not each[1].node]
+
+    body = [each for each in named if each[1].node]
     # The last return comes first, since the wait that it lacks mostly covers those of the others.
-    ends = [each for each in reversed(named) if each[1].action == "leave"]
-    names, joined = zip(*sorted(named, key=lambda each: place(each[1]))[: -len(ends)], *ends, strict=True)
+    ordered = *assumed("enter"), *assumed("record"), *body, *assumed("wait"), *reversed(assumed("leave"))
+    names, joined = zip(*ordered, strict=True)
     for each in happens_before.races_to_report(joined, whole_stream=True):
         yield names[each.earlier], names[each.later], _race(joined, each, "user")
 

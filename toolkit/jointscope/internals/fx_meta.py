@@ -141,6 +141,8 @@ def storage_bytes(tensor: Tensor) -> int:
 
 def storage_of(tensor: Tensor) -> object:
     """Equal for a tensor and its views."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # under vmap or grad
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else id(tensor)
 
 

@@ -68,7 +68,7 @@ class Stretch:
     """Consecutive regions of one function, by compile id, with commands that number their memory alike."""
 
     parts: tuple[tuple[str, tuple[Command, ...]], ...]
-    has_reads_between: bool = False  # a break reads a tensor, and it is not known which
+    is_complete: bool  # no break reads its tensors, and no other region continues one of these
 
 
 @dataclass(frozen=True)

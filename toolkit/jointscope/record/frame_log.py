@@ -203,7 +203,7 @@ def _labelled(commands: Iterable[Command], labels: dict[str, str]) -> tuple[Comm
 
 def stretches(logs: list[FrameLog], labels: dict[str, str]) -> tuple[Stretch, ...]:
     """For each region with streams, the longest stretch that it is in, if that crosses a graph break."""
-    found = (log.trail.stretch for log in logs if log.trail and log.dynamo)
+    found = (log.trail.stretch() for log in logs if log.trail and log.dynamo)
     longest = {each.parts[0][0]: each for each in sorted(found, key=lambda each: len(each.parts))}
     return tuple(
         replace(each, parts=tuple((name, _labelled(commands, labels)) for name, commands in each.parts))

@@ -157,8 +157,9 @@ class Recorder(Listener):
         shares_code = wraps is not None and history.is_first_use_of_shared_code(frame, wraps)
         described = Frame(name, source, shares_code=shares_code)
         log = self._by_id[frame.compile_id] = FrameLog(frame.compile_id, described, id(frame.module))
-        if before and before[0].trail:
-            log.trail = before[0].trail.across(before[0].frame.breaks, calls.original_code(frame.code))
+        trail = before[0].trail if before else None
+        if before and trail and trail.cross(before[0].frame.breaks, calls.original_code(frame.code)):
+            log.trail = trail
         self._compiling[frame.compile_id] = log
         self.frame_logs.append(log)
         entry.reached_compiler = True

@@ -12,6 +12,7 @@ from typing import Any
 from jointscope.fx.commands import CommandBuilder
 from jointscope.internals import autograd, fx_meta, streams
 from jointscope.internals.listener import DynamoGraph
+from jointscope.internals.patches import calls
 from jointscope.model.frames import Break, Stretch
 from jointscope.model.records import Command
 
@@ -22,7 +23,7 @@ _HOST_WAIT = (Command("record", "break", event="break"), Command("synchronize", 
 
 
 class Trail:
-    """A region and those before it. `memory` has the number for each storage that they take or return."""
+    """A region and those before it. `_memory` has the number for each storage that they take or return."""
 
     def __init__(
         self,
@@ -32,45 +33,46 @@ class Trail:
         written: Sequence[Command],
         before: "Trail | None",
     ) -> None:
-        self.memory: dict[object, int] = dict(before.memory) if before else {}
+        self._first: Trail = before._first if before else self
+        self._memory: dict[object, int] = dict(before._memory) if before else {}
         self._free_number: int = before._free_number if before else 0
         self._outputs = builder.outputs
         self._numbers: dict[int, int] = {}
+        self._is_complete = True  # of the first trail, for all that continue it
+        self._is_in_first_call = False
+        inherited = {*self._memory.values()}
         for name, given in graph.inputs.items():
             self._match(given.value, builder.inputs.get(name, ()))
-        inherited = {*before.memory.values()} if before else set()
-        commands = [self._renumbered(each, inherited) for each in written]
-        self.stretch = Stretch(((compile_id, tuple(commands)),))
-        if before:
-            self.stretch = replace(before.stretch, parts=(*before.stretch.parts, *self.stretch.parts))
-        self.is_current = False
+        self._commands = [self._renumbered(each, inherited) for each in written]
+        earlier = before._parts if before else ()
+        self._parts: tuple[tuple[str, list[Command]], ...] = (*earlier, (compile_id, self._commands))
         if not _makes_streams_or_events(graph):  # each call makes others than those that were traced
             graph.on_results.append(self._on_results)
 
-    def across(self, breaks: Sequence[Break], function: CodeType) -> "Trail | None":
-        """Itself, if the region's first call has just ended at a break in `function` that hides no wait."""
-        lines = {(function.co_filename, line) for *_, line in function.co_lines()}
-        found = breaks[0] if len(breaks) == 1 else None
-        if not (self.is_current and found and found.source) or found.inside:
-            return None
-        if (found.source.file, found.source.line) not in lines:
-            return None
-        if found.kind == _ASKED_FOR:
-            return self
-        if not _ONLY_READS.search(f"{found.kind} {found.explanation}"):
-            return None
-        *earlier, (compile_id, commands) = self.stretch.parts
-        self.stretch = Stretch((*earlier, (compile_id, (*commands[:-1], *_HOST_WAIT, commands[-1]))), True)
-        return self
+    def stretch(self) -> Stretch:
+        return Stretch(tuple((name, tuple(each)) for name, each in self._parts), self._first._is_complete)
+
+    def cross(self, breaks: Sequence[Break], function: CodeType) -> bool:
+        """Tells it that `function` resumes after it. Returns whether the next region may continue it."""
+        found = breaks[0] if len(breaks) == 1 and self._is_in_first_call else None
+        if found and _is_directly_in(found, function):
+            if found.kind == _ASKED_FOR:
+                return True
+            if _ONLY_READS.search(f"{found.kind} {found.explanation}"):
+                self._commands[-1:-1] = _HOST_WAIT
+                self._first._is_complete = False
+                return True
+        self._first._is_complete = False
+        return False
 
     def _on_results(self, results: Sequence[Any] | None) -> None:
-        self.is_current = results is not None
+        self._is_in_first_call = results is not None
         for value, numbers in zip(results or (), self._outputs, strict=False):
             self._match(value, numbers)
 
     def _match(self, value: Any, numbers: Sequence[int]) -> None:
         for tensor, number in zip(autograd.plain_tensors([value]), numbers, strict=False):
-            self._numbers[number] = self.memory.setdefault(fx_meta.storage_of(tensor), self._number(number))
+            self._numbers[number] = self._memory.setdefault(fx_meta.storage_of(tensor), self._number(number))
 
     def _number(self, own: int) -> int:
         if own not in self._numbers:
@@ -83,6 +85,14 @@ class Trail:
         accesses = (replace(each, memory=self._number(each.memory)) for each in command.accesses)
         skipped = inherited if command.action in ("enter", "free") else ()
         return replace(command, accesses=tuple(each for each in accesses if each.memory not in skipped))
+
+
+def _is_directly_in(found: Break, function: CodeType) -> bool:
+    """Otherwise the whole call that has the break runs between the two regions."""
+    lines = {(function.co_filename, line) for *_, line in function.co_lines()}
+    if found.inside or not found.source or (found.source.file, found.source.line) not in lines:
+        return False
+    return calls.original_name(found.source.function) == function.co_name
 
 
 def _makes_streams_or_events(graph: DynamoGraph) -> bool:

@@ -40,7 +40,7 @@ def with_stream_findings(run: Run, is_whole: bool, stretches: Sequence[Stretch])
         ]
         for stretch, races in across.items()
         for name, _ in stretch.parts
-        if not stretch.has_reads_between
+        if stretch.is_complete
     }
     for region in run.regions:
         if region.schedule:
@@ -67,7 +67,7 @@ def with_stream_findings(run: Run, is_whole: bool, stretches: Sequence[Stretch])
 
 def _across_breaks(run: Run, races: list[tuple[str, str, Race]]) -> Iterator[Finding]:
     crossing = [each for each in races if each[0] != each[1] and not each[2].is_with_caller]
-    for earlier, later, race in crossing[:_MAX_FINDINGS]:
+    for earlier, later, race in crossing:
         first, second = find_region(run, earlier), find_region(run, later)
         if first and second:  # the tensor has the later one's name, and that may have no streams of its own
             yield _race_finding(run, replace(second, schedule=second.schedule or first.schedule), [race])
