@@ -40,7 +40,7 @@ SETS = {
             for how in ("blocks,inductor", "loss,liger")
             for more in ("", "+checkpoints")
         ),
-        "unmasked,44,blocks,memory=100%,24+expandable",
+        "unmasked,54,blocks,memory=23GiB,24+expandable",
         "unmasked,32,blocks,memory=100%,24",
     ],
 }

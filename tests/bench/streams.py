@@ -55,7 +55,8 @@ def build(name, batch):
         images = torch.randn(batch, 3, size, size).to(torch.bfloat16, memory_format=torch.channels_last)
         if name == "clip":
             tokens = torch.randint(49_000, (batch, 77))
-            model = transformers.CLIPModel(transformers.CLIPConfig()).bfloat16()
+            model = transformers.CLIPModel(transformers.CLIPConfig())
+            model.to(torch.bfloat16, memory_format=torch.channels_last)
             return model, lambda forward: forward(tokens, images, return_loss=True).loss
         options = {} if name == "resnet50" else {"aux_logits": False, "init_weights": False, "dropout": 0.0}
         model = getattr(torchvision.models, name)(**options).to(

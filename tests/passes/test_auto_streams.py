@@ -72,6 +72,20 @@ def test_each_branch_of_a_googlenet_block_gets_a_lane_with_its_pooling():
     assert found == [0, 0, 1, 1, 2, 2, 3, 3, 0]
 
 
+def test_a_counter_gets_a_lane_of_its_own():
+    with torch.device("meta"):
+        model = Towers(2, 3)
+
+        def step(x, calls):
+            result = model(x)
+            calls.copy_(calls + 1)
+            return result
+
+        graph = make_fx(step)(torch.empty(128, 512), torch.zeros(())).graph
+    (write,) = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    assert branches.lanes(graph)[write.args[1]] == 2
+
+
 @pytest.mark.parametrize(("rows", "share"), [(128, 0.25), (1024, 1.0)])
 def test_a_lanes_products_take_their_share_or_what_they_can_fill(rows, share):
     graph = make_fx(torch.mm)(*(torch.empty(each, 512, device="meta") for each in (rows, 512))).graph
@@ -216,8 +230,7 @@ def test_branches_and_weight_gradients_train_as_eager_does(how, streams_win):
     torch.testing.assert_close(found, trained(plain, with_backward(plain), layout), atol=2e-3, rtol=1e-2)
     assert not run.findings
     assert [each.phase for each in run.streams.choices] == ["forward"] * 2 + ["backward"] * 2
-    assert all("streams" in each.way or "channels-last" in each.reason for each in run.streams.choices)
-    assert how == "channels first" or all("streams" in each.way for each in run.streams.choices)
+    assert all("streams" in each.way for each in run.streams.choices)
     if how in ("js.graphed", "reduce-overhead"):
         assert run.cudagraphs.events[-1].kind == "replay"
 

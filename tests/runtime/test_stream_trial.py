@@ -56,6 +56,17 @@ def test_the_first_gradients_equal_those_of_a_plain_compile_that_came_before():
     assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
+def test_results_get_the_strides_that_backward_was_compiled_for():
+    image, mask = torch.randn(2, 3, 4, 5), torch.randn(2, 1, 7).expand(2, 6, 7)
+    ours = [image, 3, mask, image[0]]
+    padded = torch.empty(2, 1, 8)[..., :7].expand(2, 6, 7)
+    theirs = [image.contiguous(memory_format=torch.channels_last), 3, padded, image[0]]
+    found = trial.Restrided(lambda args: ours, trial._strides(theirs))([])
+    assert_close(found, ours, rtol=0, atol=0)
+    assert [found[at].stride() for at in (0, 2)] == [(60, 1, 15, 3), (8, 0, 1)]
+    assert found[3] is ours[3]
+
+
 def test_each_round_starts_from_the_callers_values():
     def append(args):
         cache, position, row = args

@@ -128,7 +128,10 @@ def _with_light_ops(ops: list[fx.Node], chosen: dict[fx.Node, int]) -> dict[fx.N
             feeding = leads_to[node]
         if feeding and node not in chosen and fx_meta.tensors_of(node):
             chosen[node] = feeding.pop() if len(feeding) == 1 else 0
+    spare = (max(chosen.values()) + 1) % MAX_STREAMS
     for node in reversed(ops):
+        if node.users and all(map(effects.mutated_inputs, node.users)) and not leads_to[node]:
+            chosen.setdefault(node, spare)  # such as a batch norm's counter, which is a kernel of its own
         fed = {chosen[user] for user in node.users if user in chosen}
         chosen.setdefault(node, fed.pop() if len(fed) == 1 else 0)
     return chosen

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ class Fastest:
         mutated: Collection[int],
         report: Callable[[StreamChoice], None],
     ) -> None:
-        self._ways = ways
+        self._ways = dict(ways)
         self._phase: Phase = phase
         self._device = device
         self._mutated = mutated
@@ -67,13 +68,31 @@ class Fastest:
     def _time_all(self, args: Sequence[Any]) -> tuple[dict[str, Times], str]:
         given = Scratch(args, self._mutated)
         if self._phase == "forward":  # backward is compiled for the strides of what one stream saves
-            first, *others = (_strides(way(given.restored())) for way in self._ways.values())
-            if any(each != first for each in others):
-                return (
-                    {},
-                    "Inductor gives its tensors other layouts. Make the model and its inputs channels-last",
-                )
+            wanted = _strides(self._ways[ONE_STREAM](given.restored()))
+            for name, way in self._ways.items():
+                if name == ONE_STREAM or _strides(way(given.restored())) == wanted:
+                    continue
+                if any(isinstance(each, int) for each in args):
+                    return {}, "Inductor gives its tensors other layouts, which needs dynamic=False"
+                self._ways[name] = Restrided(way, wanted)
         return {name: measure(way, given, self._device) for name, way in self._ways.items()}, ""
+
+
+@dataclass(frozen=True)
+class Restrided:
+    """Copies those results of `way` whose strides differ. Inductor may pad them, or go channels-last."""
+
+    way: BoxedFn
+    strides: list[tuple[int, ...] | None]
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        results = list(self.way(args))
+        for at, (found, wanted) in enumerate(zip(_strides(results), self.strides, strict=True)):
+            if wanted and found != wanted:
+                unexpanded = results[at][tuple(slice(None if step else 1) for step in wanted)]
+                copy = unexpanded.new_empty_strided(unexpanded.shape, wanted).copy_(unexpanded)
+                results[at] = copy.expand(results[at].shape)
+        return results
 
 
 class Scratch:
@@ -127,8 +146,11 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _strides(results: Sequence[Any]) -> list[list[int]]:
-    tensors = (each for each in results if isinstance(each, Tensor))
+def _strides(results: Sequence[Any]) -> list[tuple[int, ...] | None]:
+    """That of a dimension of size 1 does not matter, and is given as 1."""
     return [
-        [step for step, size in zip(each.stride(), each.shape, strict=True) if size > 1] for each in tensors
+        tuple(step if size > 1 else 1 for step, size in zip(each.stride(), each.shape, strict=True))
+        if isinstance(each, Tensor)
+        else None
+        for each in results
     ]
