@@ -44,7 +44,8 @@ FAULTS = [(aten.mul.Tensor, 1.5), (aten.mul.Tensor, -1.0), (aten.clamp_min.defau
 
 def line_of(node):
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    return next(((file, int(line)) for file, line in reversed(frames) if "/torch/" not in file), None)
+    others = (each for each in reversed(frames) if not each[0].startswith(f"{torch.__path__[0]}/"))
+    return next(((file, int(line)) for file, line in others), None)
 
 
 class Plant:

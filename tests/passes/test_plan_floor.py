@@ -155,6 +155,21 @@ def test_a_tied_heads_logits_are_not_held_until_the_embeddings_gradient(device):
     torch.testing.assert_close(gradients(planned, given), gradients(model, given))
 
 
+def test_a_shared_weights_gradients_are_summed_as_they_come(device):
+    def model(x, weight):
+        for _ in range(8):
+            x = (x @ weight).tanh()
+        return x.sum()
+
+    given = (
+        torch.randn(16, 1024, device=device),
+        torch.randn(1024, 1024, device=device).div(32).requires_grad_(),
+    )
+    planned = js.compile(model, peak=2.5 * given[1].nbytes)
+    assert allocators_peak(lambda: gradients(planned, given), device) <= 2.5 * given[1].nbytes
+    torch.testing.assert_close(gradients(planned, given), gradients(model, given), atol=1e-4, rtol=1e-4)
+
+
 def squashing_op(name, noise):
     @torch.library.custom_op(f"plan_floor::{name}", mutates_args=())
     def op(x: torch.Tensor) -> torch.Tensor:

@@ -32,13 +32,14 @@ def disable_horizontal_fusion(stack: ExitStack) -> None:
 def keep_matmuls_in_place(stack: ExitStack) -> None:
     """Inductor turns an mm and an add into one addmm, at the add. That holds the mm's operands until then.
 
-    With tied weights, it would hold the logits' gradient through all of backward.
+    With tied weights, it would hold the logits' gradient through all of backward. But an add that waits only
+    for the mm stays fused, or Inductor would sum all gradients of a shared weight at once, and hold them all.
     """
 
     def prefers_unfused(original: Callable[[Match], bool], match: Match) -> bool:
-        node, add = min(match.nodes).next, match.output_node()
-        while node < add and not effects.is_compute_intensive(node):
+        node, last_term = min(match.nodes).next, max(match.output_node().all_input_nodes)
+        while node < last_term and not effects.is_compute_intensive(node):
             node = node.next
-        return node < add or original(match)
+        return node < last_term or original(match)
 
     table.PLAN_SETTINGS.wrap(stack, "should_prefer_unfused_addmm", prefers_unfused)
