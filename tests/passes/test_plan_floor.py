@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 import transformers
 
 import jointscope as js
@@ -168,6 +169,13 @@ def test_a_shared_weights_gradients_are_summed_as_they_come(device):
     planned = js.compile(model, peak=2.5 * given[1].nbytes)
     assert allocators_peak(lambda: gradients(planned, given), device) <= 2.5 * given[1].nbytes
     torch.testing.assert_close(gradients(planned, given), gradients(model, given), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.full
+def test_a_resnet_fits_under_what_the_solver_takes_for_its_largest_kernel():
+    model, images = torchvision.models.resnet18(), torch.randn(64, 3, 128, 128)
+    plan = js.capture(js.compile(model, peak="315MiB"), (images,)).regions[0].plan
+    assert plan.predicted_bytes <= 315 * 2**20
 
 
 def squashing_op(name, noise):

@@ -87,13 +87,18 @@ class Problem:
         """The step's time if everything is kept."""
         return sum(self.forward_seconds) + sum(stage.seconds for stage in self.stages)
 
-    @property
-    def floor(self) -> int:
-        """What its largest kernel needs, whatever is saved."""
+    def stage_floors(self) -> list[int]:
+        """What the first kernel of each stage needs, with the values that it reads."""
         first = [stage.first for stage in self.stages]
         for value in self.values:
             for at in value.reads:
                 first[at] += value.nbytes
+        return first
+
+    @property
+    def floor(self) -> int:
+        """What its largest kernel needs, whatever is saved."""
+        first = self.stage_floors()
         forward = list(self.forward_bytes)
         for loop in self.loops:
             (first if loop.in_backward else forward)[loop.at] += min(

@@ -9,9 +9,9 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from jointscope.passes.plan.problem import UNLIMITED, Loop, Problem, Solution, Usage, Value
+from jointscope.passes.plan.problem import UNLIMITED, Loop, Problem, Solution, Stage, Usage, Value
 from jointscope.passes.plan.program import Program, Terms, ones
 
 _WINDOW = 8  # a value is recomputed at most this many stages early
@@ -52,6 +52,17 @@ def lowest(problem: Problem, pinned: int = UNLIMITED) -> Solution:
     ):
         best = lower
     return best
+
+
+def below_floor(problem: Problem, peak: int) -> Solution | None:
+    """Keeps all else under `peak`, as if the kernels that need more did not. Fusion may make that so."""
+    excesses = (max(0, needed - peak) for needed in problem.stage_floors())
+    stages = [
+        Stage(each.seconds, each.before - excess, each.first - excess, min(each.rest, peak))
+        for each, excess in zip(problem.stages, excesses, strict=True)
+    ]
+    forward = [min(each, peak) for each in problem.forward_bytes]
+    return fastest(replace(problem, stages=stages, forward_bytes=forward), Usage.under(peak))
 
 
 def is_block(problem: Problem) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jointscope.model.plan import PeakError
 from jointscope.model.text import byte_size, size_argument
-from jointscope.passes.plan import floor
+from jointscope.passes.plan import floor, solver
 from jointscope.passes.plan.drafts import Drafts
 from jointscope.passes.plan.problem import Decision, Usage
 from jointscope.runtime.compile.attempts import Attempt, Compiler, record_of, report
@@ -22,8 +22,10 @@ def compile_under_peak(compiler: Compiler) -> tuple[Any, Attempt | None]:
     limit = compiler.limit
     target = limit - int(max(_MARGIN * limit, min(_MARGIN_BYTES, 2 * _MARGIN * limit)))
     attempts = list[Attempt]()
+    decision: Decision | None = None
+    lowest: Attempt | None = None
     while True:
-        decide = functools.partial(_decide, compiler, target, attempts[-1].decision if attempts else None)
+        decide = functools.partial(_decide, compiler, target, decision)
         compiled, attempt = compiler.attempt("peak", decide, is_retry=bool(attempts))
         if attempt is None:
             return compiled, None
@@ -34,7 +36,11 @@ def compile_under_peak(compiler: Compiler) -> tuple[Any, Attempt | None]:
             report(record_of(attempts, limit))
             return compiled, attempt
         if decision.is_lowest and (decision.is_unfused or compiler.backend != "inductor"):
-            raise _refusal(limit, min(each.usage.peak for each in attempts), attempt.floor)
+            lower = None if lowest or compiler.backend != "inductor" else _below_floor(decision)
+            lowest = lowest or attempt
+            if lower is None:
+                raise _refusal(limit, min(each.usage.peak for each in attempts), lowest.floor)
+            decision = lower
         report(None)
         # With offloading, copies in flight use all memory up to the target, whatever the solution's peak.
         if not decision.solution.offloaded:
@@ -59,6 +65,14 @@ def _decide(compiler: Compiler, target: int, previous: Decision | None, drafts: 
     should_fit = previous.is_lowest or previous.solution.peak_bytes <= compiler.limit
     is_worth_repeating = should_fit and not previous.is_unfused and drafts.suit(previous)
     return replace(previous if is_worth_repeating else drafts.lowest(), is_unfused=True)
+
+
+def _below_floor(lowest: Decision) -> Decision | None:
+    """The lowest plan lets every stage take what the largest does, though Inductor may need less for that."""
+    found = solver.below_floor(lowest.problem, int(lowest.room.peak / _MODEL_ERROR))
+    if found is None:
+        return None
+    return replace(lowest, solution=found, room=Usage.under(found.peak_bytes), is_unfused=False)
 
 
 def _refusal(limit: int, lowest: int, reason: floor.Floor | None) -> PeakError:
