@@ -1,13 +1,15 @@
 """Each finding of a profile names its line and its cost, and goes when its fix is applied."""
 
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn import functional
 
 import jointscope as js
-from jointscope.analysis.findings.profile import _waiting
+from jointscope.analysis.findings.profile import _slower, _waiting
 from jointscope.model.profile import Gap, Profile
 from jointscope.record.profile.masks import kind_of
 from programs.profiled import Classifier, Stack, train
@@ -87,22 +89,40 @@ def test_a_line_that_becomes_many_ops_is_worse_than_eager_until_it_is_disabled()
 
 
 def test_many_small_regions_are_worse_than_eager_until_they_are_one():
+    def slow_to_call(graph, examples):
+        return lambda *args: time.sleep(0.02) or graph(*args)
+
     def layer(x):
         return x.sin()
 
     def step(x, in_pieces):
-        for _ in range(200):
+        time.sleep(0.1)  # so long that no pause of the host matters
+        for _ in range(25):
             if in_pieces:
                 torch._dynamo.graph_break()
             x = layer(x)
         return x.sum()
 
     def fixes(in_pieces):
-        run = js.capture(step, (torch.ones(4, requires_grad=True), in_pieces), backend="aot_eager", profile=3)
+        run = js.capture(
+            step, (torch.ones(4, requires_grad=True), in_pieces), backend=slow_to_call, profile=1
+        )
         return [each.fix.partition(" of ")[0] for each in found(run, "worse-than-eager")]
 
     assert fixes(True) == ["Compile a larger part"]
     assert not fixes(False)
+
+
+@pytest.mark.parametrize(("launches", "fix"), [(1, "Compile a larger part"), (9, "Write it with other ops")])
+def test_a_line_with_a_small_share_of_the_loss_is_blamed_only_for_more_launches(launches, fix):
+    run = js.capture(lambda x: x.sin(), (torch.ones(4),), backend="aot_eager", profile=1)._current()
+    span = next(each for each in run.profile.spans if each.source)
+
+    def profile(seconds, spans):
+        return SimpleNamespace(seconds=seconds, spans=[replace(span, seconds=each) for each in spans])
+
+    (finding,) = _slower(run, profile(0.1, [0.02 / launches] * launches), profile(0.001, [0.001]))
+    assert finding.fix.startswith(fix)
 
 
 def test_an_output_that_needs_no_gradient_is_not_blamed():
