@@ -1,8 +1,10 @@
 """streams="auto" beside Inductor on one stream: python tests/bench/streams.py MODEL_OR_VARIANT...
 
 A variant is "model,batch,inductor" or "model,batch,auto". A step is forward and backward, in bfloat16.
+"model,batch,paired" is "auto" with Inductor in the same process, since Python's speed differs between two.
 """
 
+import functools
 import statistics
 import sys
 import time
@@ -70,15 +72,19 @@ class Step(turns.Worker, Listener):
     def compile(self):
         name, batch, how = self.name.split(",")
         model, self.loss = build(name, int(batch))
-        self.model = js.compile(model, streams="auto") if how == "auto" else torch.compile(model)
+        self.model = torch.compile(model) if how == "inductor" else js.compile(model, streams="auto")
+        self.peers = {}
+        if how == "paired":
+            self.peers["Inductor from Python"] = functools.partial(self.step, torch.compile(model))
+            self.peers["Inductor from Python"]()
         began = time.perf_counter()
         self.step()
         self.say(f"first step {time.perf_counter() - began:.0f} s")
         return True
 
-    def step(self):
+    def step(self, compiled=None):
         self.model.zero_grad()
-        self.loss(self.model).backward()
+        self.loss(self.model if compiled is None else compiled).backward()
 
     def on_stream_choice(self, compile_id, choice):
         self.say(choice)
@@ -101,7 +107,8 @@ class Step(turns.Worker, Listener):
         return peak / MIB, pool / MIB
 
     def time(self):
-        found = interleaved({"replayed": self.graph.replay, "from Python": self.step}, rounds=2)
+        steps = {"replayed": self.graph.replay, "from Python": self.step, **self.peers}
+        found = interleaved(steps, rounds=7 if self.peers else 2)
         return {launch: min(times) / 1e3 for launch, times in found.items()}
 
 
