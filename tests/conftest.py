@@ -54,7 +54,7 @@ def streams_win(monkeypatch):
 
     def measure(way, given, device):
         way(given.restored())
-        way = way.way if isinstance(way, trial.Restrided) else way
+        way = way.way if isinstance(way, trial.WithStrides) else way
         seconds = 1.0 - way.args[0] / 2 if isinstance(way, functools.partial) else 2.0
         return trial.Times(seconds, seconds)
 

@@ -61,7 +61,7 @@ def test_results_get_the_strides_that_backward_was_compiled_for():
     ours = [image, 3, mask, image[0]]
     padded = torch.empty(2, 1, 8)[..., :7].expand(2, 6, 7)
     theirs = [image.contiguous(memory_format=torch.channels_last), 3, padded, image[0]]
-    found = trial.Restrided(lambda args: ours, trial._strides(theirs))([])
+    found = trial.WithStrides(lambda args: ours, trial._strides(theirs))([])
     assert_close(found, ours, rtol=0, atol=0)
     assert [found[at].stride() for at in (0, 2)] == [(60, 1, 15, 3), (8, 0, 1)]
     assert found[3] is ours[3]

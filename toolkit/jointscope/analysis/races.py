@@ -7,7 +7,7 @@ from typing import Literal
 
 from jointscope.analysis import happens_before
 from jointscope.analysis.happens_before import Conflict
-from jointscope.model.frames import Stretch
+from jointscope.model.frames import RegionChain
 from jointscope.model.records import CALLER, Command, Graph, Region
 
 # All but "user" are the compiler's fault. findings/streams.py has a sentence for each.
@@ -48,9 +48,9 @@ def races_of(region: Region) -> list[Race]:
     return found
 
 
-def races_across(stretch: Stretch) -> Iterator[tuple[str, str, Race]]:
+def races_across(chain: RegionChain) -> Iterator[tuple[str, str, Race]]:
     """The user's races in it, each after the compile ids of its earlier and its later command."""
-    named = [(name, command) for name, commands in stretch.parts for command in commands]
+    named = [(name, command) for name, commands in chain.parts for command in commands]
 
     def assumed(action: str) -> list[tuple[str, Command]]:
         """What the caller does has no node."""

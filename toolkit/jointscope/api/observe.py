@@ -181,7 +181,7 @@ def _with_findings(observed: "Observed", caller: records.Source | None) -> recor
     run = replace(run, findings=findings)
     run = with_saved_findings(run)
     is_whole = not any(frame.breaks for frame in observed.frames)
-    return with_stream_findings(run, is_whole, observed.stretches)
+    return with_stream_findings(run, is_whole, observed.region_chains)
 
 
 def _caller() -> records.Source | None:

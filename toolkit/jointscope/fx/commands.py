@@ -38,10 +38,10 @@ class CommandBuilder:
         """For a Dynamo graph as it would run eagerly: a tensor is freed when Python drops it."""
         memory = AllocationTracker(self._numbers, self._with_host)
         walk = _GraphWalk(module.graph, memory, {}, "forward", source_of, is_functional=False)
-        numbers = {node: [held.memory for held in memory.of(node)] for node in module.graph.nodes}
+        inputs = module.graph.find_nodes(op="placeholder")
         returned: Any = module.graph.output_node().args[0]
-        self.inputs = {node.name: numbers[node] for node in module.graph.find_nodes(op="placeholder")}
-        self.outputs = [numbers.get(node, []) for node in returned]
+        self.inputs = {node.name: [held.memory for held in memory.of(node)] for node in inputs}
+        self.outputs = [[held.memory for held in memory.of(node)] for node in returned]
         last_use = {access.memory: at for at, each in enumerate(walk.commands) for access in each.accesses}
         frees = {
             held.memory: (max(walk.dropped[id(node)], last_use.get(held.memory, 0)), held)

@@ -64,7 +64,7 @@ class DdpSplit:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RegionChain:
     """Consecutive regions of one function, by compile id, with commands that number their memory alike."""
 
     parts: tuple[tuple[str, tuple[Command, ...]], ...]

@@ -13,7 +13,7 @@ from jointscope.internals import allocations
 from jointscope.internals.listener import KernelAccess
 from jointscope.measure.triton_launches import Timings
 from jointscope.model.cudagraphs import Skip
-from jointscope.model.frames import Frame, Stretch
+from jointscope.model.frames import Frame, RegionChain
 from jointscope.model.hazards import BackwardAutocast, Redrawn
 from jointscope.model.records import (
     CALLER,
@@ -33,7 +33,7 @@ from jointscope.record import saved
 from jointscope.record.functions import with_bodies_from
 from jointscope.record.graphs import GraphConverter
 from jointscope.record.lowering import Lowering
-from jointscope.record.stretches import Trail
+from jointscope.record.region_chains import ChainedRegion
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class FrameLog:
     access: dict[tuple[int, int], KernelAccess] = field(default_factory=dict)
     timings: Timings = field(default_factory=dict)
     schedule: Schedule | None = None
-    trail: Trail | None = None  # until its graph is traced, that of the region before
+    chained: ChainedRegion | None = None  # until its graph is traced, the region before the break
     cudagraph_skips: dict[Skip, None] = field(default_factory=dict)
     # For each name of a module, a variable of the frame and the path from that. Other calls may have others.
     module_paths: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -201,9 +201,9 @@ def _labelled(commands: Iterable[Command], labels: dict[str, str]) -> tuple[Comm
     return tuple(replace(command, stream=labels.get(command.stream or "")) for command in commands)
 
 
-def stretches(logs: list[FrameLog], labels: dict[str, str]) -> tuple[Stretch, ...]:
-    """For each region with streams, the longest stretch that it is in, if that crosses a graph break."""
-    found = (log.trail.stretch() for log in logs if log.trail and log.dynamo)
+def region_chains(logs: list[FrameLog], labels: dict[str, str]) -> tuple[RegionChain, ...]:
+    """For each region with streams, the longest chain that it is in, if that crosses a graph break."""
+    found = (log.chained.chain() for log in logs if log.chained and log.dynamo)
     longest = {each.parts[0][0]: each for each in sorted(found, key=lambda each: len(each.parts))}
     return tuple(
         replace(each, parts=tuple((name, _labelled(commands, labels)) for name, commands in each.parts))

@@ -60,8 +60,8 @@ from jointscope.record.lowering import Lowering, phase_of
 from jointscope.record.names import QualifiedNames, module_paths
 from jointscope.record.randomness import redrawn_by_partition
 from jointscope.record.recompiles import describe_guards
+from jointscope.record.region_chains import ChainedRegion
 from jointscope.record.stale import StaleLog
-from jointscope.record.stretches import Trail
 
 
 class Recorder(Listener):
@@ -157,9 +157,9 @@ class Recorder(Listener):
         shares_code = wraps is not None and history.is_first_use_of_shared_code(frame, wraps)
         described = Frame(name, source, shares_code=shares_code)
         log = self._by_id[frame.compile_id] = FrameLog(frame.compile_id, described, id(frame.module))
-        trail = before[0].trail if before else None
-        if before and trail and trail.cross(before[0].frame.breaks, calls.original_code(frame.code)):
-            log.trail = trail
+        chained = before[0].chained if before else None
+        if before and chained and chained.cross(before[0].frame.breaks, calls.original_code(frame.code)):
+            log.chained = chained
         self._compiling[frame.compile_id] = log
         self.frame_logs.append(log)
         entry.reached_compiler = True
@@ -215,11 +215,11 @@ class Recorder(Listener):
         log.dynamo = log.converter.dynamo(graph)
         log.functions = record_functions(graph, log.converter, log.dynamo)
         self.input_names |= log.converter.input_names
-        if log.converter.uses_streams or log.trail:
+        if log.converter.uses_streams or log.chained:
             provenance = log.converter.provenance
             builder = CommandBuilder(with_host=log.device == "cpu")
             written = builder.as_written(graph.module, lambda node: provenance.of_dynamo(node).source)
-            log.trail = Trail(log.compile_id, graph, builder, written, log.trail)
+            log.chained = ChainedRegion(log.compile_id, graph, builder, written, log.chained)
         if log.converter.uses_streams:
             log.schedule = Schedule(tuple(written), honoured=backends.honours_streams(graph.backend))
 

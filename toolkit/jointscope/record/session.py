@@ -16,12 +16,12 @@ import torch
 from jointscope.internals import errors, support
 from jointscope.internals.listener import Listener, call_or_report
 from jointscope.internals.patches import isolation, observers, table
-from jointscope.model.frames import Frame, OtherMethod, Stretch
+from jointscope.model.frames import Frame, OtherMethod, RegionChain
 from jointscope.model.memory import OutOfMemory
 from jointscope.model.records import Region, Run, Source
 from jointscope.model.waste import Waste
 from jointscope.record import history
-from jointscope.record.frame_log import FrameLog, stream_labels, stretches
+from jointscope.record.frame_log import FrameLog, region_chains, stream_labels
 from jointscope.record.graph_steps import MAX_EVENTS
 from jointscope.record.out_of_memory import OutOfMemoryLog
 from jointscope.record.profile.profiler import Profiler
@@ -43,7 +43,7 @@ class Observed:
     out_of_memory: OutOfMemory | None
     waste: Waste
     other_methods: tuple[OtherMethod, ...]
-    stretches: tuple[Stretch, ...]
+    region_chains: tuple[RegionChain, ...]
 
 
 class Session:
@@ -126,7 +126,7 @@ class Session:
             self.out_of_memory.found,
             self._waste(),
             tuple(each for each in recorder.other_methods.values() if each.name not in compiled),
-            stretches(recorder.frame_logs, labels),
+            region_chains(recorder.frame_logs, labels),
         )
 
     def _waste(self) -> Waste:

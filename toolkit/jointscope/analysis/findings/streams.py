@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from jointscope.analysis.races import Cause, Race, mark_races, races_across, races_of
-from jointscope.model.frames import Stretch
+from jointscope.model.frames import RegionChain
 from jointscope.model.records import CALLER, Command, Finding, Graph, Region, Run, Severity, find_region
 
 _JS_COMPILE = 'js.compile(fn, streams="annotated")'
@@ -24,23 +24,23 @@ _MAX_LISTED = 4
 _MAX_FINDINGS = 20
 
 
-def with_stream_findings(run: Run, is_whole: bool, stretches: Sequence[Stretch]) -> Run:
+def with_stream_findings(run: Run, is_whole: bool, region_chains: Sequence[RegionChain]) -> Run:
     """`is_whole` means that there was no graph break, so no unseen wait can run between two regions."""
     regions = []
     findings = [*run.findings]
     unchecked = [*run.unchecked]
-    across = {stretch: list(races_across(stretch)) for stretch in stretches}
+    across = {chain: list(races_across(chain)) for chain in region_chains}
     findings += _across_breaks(run, [each for races in across.values() for each in races])
-    # Where nothing runs at the breaks, only the ends of the whole stretch are left to the calling code.
+    # Where nothing runs at the breaks, only the ends of the whole chain are left to the calling code.
     at_ends = {
         name: [
             race
             for earlier, later, race in races
             if race.is_with_caller and name == (earlier if race.later.action == "leave" else later)
         ]
-        for stretch, races in across.items()
-        for name, _ in stretch.parts
-        if stretch.is_complete
+        for chain, races in across.items()
+        for name, _ in chain.parts
+        if chain.is_complete
     }
     for region in run.regions:
         if region.schedule:

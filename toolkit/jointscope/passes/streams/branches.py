@@ -39,7 +39,7 @@ def lanes(graph: fx.Graph, *, is_joint: bool = False) -> dict[fx.Node, int]:
     branches = _branches(bits, ancestors)
     model = costs.CostModel(fx_meta.device_of(graph))
     if len(branches) > 1:
-        idle = {node: model.idle_seconds(node) + _NORM_SECONDS * _is_normalised(node) for node in bits}
+        idle = {node: model.idle_seconds(node) + _NORM_SECONDS * _feeds_a_norm(node) for node in bits}
         _choose_lanes(_overlapping(branches, bits, ancestors, idle), bits, ancestors, model)
     chosen = {node: branch.lane for branch in branches for node in branch.ops}
     if not is_worthwhile([node for node, lane in chosen.items() if lane], list(bits), model):
@@ -59,7 +59,7 @@ def share_of_device(run: fx.Graph, lanes: int) -> float:
     return max(1 / lanes, *map(costs.share_of_device, heavy)) if has_matmul else 1.0
 
 
-def _is_normalised(op: fx.Node) -> bool:
+def _feeds_a_norm(op: fx.Node) -> bool:
     return any("_norm" in (fx_meta.decomposed_from(user) or fx_meta.op_name(user)) for user in op.users)
 
 
@@ -125,7 +125,7 @@ def _with_light_ops(ops: list[fx.Node], chosen: dict[fx.Node, int]) -> dict[fx.N
     for node in ops:
         feeding = {chosen[source] for source in node.all_input_nodes if source in chosen}
         if feeding == {0} and len(leads_to[node]) == 1:  # it opens a branch, as a pooling may
-            feeding = leads_to[node]
+            feeding = set(leads_to[node])
         if feeding and node not in chosen and fx_meta.tensors_of(node):
             chosen[node] = feeding.pop() if len(feeding) == 1 else 0
     spare = (max(chosen.values()) + 1) % MAX_STREAMS

@@ -74,12 +74,12 @@ class Fastest:
                     continue
                 if any(isinstance(each, int) for each in args):
                     return {}, "Inductor gives its tensors other layouts, which needs dynamic=False"
-                self._ways[name] = Restrided(way, wanted)
+                self._ways[name] = WithStrides(way, wanted)
         return {name: measure(way, given, self._device) for name, way in self._ways.items()}, ""
 
 
 @dataclass(frozen=True)
-class Restrided:
+class WithStrides:
     """Copies those results of `way` whose strides differ. Inductor may pad them, or go channels-last."""
 
     way: BoxedFn

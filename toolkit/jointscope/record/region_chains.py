@@ -13,7 +13,7 @@ from jointscope.fx.commands import CommandBuilder
 from jointscope.internals import autograd, fx_meta, streams
 from jointscope.internals.listener import DynamoGraph
 from jointscope.internals.patches import calls
-from jointscope.model.frames import Break, Stretch
+from jointscope.model.frames import Break, RegionChain
 from jointscope.model.records import Command
 
 _ASKED_FOR = "Call to `torch._dynamo.graph_break()`"
@@ -22,7 +22,7 @@ _ONLY_READS = re.compile(r"`print`|Tensor\.item\(\)|Tensor\.tolist\(\)|Data-depe
 _HOST_WAIT = (Command("record", "break", event="break"), Command("synchronize", "break", event="break"))
 
 
-class Trail:
+class ChainedRegion:
     """A region and those before it. `_memory` has the number for each storage that they take or return."""
 
     def __init__(
@@ -31,14 +31,14 @@ class Trail:
         graph: DynamoGraph,
         builder: CommandBuilder,
         written: Sequence[Command],
-        before: "Trail | None",
+        before: "ChainedRegion | None",
     ) -> None:
-        self._first: Trail = before._first if before else self
+        self._first: ChainedRegion = before._first if before else self
         self._memory: dict[object, int] = dict(before._memory) if before else {}
         self._free_number: int = before._free_number if before else 0
         self._outputs = builder.outputs
         self._numbers: dict[int, int] = {}
-        self._is_complete = True  # of the first trail, for all that continue it
+        self._is_complete = True  # read from the first region, for all that continue it
         self._is_in_first_call = False
         inherited = {*self._memory.values()}
         for name, given in graph.inputs.items():
@@ -49,8 +49,8 @@ class Trail:
         if not _makes_streams_or_events(graph):  # each call makes others than those that were traced
             graph.on_results.append(self._on_results)
 
-    def stretch(self) -> Stretch:
-        return Stretch(tuple((name, tuple(each)) for name, each in self._parts), self._first._is_complete)
+    def chain(self) -> RegionChain:
+        return RegionChain(tuple((name, tuple(each)) for name, each in self._parts), self._first._is_complete)
 
     def cross(self, breaks: Sequence[Break], function: CodeType) -> bool:
         """Tells it that `function` resumes after it. Returns whether the next region may continue it."""
