@@ -334,6 +334,26 @@ def test_a_break_in_a_lambda_may_hide_a_wait(device, pair):
     assert not races(js.capture(fn, (torch.ones(4, device=device),), backend="aot_eager"))
 
 
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_query_guards_only_eager_code(breaks):
+    side = torch.Stream(device="cpu")
+
+    def fn(x):
+        with side:
+            wave = x.sin()
+        is_done = side.query()
+        if breaks:
+            torch._dynamo.graph_break()
+        return wave + 1 if is_done else x
+
+    query = f"query() at test_stream_findings.py:{fn.__code__.co_firstlineno + 3}"
+    run = js.capture(fn, (torch.ones(4),), backend="aot_eager")
+    (race,) = races(run, "reads `wave`")
+    assert f"The {query} can stand for it only in eager" in race.message
+    assert not races(run, "only in eager")[1:]
+    assert finding(run, "stream-ignored").fix.startswith(f"Move the {query} out of the compiled function")
+
+
 def test_a_race_under_vmap(device, pair):
     def fn(x):
         with pair[0]:

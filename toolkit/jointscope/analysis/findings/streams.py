@@ -8,7 +8,6 @@ from jointscope.analysis.races import Cause, Race, mark_races, races_across, rac
 from jointscope.model.frames import RegionChain
 from jointscope.model.records import CALLER, Command, Finding, Graph, Region, Run, Severity, find_region
 
-_JS_COMPILE = 'js.compile(fn, streams="annotated")'
 _OMISSIONS: dict[Cause, str] = {
     "merged": "it merged equal ops of the two streams into one",
     "write-back": "it moved the write to the end of the graph, past your waits",
@@ -48,7 +47,8 @@ def with_stream_findings(run: Run, is_whole: bool, region_chains: Sequence[Regio
             unsure = [race for race in races if not is_whole and _may_wait_outside(race)]
             unsure = at_ends.get(region.compile_id, unsure)
             groups = _grouped(race for race in races if is_whole or not _may_wait_outside(race))
-            findings += (_race_finding(run, region, group) for group in groups[:_MAX_FINDINGS])
+            query = _query(region)
+            findings += (_race_finding(run, region, group, query) for group in groups[:_MAX_FINDINGS])
             findings += _ignored(run, region)
             if left_out := len(groups[_MAX_FINDINGS:]):
                 unchecked.append(
@@ -70,7 +70,18 @@ def _across_breaks(run: Run, races: list[tuple[str, str, Race]]) -> Iterator[Fin
     for earlier, later, race in crossing:
         first, second = find_region(run, earlier), find_region(run, later)
         if first and second:  # the tensor has the later one's name, and that may have no streams of its own
-            yield _race_finding(run, replace(second, schedule=second.schedule or first.schedule), [race])
+            region = replace(second, schedule=second.schedule or first.schedule)
+            yield _race_finding(run, region, [race], _query(first) or _query(second))
+
+
+def _query(region: Region) -> str | None:
+    """Its first call of a stream's or an event's `query`, in words."""
+    return next((f"query() at {node.source}" for node in region.dynamo.nodes if node.op == "query"), None)
+
+
+def _use_js_compile(query: str | None) -> str:
+    use = f"Move the {query} out of the compiled function, and use" if query else "Use"
+    return f'{use} js.compile(fn, streams="annotated")'
 
 
 def _may_wait_outside(race: Race) -> bool:
@@ -85,10 +96,10 @@ def _grouped(races: Iterable[Race]) -> list[list[Race]]:
     return sorted(groups.values(), key=lambda group: group[0].cause in _GROUPED_CAUSES)
 
 
-def _race_finding(run: Run, region: Region, group: list[Race]) -> Finding:
+def _race_finding(run: Run, region: Region, group: list[Race], query: str | None) -> Finding:
     # A race between two ops is more informative than one with the caller's stream.
     race, *others = sorted(group, key=lambda race: race.is_with_caller)
-    severity, consequence = _consequence(run, region, race)
+    severity, consequence = _consequence(run, region, race, query)
     omission = _OMISSIONS.get(race.cause)
     blame = f"The compiler left the wait out: {omission}" if omission else "Your code leaves the wait out"
     message = f"{_describe_race(region, race)}. {blame}. {consequence}"
@@ -98,7 +109,7 @@ def _race_finding(run: Run, region: Region, group: list[Race]) -> Finding:
         message += f" Also missing are waits of {'; of '.join(waits[:_MAX_LISTED])}{more}."
     source = race.later.source or race.earlier.source or region.source
     node = race.later.node or race.earlier.node
-    return Finding("stream-race", severity, message, source, _fix(race), node=node)
+    return Finding("stream-race", severity, message, source, _fix(race, query), node=node)
 
 
 def _describe_race(region: Region, race: Race) -> str:
@@ -144,10 +155,13 @@ def _tensor(region: Region, race: Race) -> str:
     return f"the {returned}" if returned else f"the gradient `{node.name}`"
 
 
-def _consequence(run: Run, region: Region, race: Race) -> tuple[Severity, str]:
+def _consequence(run: Run, region: Region, race: Race, query: str | None) -> tuple[Severity, str]:
     assert region.schedule
     if region.schedule.by_jointscope and race.cause == "user":
         return "info", "js.compile adds it, so the race is there only without js.compile."
+    if query and race.cause == "user" and race.earlier.action != "enter":
+        why = f"The {query} can stand for it only in eager: Dynamo keeps the answer from tracing."
+        return ("error" if region.schedule.honoured and run.device != "cpu" else "warning"), why
     if run.device == "cpu":
         return "warning", "The race is latent on the CPU, which does everything in order."
     if race.cause == "user":
@@ -159,13 +173,13 @@ def _consequence(run: Run, region: Region, race: Race) -> tuple[Severity, str]:
     return "error", "It can give wrong results."
 
 
-def _fix(race: Race) -> str:
+def _fix(race: Race, query: str | None) -> str:
     waiting, awaited = (each.stream or "torch.cuda.current_stream()" for each in (race.later, race.earlier))
     wait = f"{waiting}.wait_stream({awaited})"
     if race.cause == "write-back" and race.is_with_caller:
-        return f"Use {_JS_COMPILE}, or call {wait} again after the compiled function returns."
+        return f"{_use_js_compile(query)}, or call {wait} again after the compiled function returns."
     if race.cause != "user":
-        return f"Use {_JS_COMPILE}, which leaves no race. The missing wait is {wait}."
+        return f"{_use_js_compile(query)}, which leaves no race. The missing wait is {wait}."
     if race.hazard == "reuse":
         return f"Call {race.tensor}.record_stream({awaited}), or add {wait} before {race.later.source}."
     return f"Add {wait} before {'returning' if race.later.action == 'leave' else race.later.source}."
@@ -187,7 +201,7 @@ def _ignored(run: Run, region: Region) -> Iterator[Finding]:
         f"{who} runs all of {region.name} on {CALLER}, in forward and in backward, so nothing overlaps. "
         f"Eager would run these ops, and their backward, elsewhere: {ops}.",
         on_side_streams[0].source,
-        f"Use {_JS_COMPILE}.",
+        f"{_use_js_compile(_query(region))}.",
     )
 
 
