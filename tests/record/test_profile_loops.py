@@ -1,6 +1,7 @@
 """watch(profile=True) finds the steps of a loop by itself, and changes nothing about it."""
 
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.optim import optimizer as optimizers
 
 import jointscope as js
 from jointscope.internals import profiling
+from jointscope.record.profile import profiler
 from programs.profiled import Stack, flops_by, train
 
 
@@ -175,6 +177,30 @@ def test_a_profiler_that_starts_inside_the_traced_step_gets_its_steps(wait, devi
             theirs.step()
     assert sum(each.name == "aten::addmm" for each in theirs.events()) == 6
     assert passes(run) == 1
+
+
+@pytest.mark.parametrize("other", ["a nested run", "the user's"])
+def test_steps_under_another_profiler_are_not_timed(other, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(profiler, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    model, x = Stack(), torch.randn(8, 32)
+
+    def steps(count):
+        for _ in range(count):
+            clock[0] += 9 if profiling.is_running() else 1
+            model(x).backward()
+
+    with js.watch(profile=2) as run:
+        if other == "a nested run":
+            with js.watch(profile=2) as inner:
+                steps(9)
+            assert inner.profile.seconds == 1
+        else:
+            steps(3)  # the last is traced
+            with torch.profiler.profile():
+                steps(3)
+            steps(3)
+    assert (run.profile.seconds, run.profile.timed_steps) == (1, 2)
 
 
 def test_capture_restores_the_state_after_its_timed_steps():

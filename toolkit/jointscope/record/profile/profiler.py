@@ -74,7 +74,8 @@ class Profiler:
         self._thread = 0
         self._traces = 0
         self._has_captured = False  # a CUDA graph, during this trace
-        self.met_profiler = False
+        self._has_made_way = False  # for another profiler, which may come back
+        self._began_under_other = False
         self._graphs: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
         self._recordings: dict[object, list[Event]] = {}
         self._masks = None if is_brief else Masks()
@@ -95,6 +96,10 @@ class Profiler:
             return has_given_up
         # The steps next to the trace begin on an idle GPU, so later ones replace them if there are any.
         return len(self._times) >= self.timed_steps + 2 * (self.reading.device.type == "cuda")
+
+    @property
+    def met_profiler(self) -> bool:
+        return self._has_made_way or self._began_under_other
 
     @property
     def times(self) -> list[float]:
@@ -161,7 +166,8 @@ class Profiler:
 
     def _end_step(self, counts: object, restart: bool) -> None:
         ended = _now()
-        is_warm = self._is_warm and self._captures == self._recorder.tree.warmups_and_recordings
+        has_captured = self._captures != self._recorder.tree.warmups_and_recordings
+        is_warm = self._is_warm and not (has_captured or self._began_under_other or self._is_under_other())
         if restart:
             self.reading = None
         # A step that also evaluates, or that follows one which a GradScaler skipped, is not a typical one.
@@ -183,16 +189,20 @@ class Profiler:
         if self._times and not (self.reading or self.is_done):
             self._trace_step()
         self._is_warm, self._captures = True, self._recorder.tree.warmups_and_recordings
+        self._began_under_other = self._is_under_other()
         self._began = _now()
+
+    def _is_under_other(self) -> bool:
+        """Another profiler, such as a nested run's, makes a step too slow to be timed."""
+        return not self._trace and _is_taken()
 
     def _trace_step(self) -> None:
         if _is_taken():
-            self.met_profiler = True
             return
         _synchronize()
         census = Census([*self._recorder.names.roots(), *self.optimizers])
         if census.has_other_profiler:
-            self.met_profiler = True
+            self._has_made_way = True
             return
         self._traces += 1
         running, self._census = self._start(), census
@@ -243,14 +253,14 @@ class Profiler:
             self._stop()
 
     def _make_way(self) -> None:
-        self.met_profiler = True
+        self._has_made_way = True
         self._interrupt()
 
     def _begin_capture(self, graph: object) -> Callable[[], None]:
         """Returns what to call once the capture has begun. Starting a trace is not allowed inside one."""
         self._is_warm = False
         key = self._graphs[graph] = object()
-        if not (self._trace or self.reading or self.is_done or self.met_profiler or _is_taken()):
+        if not (self._trace or self.reading or self.is_done or self._has_made_way or _is_taken()):
             self._start()
         self._has_captured = True
         return lambda: self._mark(replays.Capture(key))
