@@ -1,5 +1,6 @@
 """How low js.compile(peak=...) can go: beside torch, and with outputs, embeddings and custom ops."""
 
+import itertools
 import re
 import warnings
 
@@ -8,10 +9,13 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import jointscope as js
 from jointscope.internals import partitions
 from jointscope.measure.costs import CostModel
+from jointscope.passes.plan.prediction import Prediction
+from jointscope.passes.plan.problem import Usage
 from programs.plans import MIB, allocators_peak, gradients
 from programs.triton_kernels import Cube
 
@@ -154,6 +158,44 @@ def test_a_tied_heads_logits_are_not_held_until_the_embeddings_gradient(device):
     assert region.plan.compiles == 1
     assert allocators_peak(lambda: gradients(planned, given), device) <= 2.5 * table.nbytes
     torch.testing.assert_close(gradients(planned, given), gradients(model, given))
+
+
+def test_a_shared_biass_gradients_are_summed_as_they_come(device):
+    def model(x, weight, bias):
+        for _ in range(10):
+            x = F.linear(x, weight, bias).tanh()
+        return x.sum()
+
+    x, weight, bias = (torch.randn(shape, device=device) / 11 for shape in ((2048, 128), (128, 128), 128))
+    given, limit = (x, weight.requires_grad_(), bias.requires_grad_()), 9 * x.nbytes
+    planned = js.compile(model, peak=limit)
+    assert allocators_peak(lambda: gradients(planned, given), device) <= limit
+    torch.testing.assert_close(gradients(planned, given), gradients(model, given), atol=1e-3, rtol=1e-3)
+
+
+def test_a_refusal_names_no_peak_that_only_a_try_under_its_own_limit_reached(monkeypatch):
+    """The generated code may take more than its plan, and most for the lowest."""
+    limit = 8 * LOGITS
+    excesses = itertools.chain([4096], itertools.repeat(LOGITS))
+    monkeypatch.setattr(Prediction, "usage", lambda *args: Usage.under(limit + next(excesses)))
+    with pytest.raises(js.PeakError) as caught:
+        js.compile(with_logits, backend="aot_eager", peak=limit)(*head())
+    js.compile(with_logits, backend="aot_eager", peak=caught.value.lowest_bytes)(*head())
+    assert caught.value.lowest_bytes == limit + LOGITS
+
+
+def test_a_refusal_lists_no_more_than_the_plan_needs():
+    def model(ids, embedding, weight):
+        return F.cross_entropy(F.linear(F.gelu(F.embedding(ids, embedding)), weight), ids)
+
+    given = torch.randint(4096, (500,)), *(torch.randn(4096, 64, requires_grad=True) for _ in range(2))
+    with pytest.raises(js.PeakError) as caught:
+        js.compile(
+            lambda *args: checkpoint(model, *args, use_reentrant=False), backend="aot_eager", peak=2048
+        )(*given)
+    sizes = re.findall(r"([\d.]+) ([KM])iB", str(caught.value).partition("needs about")[2])
+    needed, *listed = (float(number) * (MIB if unit == "M" else 1024) for number, unit in sizes)
+    assert sum(listed) == pytest.approx(needed, rel=0.05)
 
 
 def test_a_shared_weights_gradients_are_summed_as_they_come(device):

@@ -8,6 +8,7 @@ from torch import fx
 from torch._inductor import lowering
 from torch._inductor.graph import GraphLowering
 from torch._inductor.pattern_matcher import Match
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
 from jointscope.internals import effects
 from jointscope.internals.patches import table
@@ -43,3 +44,27 @@ def keep_matmuls_in_place(stack: ExitStack) -> None:
         return node < last_term or original(match)
 
     table.PLAN_SETTINGS.wrap(stack, "should_prefer_unfused_addmm", prefers_unfused)
+
+
+def keep_reductions_in_place(stack: ExitStack) -> None:
+    """Inductor fuses a reduction with its reader, even if that waits for a later matmul.
+
+    The sum of a shared bias's gradients would then hold every layer's output gradient until backward ends.
+    """
+
+    def can_fuse_vertical(
+        original: Callable[..., bool],
+        scheduler: Scheduler,
+        producer: BaseSchedulerNode,
+        reader: BaseSchedulerNode,
+        *args: int,
+    ) -> bool:
+        def waits_for_later_matmul(op: BaseSchedulerNode) -> bool:
+            awaited = (scheduler.name_to_fused_node[name] for name in op.ancestors)
+            return any(each.is_extern() and each.min_order > producer.max_order for each in awaited)
+
+        readers = (op for op in reader.get_nodes() if op.ancestors & producer.get_operation_names())
+        is_delayed = producer.is_reduction() and all(map(waits_for_later_matmul, readers))
+        return not is_delayed and original(scheduler, producer, reader, *args)
+
+    table.PLAN_SETTINGS.wrap(stack, "can_fuse_vertical", can_fuse_vertical)

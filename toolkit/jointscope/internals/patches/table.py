@@ -275,6 +275,7 @@ PLAN_SETTINGS = Feature(
     Target("torch._inductor.config:allow_buffer_reuse"),
     Target("torch._inductor.config:score_fusion_memory_threshold"),
     Target("torch._inductor.fx_passes.post_grad:should_prefer_unfused_addmm", "match"),
+    Target("torch._inductor.choices:InductorChoices.can_fuse_vertical", "scheduler, node1, node2, ..."),
 )
 STREAMS_IN_TREES = Feature(
     "Cudagraph trees could not record streams=",

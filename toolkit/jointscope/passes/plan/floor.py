@@ -50,15 +50,11 @@ def _alive(draft: Draft, decision: Decision) -> Iterator[tuple[str, int]]:
         at = solution.backward_bytes.index(solution.peak_bytes)
         kernels = builder.backward
         in_stage = sorted({kernels.kernel_of[op] for op in builder.stages[at]})
-        tensors = max(
-            (_live(kernels, kernels.last_read, each) for each in in_stage),
-            key=lambda found: sum(map(kernels.nbytes, found)),
-        )
+        first, *later = (_live(kernels, kernels.last_read, each) for each in in_stage)
+        values = zip(builder.ops, decision.problem.values, strict=True)
+        first += [tensor for op, value in values if at in value.reads for tensor in builder.results[op]]
+        tensors = max([first, *later], key=lambda found: sum(map(builder.forward.nbytes, found)))
         tensors += [each for each in builder.held if not (decision.drops_outputs and each in draft.droppable)]
-        read = (
-            op for op, value in zip(builder.ops, decision.problem.values, strict=True) if at in value.reads
-        )
-        tensors += [tensor for op in read for tensor in builder.results[op]]
     else:
         at = solution.forward_bytes.index(solution.peak_bytes)
         tensors = _live(builder.forward, builder.last_forward_use, at)

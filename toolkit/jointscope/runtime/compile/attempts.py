@@ -94,6 +94,7 @@ class Compiler:
             if uses_inductor:
                 backends.follow_memory_plan(stack)
                 fusion.keep_matmuls_in_place(stack)
+                fusion.keep_reductions_in_place(stack)
             compiled = self.compile_with(partition_fn)
         if not planned:
             return compiled, None

@@ -23,7 +23,7 @@ def compile_under_peak(compiler: Compiler) -> tuple[Any, Attempt | None]:
     target = limit - int(max(_MARGIN * limit, min(_MARGIN_BYTES, 2 * _MARGIN * limit)))
     attempts = list[Attempt]()
     decision: Decision | None = None
-    lowest: Attempt | None = None
+    last_resorts = list[Attempt]()  # only these are tried under any limit, so a refusal can promise them
     while True:
         decide = functools.partial(_decide, compiler, target, decision)
         compiled, attempt = compiler.attempt("peak", decide, is_retry=bool(attempts))
@@ -35,12 +35,13 @@ def compile_under_peak(compiler: Compiler) -> tuple[Any, Attempt | None]:
             attempt.keep()
             report(record_of(attempts, limit))
             return compiled, attempt
-        if decision.is_lowest and (decision.is_unfused or compiler.backend != "inductor"):
-            lower = None if lowest or compiler.backend != "inductor" else _below_floor(decision)
-            lowest = lowest or attempt
-            if lower is None:
-                raise _refusal(limit, min(each.usage.peak for each in attempts), lowest.floor)
-            decision = lower
+        has_run_out = decision.is_lowest and (decision.is_unfused or compiler.backend != "inductor")
+        if has_run_out or last_resorts:
+            last_resorts.append(attempt)
+        if has_run_out:
+            may_go_lower = compiler.backend == "inductor" and len(last_resorts) == 1
+            if (decision := _below_floor(decision) if may_go_lower else None) is None:
+                raise _refusal(limit, min(each.usage.peak for each in last_resorts), last_resorts[0].floor)
         report(None)
         # With offloading, copies in flight use all memory up to the target, whatever the solution's peak.
         if not decision.solution.offloaded:
