@@ -358,7 +358,7 @@ def test_two_values_raise_but_a_new_value_for_the_same_model_replaces_the_old():
         ({"memory": "lots"}, "memory must be a number of bytes"),
         ({"memory": 0.9}, "memory must be a number of bytes"),
         ({"memory": "120%"}, "memory must be a percentage"),
-        ({"memory": "1GiB", "pinned": -1}, "pinned must be"),
+        ({"memory": "1GiB", "pinned": -1}, "pinned must be a number of bytes from 0 up"),
         ({"pinned": "1GiB"}, "Pass memory= too"),
         ({"memory": "1GiB", "peak": "1GiB"}, "memory= cannot be combined with peak="),
         ({"memory": "1GiB", "mode": "reduce-overhead"}, "memory= cannot be combined with cudagraph trees"),
@@ -395,6 +395,42 @@ def test_peak_does_not_count_the_calls_whose_results_are_gone():
     for _ in range(4):
         loss = step(torch.randn(ROWS, 8))
     assert loss.requires_grad
+
+
+def test_the_host_counts_a_batch_that_only_a_frozen_stem_reads_once_the_model_is_called_with_it():
+    def watched(calls_model):
+        stem = torch.nn.Linear(1024, 64).requires_grad_(False)
+        blocks = torch.nn.Sequential(*(limited("30MiB")(Block(64)) for _ in range(6)))
+        model, batch = torch.nn.Sequential(stem, blocks), torch.randn(ROWS, 1024)
+        with js.watch(profile=1) as run:
+            train(model, lambda _: (model(batch) if calls_model else blocks(stem(batch))).sum())
+        return run, [each for each in run.findings if each.code == "over-limit"]
+
+    _, (finding,) = watched(calls_model=False)
+    assert finding.fix.startswith("Pass the whole batch to a module")
+    run, findings = watched(calls_model=True)
+    assert not findings
+    assert 25 * MIB < run.profile.peak_bytes <= 30 * MIB
+
+
+@pytest.mark.parametrize("place", ["before the head", "before the loss"])
+def test_a_refusal_blames_a_graph_break_only_between_the_head_and_its_loss(place):
+    stem, head, labels = Block(16), torch.nn.Linear(16, 2048), torch.randint(2048, (512,))
+
+    def model(x, place):
+        x = stem(x)
+        if place == "before the head":
+            torch._dynamo.graph_break()
+        logits = head(x)
+        if place == "before the loss":
+            torch._dynamo.graph_break()
+        return torch.nn.functional.cross_entropy(logits, labels)
+
+    with pytest.raises(js.PeakError) as refusal:
+        limited("400KiB")(model)(torch.randn(512, 16), place).backward()
+    assert ("Remove the graph break in model" in str(refusal.value)) == (place == "before the loss")
+    if place == "before the loss":
+        limited(refusal.value.lowest_bytes // 2)(model)(torch.randn(512, 16), "nowhere").backward()
 
 
 def test_a_peak_outside_the_passes_is_found_in_the_profile():

@@ -114,7 +114,7 @@ def _memory_setting(memory: int | str | None, pinned: int | str | None) -> "Sett
         if pinned is not None:
             raise ValueError("pinned= bounds what memory= offloads. Pass memory= too, or leave it out.")
         return None
-    bound = None if pinned is None else 0 if pinned == 0 else parse_bytes(pinned, "pinned")
+    bound = None if pinned is None else parse_bytes(pinned, "pinned", least=0)
     if not (isinstance(memory, str) and "%" in memory):
         return Setting(parse_bytes(memory, "memory"), 0.0, bound)
     match = re.fullmatch(r"\s*(\d*\.?\d+)\s*%\s*", memory)
@@ -130,15 +130,15 @@ def check_dynamic(dynamic: Any) -> None:
         raise TypeError(f"dynamic must be True, False or None, as for torch.compile, not {dynamic!r:.60}.")
 
 
-def parse_bytes(size: int | str, argument: str = "peak") -> int:
+def parse_bytes(size: int | str, argument: str = "peak", least: int = 1024) -> int:
     match = re.fullmatch(r"\s*(\d*\.?\d+)\s*([kKMGT]i?)?B\s*", size) if isinstance(size, str) else None
     nbytes: Any = size
     if match:
         prefix = match[2] or " "
         nbytes = float(match[1]) * (1024 if "i" in prefix else 1000) ** " KMGT".index(prefix[0].upper())
-    if not isinstance(nbytes, numbers.Real) or not 1024 <= float(nbytes) < math.inf:
+    if not isinstance(nbytes, numbers.Real) or not least <= float(nbytes) < math.inf:
         raise ValueError(
-            f'{argument} must be a number of bytes from 1024 up, or a size such as "1.2GiB", '
+            f'{argument} must be a number of bytes from {least} up, or a size such as "1.2GiB", '
             f"not {size!r:.60}."
         )
     return math.ceil(float(nbytes))

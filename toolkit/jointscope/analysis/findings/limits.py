@@ -14,7 +14,7 @@ def limit_findings(run: Run, facts: Iterable[object]) -> Iterator[Finding]:
     yield from map(_reported, reported)
     profile = run.profile
     if profile and profile.limit_bytes and all(each.argument != "memory" for each in reported):
-        yield from _profiled(profile, profile.limit_bytes)
+        yield from _profiled(profile, profile.limit_bytes, run.device)
 
 
 def _reported(over: OverLimit) -> Finding:
@@ -43,16 +43,21 @@ def _reported(over: OverLimit) -> Finding:
     return Finding("over-limit", "warning", message, over.source, fix)
 
 
-def _profiled(profile: Profile, limit: int) -> Iterator[Finding]:
+def _profiled(profile: Profile, limit: int, device: str) -> Iterator[Finding]:
     """A plan can only help from the first planned call to the end of backward."""
     when, peak = step_memory.peak(profile.allocations)
     if peak > limit:
         last = next((each for each in profile.allocations if each.start == when), None)
-        parts = step_memory.peak_by_role(profile.allocations).items()
-        listed = ", ".join(f"{role} {byte_size(nbytes)}" for role, nbytes in parts if 100 * nbytes >= peak)
+        parts = step_memory.peak_by_role(profile.allocations)
+        listed = ", ".join(f"{role} {byte_size(size)}" for role, size in parts.items() if 100 * size >= peak)
         message = f"The step peaks at {byte_size(peak)}, but memory= is {byte_size(limit)}: {listed}."
         fix = (
             f'Make this line allocate less, or pass memory="{size_argument(peak)}". No plan lowers a peak '
             "that comes before the first compiled call or after backward."
         )
+        if device == "cpu" and parts["saved"]:  # the plans would fill a higher limit too
+            fix = (
+                "Pass the whole batch to a module that has the compiled code inside it. On the CPU, the "
+                "plans leave no room for a tensor that only eager code outside that module reads."
+            )
         yield Finding("over-limit", "warning", message, last.source if last else None, fix)

@@ -138,9 +138,19 @@ def is_compiled(fn: Any) -> bool:
 
 def calling_modules(innermost: FrameType | None = None) -> list[nn.Module]:
     """The modules that are being called right now, outermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe(1)))
-    calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
+    calls = _module_calls(innermost or sys._getframe(1))
     return [uncompiled(frame.f_locals["self"]) for frame in calls][::-1]
+
+
+def module_arguments() -> list[Any]:
+    """Those of the modules that are being called right now."""
+    calls = map(variables_of, _module_calls(sys._getframe(1)))
+    return [(each["args"], each["kwargs"]) for each in calls]
+
+
+def _module_calls(innermost: FrameType) -> list[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(innermost))
+    return [frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__]
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

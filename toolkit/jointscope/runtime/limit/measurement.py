@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from jointscope.fx.objects import live_objects
+from jointscope.fx.objects import live_objects, tensors_in
 from jointscope.internals import autograd, dispatch, rank_store
+from jointscope.internals.patches.calls import module_arguments
 from jointscope.measure import memory
 from jointscope.model.records import Phase
 from jointscope.passes.plan.allotment import Level, Slot
@@ -92,7 +93,8 @@ class Measurement:
         older = [] if self._is_gpu else live_objects(Tensor)
         upstream = [] if self._is_gpu else autograd.graph_tensors(args)[1]
         self._older = residents.blocks([*older, *upstream])
-        self._used: set[int] = set()
+        # A frozen stem has read the batch already, and left no trace of that in autograd's graph.
+        self._used = set(residents.blocks([] if self._is_gpu else tensors_in(module_arguments())))
         with autograd.without_torch_function():  # the last step's outputs count if this one frees them
             for output in (each for each in older if not each.is_leaf):
                 stack.callback(weakref.finalize(output, self._used.update, residents.blocks([output])).detach)

@@ -25,3 +25,5 @@ class Plans:
     usage: Usage  # of the lowest plan's code
     floor: Floor  # what sets its peak
     faster: dict[Usage, Graph]
+    ends_at_break: bool
+    has_parameters: bool

@@ -25,15 +25,12 @@ def over_limit(limit: int, worst: Pass, plans: Mapping[str, Plans]) -> PeakError
     ]
     advice = list(_advice(worst))
     if running and running[0].region in plans and 4 * worst.parts["that call"] >= worst.peak:
-        floor = plans[running[0].region].floor
-        lines.append(f"For that call: {floor.tensors}")
-        if running[0].position == len(worst.calls) - 1 and len({each.region for each in worst.calls}) == len(
-            worst.calls
-        ):
-            advice = [
-                *floor.advice,
-                *advice,
-            ]  # it is about a head and its loss, and would mislead for a block
+        highest = plans[running[0].region]
+        lines.append(f"For that call and its saved tensors: {highest.floor.tensors}")
+        # Advice on a head and its loss would mislead for a block.
+        is_last = running[0].position == len(worst.calls) - 1
+        if is_last and len({each.region for each in worst.calls}) == len(worst.calls):
+            advice = [*_advice_on_head(worst, plans, highest), *advice]
     return PeakError(str(Floor("\n".join(lines), list(dict.fromkeys(advice)))), lowest)
 
 
@@ -63,6 +60,13 @@ def _where(worst: Pass, plans: Mapping[str, Plans]) -> str:
     call = f" (call {slot.position + 1} of {len(worst.calls)})" * (len(worst.calls) > 1)
     place = f"the {phase} of {plans[slot.region].name if slot.region in plans else 'a region'}{call}"
     return f"in {place}" if worst.levels[worst.peak_at].running else f"in eager code after {place}"
+
+
+def _advice_on_head(worst: Pass, plans: Mapping[str, Plans], last: Plans) -> Iterator[str]:
+    before = plans.get(worst.calls[-2].region) if len(worst.calls) > 1 else None
+    if before and before.ends_at_break and not last.has_parameters:
+        yield f"Remove the graph break in {before.name}. A head is chunked only with its loss in one region."
+    yield from last.floor.advice
 
 
 def _advice(worst: Pass) -> Iterator[str]:

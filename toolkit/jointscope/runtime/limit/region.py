@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from jointscope.fx.callables import describe_frame
 from jointscope.internals import dispatch, fx_meta, rank_store, saved_hooks
@@ -35,8 +35,9 @@ class Region:
         self._code = code
         self._setting = setting
         self._device = fx_meta.device_of(module.graph)
-        values = map(fx_meta.value_of, module.graph.find_nodes(op="placeholder"))
-        inputs = [(str(each.shape), each.dtype, each.requires_grad) for each in fx_meta.tensors_in([*values])]
+        tensors = fx_meta.tensors_of(*module.graph.find_nodes(op="placeholder"))
+        inputs = [(str(each.shape), each.dtype, each.requires_grad) for each in tensors]
+        self._has_parameters = any(isinstance(each, nn.Parameter) for each in tensors)
         self._key = rank_store.key_of(f"{module.code}{inputs}")
         self.sizes = Sizes(module, [])
         self._limit = sharing.limit_to_compile_for(self._device, setting)
@@ -75,6 +76,8 @@ class Region:
             lowest.usage,
             lowest.floor,
             graphs,
+            dynamo.ends_at_graph_break(self._module),
+            self._has_parameters,
         )
         return functools.partial(
             _call, plans, self.sizes.places_in(self._module), self._device, self._setting
