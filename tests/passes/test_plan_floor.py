@@ -88,11 +88,31 @@ def test_returned_logits_may_be_shaped_by_a_dynamic_size():
         torch.testing.assert_close(step(planned), step(model))
 
 
-def test_logits_that_the_caller_drops_do_not_count_in_backward():
-    def wide_body(x, labels, weight, *others):
-        return with_logits(x + sum(each.sin().mean() for each in others), labels, weight)
+def wide_body(x, labels, weight, *others):
+    return with_logits(x + sum(each.sin().mean() for each in others), labels, weight)
 
-    given = *head(), *(torch.randn(LOGITS // 32, requires_grad=True) for _ in range(12))
+
+def wide_head(count):
+    return *head(), *(torch.randn(LOGITS // 32, requires_grad=True) for _ in range(count))
+
+
+@pytest.mark.parametrize(("asked", "keeps"), [(2048, True), (LOGITS, False)])
+def test_a_refusal_says_if_the_peak_that_it_names_needs_the_logits_dropped(asked, keeps):
+    given = wide_head(4)
+    with pytest.raises(js.PeakError) as caught:
+        js.compile(wide_body, backend="aot_eager", peak=asked)(*given)
+    assert ("freed before backward" in str(caught.value)) != keeps
+    planned = js.compile(wide_body, backend="aot_eager", peak=caught.value.lowest_bytes)
+
+    def step():
+        outputs = planned(*given)[: 1 + keeps]
+        torch.autograd.grad(outputs[0], given[2:])
+
+    assert allocators_peak(step, "cpu") <= 1.001 * caught.value.lowest_bytes
+
+
+def test_logits_that_the_caller_drops_do_not_count_in_backward():
+    given = wide_head(12)
     limit = int(2.1 * LOGITS)  # the gradients take 1.5 times the logits
     planned = js.compile(wide_body, backend="aot_eager", peak=limit)
     assert allocators_peak(lambda: torch.autograd.grad(planned(*given)[0], given[2:]), "cpu") <= limit
@@ -178,10 +198,31 @@ def test_a_refusal_names_no_peak_that_only_a_try_under_its_own_limit_reached(mon
     limit = 8 * LOGITS
     excesses = itertools.chain([4096], itertools.repeat(LOGITS))
     monkeypatch.setattr(Prediction, "usage", lambda *args: Usage.under(limit + next(excesses)))
-    with pytest.raises(js.PeakError) as caught:
+    with pytest.raises(js.PeakError, match="more than the plan below") as caught:
         js.compile(with_logits, backend="aot_eager", peak=limit)(*head())
     js.compile(with_logits, backend="aot_eager", peak=caught.value.lowest_bytes)(*head())
     assert caught.value.lowest_bytes == limit + LOGITS
+
+
+def test_hooks_to_choose_from_do_not_raise_the_lowest_peak():
+    def model(x, *weights):
+        for up, down in zip(weights[::2], weights[1::2], strict=True):
+            hidden = F.dropout(F.gelu(F.layer_norm(x, (128,)) @ up), 0.0)
+            x = x + F.dropout(hidden @ down, 0.0)
+        return x.square().mean()
+
+    def lowest(saved):
+        with pytest.raises(js.PeakError) as caught:
+            js.compile(model, backend="aot_eager", peak=2048, saved=saved)(torch.randn(512, 128), *weights)
+        return caught.value.lowest_bytes
+
+    weights = [torch.randn(shape, requires_grad=True) for shape in [(128, 512), (512, 128)] * 4]
+    assert lowest(js.hooks.bf16) <= lowest(None)
+
+
+def test_a_refusal_before_inductor_runs_says_that_it_estimates():
+    with pytest.raises(js.PeakError, match="That is an estimate: Inductor did not run"):
+        js.compile(with_logits, peak=2048)(*head())
 
 
 def test_a_refusal_lists_no_more_than_the_plan_needs():

@@ -104,12 +104,12 @@ class Drafts:
         solve = solver.holding_least if any(each.dim() for each in tangents) else solver.lowest
         return _decision(is_chunked, problem, solve(problem, pinned))
 
-    def lowest(self) -> Decision:
+    def lowest(self, may_drop_outputs: bool = True) -> Decision:
         is_chunked = min(self._joints, key=lambda each: self.get(each).builder.problem.floor)
         draft = self.get(is_chunked)
         holding, dropping = draft.problem(False), draft.problem(True)
         decision = _decision(is_chunked, holding, solver.lowest(holding))
-        if 0 < decision.room.peak - self._limit <= dropping.freed_bytes:
+        if may_drop_outputs and 0 < decision.room.peak - self._limit <= dropping.freed_bytes:
             other = _decision(is_chunked, dropping, solver.lowest(dropping))
             return min(decision, other, key=lambda each: each.room.peak)
         return decision

@@ -51,6 +51,10 @@ def lowest(problem: Problem, pinned: int = UNLIMITED) -> Solution:
         lower := fastest(problem, Usage.under(target, pinned))
     ):
         best = lower
+    if any(value.pack_seconds is not None for value in problem.values):
+        # More choices make the search harder, and must not leave it worse off than without them.
+        unpacked = replace(problem, values=[replace(value, pack_seconds=None) for value in problem.values])
+        return min(lowest(unpacked, pinned), best, key=lambda each: each.peak_bytes)
     return best
 
 
