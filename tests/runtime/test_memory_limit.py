@@ -22,7 +22,7 @@ from jointscope.runtime.limit import known_passes
 from programs.limit_on_ranks import LIMIT
 from programs.limited import MIB, ROWS, Block, Stack, account, build, train
 from programs.ranks import on_two_ranks
-from programs.real_models import llama, small_resnet
+from programs.real_models import llama
 
 pytestmark = pytest.mark.usefixtures("repeatable_plans")
 
@@ -448,9 +448,17 @@ def test_on_meta_tensors_the_estimate_is_that_of_the_lowest_plan():
 
 
 @pytest.mark.full
-def test_it_counts_the_workspaces_of_convolutions():
-    model, _, _ = small_resnet("cpu")
-    run = js.capture(limited("95MiB")(model), (torch.randn(32, 3, 64, 64),), profile=1)
+def test_it_counts_the_workspaces_of_convolutions(monkeypatch):
+    # oneDNN's workspaces depend on the CPU. Without it, this convolution's is im2col's 18 MiB.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    # The first layer's gradient sets the lowest plan's peak, so measuring that plan misses the workspace.
+    model = torch.nn.Sequential(
+        torch.nn.Linear(160, 4 * 128 * 128, bias=False),
+        torch.nn.Unflatten(1, (4, 128, 128)),
+        *(torch.nn.Linear(128, 128) for _ in range(20)),
+        torch.nn.Conv2d(4, 4, 3, padding=1),
+    )
+    run = js.capture(limited("95MiB")(model), (torch.randn(8, 160),), profile=1)
     assert not run.findings
     assert 88 * MIB < run.profile.peak_bytes <= 95 * MIB
 
