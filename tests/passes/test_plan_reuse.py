@@ -54,6 +54,13 @@ def test_a_plan_for_other_costs_or_another_limit_is_a_miss(solves, monkeypatch):
     assert solves()
 
 
+@pytest.mark.parametrize("library", ["mkldnn", "cudnn"])
+def test_a_plan_for_another_librarys_kernels_is_a_miss(solves, monkeypatch, library):
+    solves()
+    monkeypatch.setattr(getattr(torch.backends, library), "enabled", False)
+    assert solves()
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
 @pytest.mark.parametrize(("lengths", "compiles"), [((128, 32, 127, 60), 2), ((32, 40, 128, 100), 3)])
 def test_the_limit_holds_for_lengths_in_any_order(backend, lengths, compiles):

@@ -51,6 +51,7 @@ def device_key(device: torch.device) -> object:
         torch.__version__,
         (torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision),  # type: ignore[attr-defined]
         blas.workspace_settings() if is_gpu else None,
+        (cudnn.enabled, torch.backends.mkldnn.enabled),
         cudnn.benchmark,
         cudnn.deterministic,
         torch.are_deterministic_algorithms_enabled(),
