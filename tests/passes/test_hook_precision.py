@@ -59,7 +59,9 @@ def is_elementwise_or_reduction(info):
 @pytest.fixture(scope="module")
 def op_database():
     """Every pointwise op and reduction in torch's own list that has a gradient in float32."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import freezes the flags of torch.backends, which later tests set.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
     differentiable = (each for each in op_db if each.supports_autograd and not each.name.startswith("__"))
     return [
