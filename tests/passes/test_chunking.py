@@ -55,10 +55,10 @@ REPEATED = {
 }
 
 
-def arguments(device="cpu", length=501, dtype=torch.float32):
-    tokens = torch.randint(WORDS, (2, length), device=device)
+def arguments(device="cpu", length=501, dtype=torch.float32, words=WORDS):
+    tokens = torch.randint(words, (2, length), device=device)
     labels = tokens.roll(1).masked_fill(tokens % 5 == 0, -100)
-    shapes = (WORDS, WIDTH), (WIDTH, WIDTH), (WORDS,)
+    shapes = (words, WIDTH), (WIDTH, WIDTH), (words,)
     return (
         tokens,
         labels,
@@ -92,8 +92,8 @@ def chunked_parts(run):
     ]
 
 
-def assert_chunked(name, device, backend, share=1.0, **options):
-    model, given = language_model((LINEAR | REPEATED)[name]), arguments(device)
+def assert_chunked(name, device, backend, share=1.0, words=WORDS, **options):
+    model, given = language_model((LINEAR | REPEATED)[name]), arguments(device, words=words)
     limit = int(share * logits_bytes(given))
     planned = js.compile(model, backend=backend, peak=limit, **options)
     with js.watch() as run:
@@ -114,6 +114,16 @@ def test_a_step_fits_under_its_logits_with_eagers_gradients(name):
 @pytest.mark.parametrize("name", LINEAR | REPEATED)
 def test_inductor_keeps_the_chunks_apart(name, device):
     assert_chunked(name, device, "inductor")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["plain", "perplexity"])
+@pytest.mark.parametrize("words", [WORDS, WORDS + 1])
+def test_a_head_is_chunked_though_inductor_pads_matmuls(name, words):
+    """Neither the rows nor GPT-2's vocabulary are multiples of four, and only the vocabulary gains by it."""
+    with js.watch() as run:
+        assert_chunked(name, "cuda", "inductor", words=words, options={"force_shape_pad": True})
+    assert any("constant_pad_nd" in node.op for node in run.regions[0].forward.nodes) == (words != WORDS)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])

@@ -277,6 +277,11 @@ PLAN_SETTINGS = Feature(
     Target("torch._inductor.fx_passes.post_grad:should_prefer_unfused_addmm", "match"),
     Target("torch._inductor.choices:InductorChoices.can_fuse_vertical", "scheduler, node1, node2, ..."),
 )
+MATMUL_PADDING = Feature(
+    "A head whose rows Inductor pads cannot be chunked",
+    Target("torch._inductor.fx_passes.pad_mm:should_pad", "match, mat1, mat2, ..."),
+    Target("torch._inductor.fx_passes.pad_mm:get_padded_length", "x, alignment_size"),
+)
 STREAMS_IN_TREES = Feature(
     "Cudagraph trees could not record streams=",
     Target("torch._inductor.compile_fx:cudagraphify", "model, ..."),

@@ -78,9 +78,14 @@ def _is_head(matmul: fx.Node, forward: set[fx.Node], least_bytes: int) -> bool:
 
 
 def is_wide(node: fx.Node, head: fx.Node) -> bool:
-    """Whether it is about as large as the logits. The head's own gradients do not count, however large."""
+    """The head's own gradients do not count, however large."""
+    return _has_logits_size(node, head) and not effects.is_compute_intensive(node)
+
+
+def _has_logits_size(node: fx.Node, head: fx.Node) -> bool:
+    """Roughly, or more, since Inductor may have padded the head's columns."""
     size, logits = (sum(map(fx_meta.numel, fx_meta.tensors_of(each))) for each in (node, head))
-    return _WIDER * size > logits and not effects.is_compute_intensive(node)
+    return _WIDER * size > logits
 
 
 def _descendants(
@@ -137,7 +142,7 @@ class _Head:
             rules = (self._rules[user] for user in node.users if user in self._rules)
             if node in self._rules or not any(rule.operands.get(node) == "rows" for rule in rules):
                 continue
-            if fx_meta.numel(fx_meta.value_of(node)) >= fx_meta.numel(fx_meta.value_of(self._head)):
+            if _has_logits_size(node, self._head):
                 with contextlib.suppress(NotRowWise):  # then it is made whole, and the chunks read it
                     if (rule := self._rows.rule(node, {})).result == "rows":
                         self._rules[node] = rule

@@ -84,8 +84,11 @@ class Rows:
         if name in _ELEMENTWISE or effects.is_pointwise(node):
             operands = self._broadcast(node, tensors)
             return None if operands is None else Rule(operands, "rows")
-        if name == "constant_pad_nd" and len(args[1]) <= 2 * (len(_shape(node)) - self.dims(node)):
-            return Rule(all_rows, "rows")
+        if name == "constant_pad_nd":  # its amounts come in pairs, from the last dimension to the first
+            if split.get(args[0]) == "columns":
+                return None if any(args[1][:2]) else Rule({args[0]: "columns"}, "columns")
+            trailing = len(_shape(node)) - self.dims(node)
+            return None if any(args[1][2 * trailing :]) else Rule(all_rows, "rows")
         if name in _ALONG_DIM:
             dims, leading = set(dims_of(node)), set(range(self.dims(tensors[0])))
             if not dims & leading:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from jointscope.internals import backends, fusion
+from jointscope.internals import backends, fusion, padding
 from jointscope.internals.listener import listeners
 from jointscope.internals.partitions import Partitioner
 from jointscope.internals.saved_hooks import Pair
@@ -93,6 +93,7 @@ class Compiler:
         with ExitStack() as stack:
             if uses_inductor:
                 backends.follow_memory_plan(stack)
+                padding.keep_rows_unpadded(stack)
                 fusion.keep_matmuls_in_place(stack)
                 fusion.keep_reductions_in_place(stack)
             compiled = self.compile_with(partition_fn)
