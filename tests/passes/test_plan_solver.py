@@ -1,14 +1,17 @@
 """The solver, against a replay of its answer and against trying every set of saved values."""
 
+import gzip
 import itertools
+import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from jointscope.passes.plan import copies, program, solver
-from jointscope.passes.plan.problem import Loop, Usage
-from programs.plans import chain
+from jointscope.passes.plan.problem import Loop, Problem, Stage, Usage, Value
+from programs.plans import MIB, chain
 
 
 def kept(problem, solution):
@@ -94,6 +97,20 @@ def test_identical_layers_that_share_variables_give_a_valid_plan(monkeypatch):
     problem = chain(1, 144, period=3)
     limit = sum(value.nbytes for value in problem.values) // 2
     assert replay(problem, solver.fastest(problem, Usage.under(limit))) <= limit
+
+
+def test_a_plan_does_not_depend_on_whether_the_largest_size_is_round():
+    """The Llama's costs at batch 2, as measured on an H200. Its logits have 1,002 MiB."""
+    saved = json.loads(gzip.decompress(Path(__file__).with_name("llama-problem.json.gz").read_bytes()))
+    values, stages = (
+        [Value(**each) for each in saved.pop("values")],
+        [Stage(**each) for each in saved.pop("stages")],
+    )
+    problem, room = Problem(values, stages, **saved), Usage.under(3849 * MIB)
+    with_unread = replace(problem, values=[*values, Value(1024 * MIB, 0)])
+    bound = solver.least_added_seconds(problem, room)
+    assert bound == pytest.approx(solver.least_added_seconds(with_unread, room), rel=1e-3)
+    assert solver.fastest(problem, room).added_seconds < bound + 0.03 * problem.seconds
 
 
 def test_nothing_fits_under_the_largest_value():

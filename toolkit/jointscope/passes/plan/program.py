@@ -190,4 +190,4 @@ def _combined(terms: Terms) -> tuple[tuple[int, float], ...]:
     factors: dict[int, float] = defaultdict(float)
     for variable, factor in terms:
         factors[variable] += factor
-    return tuple(sorted((each, round(factor, 7)) for each, factor in factors.items() if abs(factor) > 1e-7))
+    return tuple(sorted((each, factor) for each, factor in factors.items() if abs(factor) > 1e-7))

@@ -101,7 +101,9 @@ class _Formulation:
     def __init__(self, problem: Problem, room: Usage, group_count: int, window: int) -> None:
         self._problem = problem
         self._program = Program()
-        self._unit = max((value.nbytes for value in problem.values), default=max(1, *problem.forward_bytes))
+        largest = max((value.nbytes for value in problem.values), default=max(1, *problem.forward_bytes))
+        # A power of two keeps sizes exact. Rounded ones do not cancel, which bars plans and stalls HiGHS.
+        self._unit = 1 << (largest.bit_length() - 1)
         self._tick = problem.seconds / _TICKS
         self._room = room
         # Going over the limit has a price instead of being forbidden, since HiGHS can take minutes to prove
@@ -248,7 +250,7 @@ class _Formulation:
         self._prefetched[start].append((early, size))
         self._prefetched[stage].append((early, -size))
         for during in range(start, stage):
-            self._link[during].append((early, seconds * stages[during].seconds / hidden / self._tick))
+            self._link[during].append((early, round(seconds / hidden, 3)))
         return [waited, early]
 
     def _add_sources(self) -> None:
@@ -333,9 +335,7 @@ class _Formulation:
                 self._room.backward, ones((carried[number], prefetched[number], extra)), stage.before
             )
             if self._link[number]:
-                program.maximum(
-                    [(self._link[number], -round(_LINK_SHARE * stage.seconds / self._tick, 4))], cost=1.0
-                )
+                program.maximum([(self._link[number], -_LINK_SHARE)], cost=stage.seconds / self._tick)
             found.append([([*terms, (carried[number], 1.0)], base) for terms, base in rows])
         return found
 
