@@ -193,6 +193,51 @@ def test_a_shared_biass_gradients_are_summed_as_they_come(device):
     torch.testing.assert_close(gradients(planned, given), gradients(model, given), atol=1e-3, rtol=1e-3)
 
 
+def test_a_recomputed_product_is_not_made_together_with_its_gradients(device):
+    """Inductor would read SwiGLU's two inputs once for both, and so need two more wide tensors."""
+
+    def model(x, *weights):
+        for gate, up, down in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+            x = x + (F.silu(x @ gate) * (x @ up)) @ down
+        return x.square().mean()
+
+    shapes = [(16, 512), (16, 512), (512, 16)] * 2
+    weights = (torch.randn(shape, device=device).div(16).requires_grad_() for shape in shapes)
+    given, limit = (torch.randn(4096, 16, device=device), *weights), int(4.5 * 4096 * 512 * 4)
+    planned = js.compile(model, peak=limit)
+    with js.watch() as run:
+        torch.testing.assert_close(gradients(planned, given), gradients(model, given), atol=1e-4, rtol=1e-3)
+    assert run.regions[0].plan.compiles == 1
+    assert allocators_peak(lambda: gradients(planned, given), device) <= limit
+
+
+def test_the_solver_counts_the_small_tensors_that_large_ones_are_recomputed_from():
+    """As a Llama's keys are, before they are repeated for each head."""
+
+    def model(x, *weights):
+        return sum((x @ weight).repeat(1, 128).sin().sum() for weight in weights)
+
+    given = torch.randn(1024, 4), *(torch.randn(4, 2, requires_grad=True) for _ in range(24))
+    limit = int(3.1 * MIB)
+    planned = js.compile(model, backend="aot_eager", peak=limit)
+    assert js.capture(planned, given).regions[0].plan.compiles == 1
+    assert allocators_peak(lambda: gradients(planned, given), "cpu") <= limit
+
+
+@pytest.mark.gpu
+def test_the_workspace_of_a_biass_gradient_counts():
+    """ATen's sum over these rows takes twice their bytes."""
+
+    def model(x, weight, bias):
+        return (F.linear(x, weight, bias) @ weight).square().sum()
+
+    x, weight, bias = (torch.randn(shape, device="cuda") for shape in ((32768, 16), (512, 16), 512))
+    given = x, weight.requires_grad_(), bias.requires_grad_()
+    planned = js.compile(model, backend="aot_eager", peak="1GiB")
+    predicted = js.capture(planned, given).regions[0].plan.predicted_bytes
+    assert predicted == pytest.approx(allocators_peak(lambda: gradients(planned, given), "cuda"), rel=0.05)
+
+
 def test_a_refusal_names_no_peak_that_only_a_try_under_its_own_limit_reached(monkeypatch):
     """The generated code may take more than its plan, and most for the lowest."""
     limit = 8 * LOGITS

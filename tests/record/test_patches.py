@@ -107,7 +107,10 @@ ON_THE_CPU = {
     **dict.fromkeys(["PROFILER", "STEPS", "CUDA_GRAPHS", "ATTENTION_MASKS"], profile),
     "BUDGETS": sweep,
     "CUSTOM_PASSES": lambda: watch(compile=js.compile, partition="ordered"),
-    "PLAN_SETTINGS": lambda: watch(compile=js.compile, peak="1GiB", backend="inductor"),
+    **dict.fromkeys(
+        ["PLAN_SETTINGS", "MATMUL_PADDING"],
+        lambda: watch(compile=js.compile, peak="1GiB", backend="inductor"),
+    ),
     "HOOK_CONSTANTS": lambda: watch(lambda x: x.exp().sum(), js.compile, saved=(torch.neg, torch.neg)),
 }
 ON_A_GPU = {

@@ -59,9 +59,15 @@ class Kernels:
             bool(op.all_input_nodes) or not self.is_fused(self.nodes[last][0])
         )
 
+    def is_benchmarked(self, op: fx.Node) -> bool:
+        """On a GPU, ATen's sum over rows takes a workspace that can be larger than its input."""
+        is_on_gpu = getattr(self._costs.device, "type", None) == "cuda"
+        is_aten_sum = is_on_gpu and effects.short_name(op) in ("sum", "mean") and not self.is_fused(op)
+        return effects.is_builtin(op) and (effects.is_compute_intensive(op) or is_aten_sum)
+
     def cost(self, ops: Collection[fx.Node], written: Collection[fx.Node]) -> Cost:
         """The seconds and the workspace of `ops` as one kernel."""
-        heavy = next((op for op in ops if effects.is_compute_intensive(op) and effects.is_builtin(op)), None)
+        heavy = next(filter(self.is_benchmarked, ops), None)
         outside = (tensor for tensor in tensors_read(ops) if effects.producer_of(tensor) not in ops)
         return self._costs.kernel(sum(map(self.nbytes, (*outside, *written))), heavy, self._channels_last)
 

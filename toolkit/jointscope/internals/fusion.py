@@ -46,10 +46,11 @@ def keep_matmuls_in_place(stack: ExitStack) -> None:
     table.PLAN_SETTINGS.wrap(stack, "should_prefer_unfused_addmm", prefers_unfused)
 
 
-def keep_reductions_in_place(stack: ExitStack) -> None:
-    """Inductor fuses a reduction with its reader, even if that waits for a later matmul.
+def keep_kernels_in_place(stack: ExitStack) -> None:
+    """Inductor fuses a kernel with one that waits for a later matmul, which holds its inputs until then.
 
-    The sum of a shared bias's gradients would then hold every layer's output gradient until backward ends.
+    The sum of a shared bias's gradients would hold every layer's output gradient until backward ends. And
+    SwiGLU's recomputed product would be made with its gradients, with six wide tensors alive, not four.
     """
 
     def can_fuse_vertical(
@@ -59,12 +60,24 @@ def keep_reductions_in_place(stack: ExitStack) -> None:
         reader: BaseSchedulerNode,
         *args: int,
     ) -> bool:
-        def waits_for_later_matmul(op: BaseSchedulerNode) -> bool:
-            awaited = (scheduler.name_to_fused_node[name] for name in op.ancestors)
-            return any(each.is_extern() and each.min_order > producer.max_order for each in awaited)
-
         readers = (op for op in reader.get_nodes() if op.ancestors & producer.get_operation_names())
-        is_delayed = producer.is_reduction() and all(map(waits_for_later_matmul, readers))
+        is_delayed = producer.is_reduction() and all(_waits_for_matmul_after(op, producer) for op in readers)
         return not is_delayed and original(scheduler, producer, reader, *args)
 
+    def can_fuse_horizontal(
+        original: Callable[..., bool],
+        scheduler: Scheduler,
+        one: BaseSchedulerNode,
+        other: BaseSchedulerNode,
+        *args: int,
+    ) -> bool:
+        is_delayed = _waits_for_matmul_after(one, other) or _waits_for_matmul_after(other, one)
+        return not is_delayed and original(scheduler, one, other, *args)
+
     table.PLAN_SETTINGS.wrap(stack, "can_fuse_vertical", can_fuse_vertical)
+    table.PLAN_SETTINGS.wrap(stack, "can_fuse_horizontal", can_fuse_horizontal)
+
+
+def _waits_for_matmul_after(kernel: BaseSchedulerNode, earlier: BaseSchedulerNode) -> bool:
+    awaited = (kernel.scheduler.name_to_fused_node[name] for name in kernel.ancestors)
+    return any(each.is_extern() and each.min_order > earlier.max_order for each in awaited)

@@ -32,7 +32,7 @@ class CostModel:
         self.bytes_per_second = self._benchmarks.memory_bandwidth() if self._benchmarks else _BYTES_PER_SECOND
 
     def kernel(self, nbytes: int, op: fx.Node | None = None, channels_last: bool = False) -> Cost:
-        """The cost of a kernel that reads and writes `nbytes`. Pass `op` if it is compute-intensive."""
+        """The cost of a kernel that reads and writes `nbytes`. Pass `op` to have it benchmarked."""
         if op and self._benchmarks and (measured := self._benchmarks.run_op(op, channels_last)):
             return Cost(*measured)
         return Cost(_LAUNCH_SECONDS + max(nbytes / self.bytes_per_second, _compute_seconds(op) if op else 0))

@@ -276,6 +276,7 @@ PLAN_SETTINGS = Feature(
     Target("torch._inductor.config:score_fusion_memory_threshold"),
     Target("torch._inductor.fx_passes.post_grad:should_prefer_unfused_addmm", "match"),
     Target("torch._inductor.choices:InductorChoices.can_fuse_vertical", "scheduler, node1, node2, ..."),
+    Target("torch._inductor.choices:InductorChoices.can_fuse_horizontal", "scheduler, node1, node2, ..."),
 )
 MATMUL_PADDING = Feature(
     "A head whose rows Inductor pads cannot be chunked",

@@ -22,6 +22,7 @@ from jointscope.passes.plan.problem import Loop, Problem, Stage, Value
 # Below this share of what is saved, or of the largest tensor, a tensor is simply kept.
 _SHARE_OF_ALL = 1 / 1500
 _SHARE_OF_LARGEST = 1 / 64
+_UNSAVED_SHARE = 1 / 4  # of that bound, for one that only a recomputation would keep, which nothing counts
 
 
 class ProblemBuilder:
@@ -92,7 +93,10 @@ class ProblemBuilder:
         if op.op != "call_function" or is_saved_as_is or not self.forward.is_fused(op):
             return False
         # A tuple cannot be saved, only its members.
-        return self.forward.nbytes(node) > self._small or isinstance(fx_meta.value_of(node), tuple | list)
+        return self._is_large(node) or isinstance(fx_meta.value_of(node), tuple | list)
+
+    def _is_large(self, tensor: fx.Node) -> bool:
+        return self.forward.nbytes(tensor) > self._small * (1 if tensor in self._saved else _UNSAVED_SHARE)
 
     def _packed_size(self, tensor: fx.Node) -> int | None:
         if not self._pairs or tensor not in self._views:
@@ -109,7 +113,7 @@ class ProblemBuilder:
             if tensor in self._outputs and not can_recompute:
                 continue  # a value with an output in it is never kept, and backward may need the others
             is_stored = self.forward.is_stored(tensor) or not can_recompute
-            if is_stored and tensor not in self._fixed and self.forward.nbytes(tensor) > self._small:
+            if is_stored and tensor not in self._fixed and self._is_large(tensor):
                 yield tensor
 
     def _can_recompute(self, op: fx.Node) -> bool:

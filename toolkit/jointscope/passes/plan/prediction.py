@@ -40,7 +40,7 @@ class Prediction:
         self._workspaces = {
             tensor.name: kernels.cost({op}, ()).workspace
             for kernels, graph in ((builder.forward, forward), (builder.backward, backward))
-            for op in filter(effects.is_compute_intensive, graph.nodes)
+            for op in filter(kernels.is_benchmarked, graph.nodes)
             for tensor in (op, *kernels.results(op))
         }
 

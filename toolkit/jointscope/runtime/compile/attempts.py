@@ -95,7 +95,7 @@ class Compiler:
                 backends.follow_memory_plan(stack)
                 padding.keep_rows_unpadded(stack)
                 fusion.keep_matmuls_in_place(stack)
-                fusion.keep_reductions_in_place(stack)
+                fusion.keep_kernels_in_place(stack)
             compiled = self.compile_with(partition_fn)
         if not planned:
             return compiled, None
