@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jointscope.passes.plan import copies, program, solver
+from jointscope.passes.plan import copies, drafts, program, solver
 from jointscope.passes.plan.problem import Loop, Problem, Stage, Usage, Value
 from programs.plans import MIB, chain
 
@@ -111,6 +111,15 @@ def test_a_plan_does_not_depend_on_whether_the_largest_size_is_round():
     bound = solver.least_added_seconds(problem, room)
     assert bound == pytest.approx(solver.least_added_seconds(with_unread, room), rel=1e-3)
     assert solver.fastest(problem, room).added_seconds < bound + 0.03 * problem.seconds
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_second_search_uses_the_room_where_the_first_finds_nothing(seed, monkeypatch):
+    monkeypatch.setattr(solver, "fastest", lambda *args: None)
+    problem = chain(seed, 40)
+    limit = sum(value.nbytes for value in problem.values) * 2 // 3
+    found = drafts.fastest_of({False: problem}, Usage.under(limit)).solution
+    assert 0.85 * limit < replay(problem, found) <= found.peak_bytes <= limit
 
 
 def test_nothing_fits_under_the_largest_value():

@@ -1,5 +1,6 @@
 """Partitions a joint graph with its heads whole and with them chunked, and decides between the two."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -117,8 +118,9 @@ class Drafts:
 
 def fastest_of(problems: Problems, room: Usage) -> Decision | None:
     bounds = {key: solver.least_added_seconds(problem, room) for key, problem in problems.items()}
-    for is_chunked in sorted(bounds, key=bounds.__getitem__):
-        if bounds[is_chunked] < math.inf and (solution := solver.fastest(problems[is_chunked], room)):
+    possible = sorted((key for key in bounds if bounds[key] < math.inf), key=bounds.__getitem__)
+    for solve, is_chunked in itertools.product((solver.fastest, solver.aiming_lower), possible):
+        if solution := solve(problems[is_chunked], room):
             return Decision(is_chunked, problems[is_chunked], solution, room)
     return None
 

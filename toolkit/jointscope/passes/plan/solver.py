@@ -23,6 +23,7 @@ _LINK_SHARE = 0.85  # the share of compute time that copies can overlap with
 _MOVE_COST = 0.01  # the share of a copy's time by which it slows the kernels that it overlaps
 _MOVE_SECONDS = 30e-6  # to launch a copy and to wait for it, whatever its size
 _EARLINESS = 0.002  # a penalty per stage, since recomputing late leaves Inductor the most memory
+_LOWER_AIM = 0.97  # the share of its room that a second search aims at
 _TICKS = 100  # in a step. With this as the unit of time, the coefficients stay near 1.
 
 
@@ -34,6 +35,13 @@ def fastest(problem: Problem, room: Usage) -> Solution | None:
     ):  # the smaller program has fewer solutions, but they are easier to find
         return _Formulation(problem, room, _GROUPS, _WINDOW).solve(may_exceed=False)
     return found
+
+
+def aiming_lower(problem: Problem, room: Usage) -> Solution | None:
+    """For when `fastest` finds nothing, though its relaxation fits: each of its dives may end just above."""
+    aim = room.map(lambda nbytes: nbytes if nbytes >= UNLIMITED else _LOWER_AIM * nbytes)
+    found = _Formulation(problem, aim, _GROUPS, _WINDOW).solve(may_exceed=True)
+    return found if found and found.usage.fits(room) else None
 
 
 def least_added_seconds(problem: Problem, room: Usage) -> float:
