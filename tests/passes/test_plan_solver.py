@@ -1,8 +1,8 @@
 """The solver, against a replay of its answer and against trying every set of saved values."""
 
-import gzip
 import itertools
 import json
+import lzma
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -101,7 +101,7 @@ def test_identical_layers_that_share_variables_give_a_valid_plan(monkeypatch):
 
 def test_a_plan_does_not_depend_on_whether_the_largest_size_is_round():
     """The Llama's costs at batch 2, as measured on an H200. Its logits have 1,002 MiB."""
-    saved = json.loads(gzip.decompress(Path(__file__).with_name("llama-problem.json.gz").read_bytes()))
+    saved = json.loads(lzma.decompress(Path(__file__).with_name("llama-problem.json.xz").read_bytes()))
     values, stages = (
         [Value(**each) for each in saved.pop("values")],
         [Stage(**each) for each in saved.pop("stages")],
