@@ -60,7 +60,7 @@ class Kernels:
         )
 
     def is_benchmarked(self, op: fx.Node) -> bool:
-        """On a GPU, ATen's sum over rows takes a workspace that can be larger than its input."""
+        """Matmuls and the like are, and on a GPU unfused sums, whose workspace can exceed their input."""
         is_on_gpu = getattr(self._costs.device, "type", None) == "cuda"
         is_aten_sum = is_on_gpu and effects.short_name(op) in ("sum", "mean") and not self.is_fused(op)
         return effects.is_builtin(op) and (effects.is_compute_intensive(op) or is_aten_sum)

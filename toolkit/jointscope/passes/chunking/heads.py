@@ -78,12 +78,12 @@ def _is_head(matmul: fx.Node, forward: set[fx.Node], least_bytes: int) -> bool:
 
 
 def is_wide(node: fx.Node, head: fx.Node) -> bool:
-    """The head's own gradients do not count, however large."""
+    """Whether it is about as large as the logits. The head's own gradients do not count, however large."""
     return _has_logits_size(node, head) and not effects.is_compute_intensive(node)
 
 
 def _has_logits_size(node: fx.Node, head: fx.Node) -> bool:
-    """Roughly, or more, since Inductor may have padded the head's columns."""
+    """Whether it has over half as many elements. Inductor may have padded the logits, so sizes can differ."""
     size, logits = (sum(map(fx_meta.numel, fx_meta.tensors_of(each))) for each in (node, head))
     return _WIDER * size > logits
 

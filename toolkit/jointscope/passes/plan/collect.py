@@ -22,7 +22,9 @@ from jointscope.passes.plan.problem import Loop, Problem, Stage, Value
 # Below this share of what is saved, or of the largest tensor, a tensor is simply kept.
 _SHARE_OF_ALL = 1 / 1500
 _SHARE_OF_LARGEST = 1 / 64
-_UNSAVED_SHARE = 1 / 4  # of that bound, for one that only a recomputation would keep, which nothing counts
+# A small tensor that the partitioner does not save may still be kept to recompute from. The solver does not
+# count that memory, so for those tensors the threshold is this share of the usual one.
+_UNSAVED_SHARE = 1 / 4
 
 
 class ProblemBuilder:
