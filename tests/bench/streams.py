@@ -1,10 +1,13 @@
 """streams="auto" beside Inductor on one stream: python tests/bench/streams.py MODEL_OR_VARIANT...
 
 A variant is "model,batch,inductor" or "model,batch,auto". A step is forward and backward, in bfloat16.
-"model,batch,paired" is "auto" with Inductor in the same process, since Python's speed differs between two.
+The "inductor" one gives only memory and compile time. Steps are timed in the other's process, which compiles
+both, since Python's speed differs between two processes by more than is measured here.
 """
 
 import functools
+import math
+import operator
 import statistics
 import sys
 import time
@@ -73,61 +76,70 @@ class Step(turns.Worker, Listener):
         name, batch, how = self.name.split(",")
         model, self.loss = build(name, int(batch))
         self.model = torch.compile(model) if how == "inductor" else js.compile(model, streams="auto")
-        self.peers = {}
-        if how == "paired":
-            self.peers["Inductor from Python"] = functools.partial(self.step, torch.compile(model))
-            self.peers["Inductor from Python"]()
         began = time.perf_counter()
-        self.step()
+        self.step(self.model)
         self.say(f"first step {time.perf_counter() - began:.0f} s")
+        self.peer = None
+        if how == "auto":
+            self.peer = torch.compile(model)
+            self.step(self.peer)
         return True
 
-    def step(self, compiled=None):
-        self.model.zero_grad()
-        self.loss(self.model if compiled is None else compiled).backward()
+    def step(self, compiled):
+        compiled.zero_grad()
+        self.loss(compiled).backward()
 
     def on_stream_choice(self, compile_id, choice):
         self.say(choice)
 
     def check(self):
-        """Returns the MiB at the peak from Python, and in the CUDA graph's pool."""
+        """Prints the peak from Python and the CUDA graph's pool. Returns None if nothing is to be timed."""
         listeners.append(self)
         for each in live_objects(Fastest):  # their trials shared the GPU with the other variants
             each._chosen.clear()
-        self.step()
+        self.step(self.model)
         self.model.zero_grad()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        self.step()
+        self.step(self.model)
         peak = torch.cuda.max_memory_allocated() - before
-        self.graph = as_cuda_graph(self.model, self.loss)
+        graph = as_cuda_graph(self.model, self.loss)
         pool = sum(
             each["total_size"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])
         )
-        return peak / MIB, pool / MIB
+        self.say(f"peak {peak / MIB:,.0f} MiB, pool {pool / MIB:,.0f} MiB")
+        if self.peer is None:
+            return None
+        self.peer.zero_grad()
+        self.launches = {
+            "replayed": {"Inductor": as_cuda_graph(self.peer, self.loss).replay, "auto": graph.replay},
+            "from Python": {
+                "Inductor": functools.partial(self.step, self.peer),
+                "auto": functools.partial(self.step, self.model),
+            },
+        }
+        return True
 
     def time(self):
-        steps = {"replayed": self.graph.replay, "from Python": self.step, **self.peers}
-        found = interleaved(steps, rounds=7 if self.peers else 2)
-        return {launch: min(times) / 1e3 for launch, times in found.items()}
+        # Many short rounds, since the host's speed drifts.
+        return {
+            "replayed": interleaved(self.launches["replayed"], rounds=2),
+            "from Python": interleaved(self.launches["from Python"], rounds=200, seconds=0.01),
+        }
 
 
 def report(results):
-    def median(name, launch):
-        return statistics.median(each[launch] for each in results[name][1])
-
-    for name, ((peak, pool), times) in results.items():
-        plain = name.replace("auto", "inductor")
-        parts = (
-            f"{launch} {median(name, launch):.3f} ms"
-            + (
-                f" ({median(plain, launch) / median(name, launch):.2f} times as fast)"
-                if plain in results
-                else ""
+    for name, (_, found) in results.items():
+        for launch in found[0]:
+            plain, ours = (
+                [time for each in found for time in each[launch][how]] for how in ("Inductor", "auto")
             )
-            for launch in times[0]
-        )
-        print(f"{name}: {', '.join(parts)}; peak {peak:,.0f} MiB, pool {pool:,.0f} MiB")
+            ratios = sorted(map(operator.truediv, plain, ours))
+            low, ratio, high = (
+                ratios[len(ratios) // 2 + sign * math.isqrt(len(ratios))] for sign in (-1, 0, 1)
+            )
+            times = " and ".join(f"{statistics.median(each) / 1e3:.3f}" for each in (plain, ours))
+            print(f"{name} {launch}: {times} ms, {ratio:.3f} times as fast (95% in {low:.3f} to {high:.3f})")
 
 
 if __name__ == "__main__":

@@ -37,9 +37,9 @@ def microseconds(step, repeats):
     return 1e6 * (time.perf_counter() - start) / repeats
 
 
-def interleaved(steps, rounds=ROUNDS):
+def interleaved(steps, rounds=ROUNDS, seconds=SECONDS_A_ROUND):
     """Each step's wall time in each round."""
-    repeats = {name: int(1e6 * SECONDS_A_ROUND / microseconds(step, 5)) + 1 for name, step in steps.items()}
+    repeats = {name: int(1e6 * seconds / microseconds(step, 5)) + 1 for name, step in steps.items()}
     times = [{name: microseconds(step, repeats[name]) for name, step in steps.items()} for _ in range(rounds)]
     return {name: [each[name] for each in times] for name in steps}
 
