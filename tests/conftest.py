@@ -87,9 +87,11 @@ def backend(request):
 
 
 @pytest.fixture
-def group(tmp_path, monkeypatch):
+def group(request, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    library = getattr(request, "param", "gloo")
+    distributed.init_process_group(library, f"file://{tmp_path}/store", rank=0, world_size=1)
     yield
     distributed.destroy_process_group()
 
